@@ -1,0 +1,6 @@
+"""Files → examples → episodes. Nothing here knows of a learner."""
+
+from fewstep.data.images import ImageSet
+from fewstep.data.sinusoid import SinusoidTasks
+
+__all__ = ["ImageSet", "SinusoidTasks"]

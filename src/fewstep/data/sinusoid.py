@@ -1,0 +1,38 @@
+"""The sinusoid regression benchmark."""
+
+import math
+
+import numpy as np
+import torch
+
+from fewstep.data.episode import Episode
+from fewstep.data.stream import Split, TaskStream
+
+_BLOCK = 256  # tasks drawn in one go, so that sampling costs little beside a sub-millisecond step
+
+
+class SinusoidTasks(TaskStream):
+    """Endless tasks y = A·sin(ωx + b), with x and y of shape (points, 1).
+
+    A is in [0.1, 5], ω in [0.8, 1.2], b in [0, π] and x in [−5, 5], all uniform.
+    """
+
+    def __init__(self, split: Split = "train", *, shots: int = 10, queries: int = 10, seed: int = 0) -> None:
+        super().__init__(split, shots, queries, seed)
+        self._block: tuple[int, list[Episode]] = (-1, [])
+
+    def _task(self, index: int) -> Episode:
+        number, offset = divmod(index, _BLOCK)
+        if self._block[0] != number:
+            self._block = (number, self._draw(number))
+        return self._block[1][offset]
+
+    def _draw(self, number: int) -> list[Episode]:
+        random = self._generator(number)
+        amplitude, frequency, phase = (
+            random.uniform(low, high, (_BLOCK, 1, 1)) for low, high in ((0.1, 5), (0.8, 1.2), (0, math.pi))
+        )
+        # Queries are drawn before the support set, so that changing the shots keeps the waves and the queries.
+        query_x, support_x = (random.uniform(-5, 5, (_BLOCK, count, 1)) for count in (self.queries, self.shots))
+        parts = [part for x in (support_x, query_x) for part in (x, amplitude * np.sin(frequency * x + phase))]
+        return list(map(Episode, *(torch.from_numpy(part).float().unbind() for part in parts)))

@@ -1,0 +1,36 @@
+"""The errors that fewstep raises on purpose, and checks that raise them."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Collection
+
+
+class FewstepError(ValueError):
+    """Something that the user can put right. The message gives the cause and the remedy."""
+
+
+class DivergenceError(FewstepError):
+    """A loss or a gradient stopped being finite."""
+
+
+def check_count(name: str, value: object, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise FewstepError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def check_rate(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise FewstepError(f"{name} must be a finite number of at least 0, not {value!r}.")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in tuple(choices):
+        raise FewstepError(
+            f"Unknown {name} {value!r}.{did_you_mean(value, choices)} Choose from: {', '.join(choices)}."
+        )
+
+
+def did_you_mean(value: object, choices: Collection[str]) -> str:
+    close = difflib.get_close_matches(str(value).lower(), choices, n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
