@@ -1,0 +1,1 @@
+"""How a model adapts, written for one task."""

@@ -1,0 +1,83 @@
+"""Deciding, from outside a model, which statistics its BatchNorm layers use."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fewstep.errors import FewstepError
+
+Normalization = Literal["support", "transductive", "running"]
+
+# By a layer's name: (2, channels), the mean and variance, for each time that one forward pass calls the layer.
+Statistics = Mapping[str, Sequence[Tensor]]
+
+
+def queries_use_support(normalization: str, queries: Tensor) -> bool:
+    """A lone query has no batch to take statistics from, so it borrows the support set's even when transductive."""
+    return normalization == "support" or (normalization == "transductive" and len(queries) == 1)
+
+
+class BatchStatistics(TorchFunctionMode):
+    """While active, `F.batch_norm` uses `given` statistics, or else each batch's own, which are kept in `seen`.
+
+    Stored statistics are never updated. Catching the function, not the module, also serves BatchNorm's subclasses.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor], given: Statistics | None = None) -> None:
+        super().__init__()
+        self._names = {id(tensor): name for name, tensor in tensors.items()}
+        self._given = given
+        self._calls: Counter[str] = Counter()
+        self.seen: dict[str, list[Tensor]] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return (self._batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+
+    def _batch_norm(
+        self,
+        x: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        # A layer is known by a tensor that it owns. Those that own none are told apart by the order of their calls.
+        layer = self._names.get(id(running_mean)) or self._names.get(id(weight), "")
+        per_channel = (-1, *[1] * (x.ndim - 2))
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        if self._given is None:
+            others = [0, *range(2, x.ndim)]
+            mean = wide.mean(others)
+            centred = wide - mean.view(per_channel)
+            variance = (centred * centred).mean(others)
+            self.seen.setdefault(layer, []).append(torch.stack([mean, variance]))
+        else:
+            mean, variance = self._recall(self._given, layer, running_mean, running_var)
+            centred = wide - mean.view(per_channel)
+        scale = (variance + eps).rsqrt()
+        y = centred * (scale if weight is None else scale * weight).view(per_channel)
+        return (y if bias is None else y + bias.view(per_channel)).to(x.dtype)
+
+    def _recall(
+        self, given: Statistics, layer: str, running_mean: Tensor | None, running_var: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        # Control flow can send queries through a layer more often than the support set went, or where it never did.
+        if calls := given.get(layer):
+            self._calls[layer] += 1
+            return calls[min(self._calls[layer], len(calls)) - 1].unbind()
+        if running_mean is None or running_var is None:
+            raise FewstepError(
+                "A query reached a BatchNorm layer that the support set did not, and that stores no statistics. "
+                "Give the layer track_running_stats=True, or use normalization='transductive'."
+            )
+        return running_mean, running_var

@@ -1,0 +1,39 @@
+"""Choosing a model's parameters by name."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from fewstep.errors import FewstepError
+
+Patterns = str | Sequence[str]
+
+
+def select(model: nn.Module, patterns: Patterns) -> set[str]:
+    """The parameters that the patterns choose, under the names that `named_parameters` gives them.
+
+    A pattern is a parameter's or a module's name, with `*`, `?` and `[…]` as in a shell. One that starts with `!`
+    removes its matches: from everything, if it comes first. A tied weight answers to any of its names.
+    """
+    patterns = [patterns] if isinstance(patterns, str) else list(patterns)
+    first_name = {id(weight): name for name, weight in model.named_parameters()}
+    aliases = {name: first_name[id(weight)] for name, weight in model.named_parameters(remove_duplicate=False)}
+    chosen = set(aliases.values()) if patterns and patterns[0].startswith("!") else set()
+    for pattern in patterns:
+        glob = pattern.removeprefix("!")
+        hits = {name for alias, name in aliases.items() if fnmatchcase(alias, glob) or fnmatchcase(alias, f"{glob}.*")}
+        if not hits:
+            names = ", ".join(list(aliases)[:20]) + (", …" if len(aliases) > 20 else "")
+            raise FewstepError(f"The pattern {pattern!r} matches no parameter. The model has: {names}.")
+        chosen = chosen - hits if pattern.startswith("!") else chosen | hits
+    return chosen
+
+
+def output_layer(model: nn.Module) -> set[str]:
+    """The parameters of the last registered module that holds a matrix."""
+    for module in reversed(list(model.modules())):
+        if any(weight.ndim >= 2 for weight in module.parameters(recurse=False)):
+            own = {id(weight) for weight in module.parameters(recurse=False)}
+            return {name for name, weight in model.named_parameters() if id(weight) in own}
+    return set()

@@ -1,0 +1,1 @@
+"""Gradient in, gradient out. One method a file."""

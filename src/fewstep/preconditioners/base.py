@@ -1,0 +1,53 @@
+"""What every preconditioner has in common."""
+
+import abc
+import copy
+from collections.abc import Mapping
+from typing import Self
+
+from torch import Tensor, nn
+
+from fewstep.errors import FewstepError
+
+
+class Preconditioner(nn.Module, abc.ABC):
+    """The P of the inner step θ ← θ − α·P(g), written for one weight of one task.
+
+    A subclass says what is learned for a weight (`initial`) and what is done to its gradient (`precondition`).
+    The learner calls `initial` once per weight, and the results become this module's parameters.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList()
+        self._index: dict[str, int] = {}
+
+    @abc.abstractmethod
+    def initial(self, weight: Tensor) -> dict[str, Tensor]:
+        """The starting values of what is learned for `weight`, under names of your choice."""
+
+    @abc.abstractmethod
+    def precondition(self, gradient: Tensor, learned: Mapping[str, Tensor], step: int) -> Tensor:
+        """P(gradient), in the gradient's shape. `step` counts from 0, and may pass the number trained with."""
+
+    def acts_on(self, weight: Tensor, in_output_layer: bool) -> bool:
+        """Whether an adapted weight is preconditioned when no name pattern decides. By default, all are."""
+        return True
+
+    def learned(self) -> dict[str, dict[str, Tensor]]:
+        """What has been learned so far, by the name of the model's weight."""
+        return {name: dict(self.layers[index].named_parameters()) for name, index in self._index.items()}
+
+    def _attached(self, weights: Mapping[str, Tensor]) -> Self:
+        """Create the parameters for `weights`. An instance that already serves a learner is copied first."""
+        own = copy.deepcopy(self) if self._index else self
+        layers = nn.ModuleList()
+        for name, weight in weights.items():
+            try:
+                values = own.initial(weight.detach())
+            except FewstepError as error:
+                raise FewstepError(f"{type(self).__name__} cannot act on {name!r}: {error}") from None
+            layers.append(nn.ParameterDict({key: nn.Parameter(value.clone()) for key, value in values.items()}))
+        own.layers = layers
+        own._index = {name: index for index, name in enumerate(weights)}
+        return own
