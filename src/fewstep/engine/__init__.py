@@ -1,0 +1,1 @@
+"""How a meta-gradient gets computed fast. Learners know nothing of it."""

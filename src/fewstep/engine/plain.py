@@ -1,0 +1,22 @@
+"""One task's meta-gradient by ordinary autograd: the definition that the compiled path is traced from."""
+
+import torch
+from torch import Tensor, nn
+
+from fewstep.data.episode import Episode
+from fewstep.learners.base import Learner
+
+
+def trainable(learner: nn.Module) -> list[nn.Parameter]:
+    return [weight for weight in learner.parameters() if weight.requires_grad]
+
+
+def task_gradient(learner: Learner, episode: Episode) -> list[Tensor]:
+    """The meta-loss, followed by its gradient for each trainable parameter: zero where one is unused."""
+    weights = trainable(learner)
+    with torch.enable_grad():
+        loss = learner.meta_loss(episode)
+        if not loss.requires_grad:
+            return [loss, *map(torch.zeros_like, weights)]
+        gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+    return [loss.detach(), *(gradient.to_dense() if gradient.is_sparse else gradient for gradient in gradients)]

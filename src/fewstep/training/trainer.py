@@ -1,0 +1,245 @@
+"""The outer loop."""
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fewstep.data.episode import Episode
+from fewstep.engine.engine import Engine, EngineChoice
+from fewstep.errors import DivergenceError, FewstepError, check_choice, check_count, check_rate
+from fewstep.files import sole_writer, write_whole
+from fewstep.learners.base import Learner
+from fewstep.training import checkpoints, randomness
+from fewstep.training.checkpoints import BEST, LATEST, METRICS
+from fewstep.training.evaluation import Score, evaluate, improves, take
+from fewstep.training.feed import Feed
+from fewstep.training.history import History
+from fewstep.training.interrupts import deferred_stop
+from fewstep.training.outer import OuterOptimizer
+from fewstep.training.schedules import Schedule
+
+CHECKPOINT_SECONDS = 30.0
+ROWS_PER_VALIDATION = 10
+
+
+class Trainer:
+    """Meta-train a learner with Adam, on the compiled path where the model allows.
+
+    Args:
+        learner: what to train, in place.
+        tasks: any iterable of episodes. One that ends is gone through again.
+        batch_size: tasks per outer update.
+        precision: "fp32", which computes in the model's own floating type.
+        lr: the outer rate of the model's weights.
+        preconditioner_lr: the outer rate of the preconditioner. By default `lr`.
+        clip: the largest norm of the whole meta-gradient.
+        schedule: maps the number of finished iterations to a factor on both rates.
+        engine: "auto" compiles if it can, and says so once if it cannot. "compiled" and "plain" insist.
+        chunk_size: the most tasks to compute at once. By default, as many as pay off and fit in memory.
+        device: where to move the learner. Episodes follow it.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        tasks: Iterable[Episode],
+        batch_size: int = 4,
+        precision: str = "fp32",
+        *,
+        lr: float = 1e-3,
+        preconditioner_lr: float | None = None,
+        clip: float | None = None,
+        schedule: Schedule | None = None,
+        engine: EngineChoice = "auto",
+        chunk_size: int | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        if not isinstance(learner, Learner):
+            raise FewstepError(f"Trainer takes a learner, not a {type(learner).__name__}. Use fewstep.MAML(model).")
+        preconditioner_lr = lr if preconditioner_lr is None else preconditioner_lr
+        check_count("batch_size", batch_size)
+        check_choice("precision", precision, ["fp32"])
+        check_rate("lr", lr)
+        check_rate("preconditioner_lr", preconditioner_lr)
+        if clip is not None and not clip > 0:
+            raise FewstepError(f"clip must be above 0, or None for no clipping, not {clip!r}.")
+        self.learner = learner if device is None else learner.to(usable_device(device))
+        self._optimizer = OuterOptimizer(learner, lr, preconditioner_lr, clip)
+        self._engine = Engine(learner, engine, chunk_size)
+        self._device = next(learner.parameters()).device
+        self._feed = Feed(tasks)
+        self._batch_size = batch_size
+        self._schedule = schedule
+        self._history = History()
+        self._iteration = 0
+        self._best: float | None = None
+        # What a checkpoint must have been made with. A schedule is a function, and cannot be compared.
+        self._settings = {
+            "batch_size": batch_size,
+            "lr": lr,
+            "preconditioner_lr": preconditioner_lr,
+            "clip": clip,
+            **learner._settings(),
+        }
+
+    @property
+    def iteration(self) -> int:
+        """How many outer updates have been made."""
+        return self._iteration
+
+    @property
+    def engine(self) -> str | None:
+        """The path taken, "compiled" or "plain". With "auto" it is None before the first step."""
+        return self._engine.path
+
+    def step(self) -> float:
+        """Make one outer update, and return the batch's mean query loss.
+
+        Raises:
+            DivergenceError: the loss or the meta-gradient is not finite. The weights are left as they were.
+        """
+        episodes = self._feed.draw(self._batch_size)
+        if self._device.type != "cpu":
+            episodes = [episode.to(self._device) for episode in episodes]
+        factor = 1.0 if self._schedule is None else self._schedule(self._iteration)
+        try:
+            loss = self._optimizer.step(self._engine.results(episodes), len(episodes), factor)
+        except DivergenceError as error:
+            if all(tensor.isfinite().all() for episode in episodes for tensor in episode):
+                advice = "Lower the inner or the outer rate, or clip the meta-gradient."
+            else:
+                advice = "An episode of this batch holds NaN or infinity: mend the data."
+            raise DivergenceError(f"Training diverged at iteration {self._iteration + 1}: {error}. {advice}") from None
+        self._iteration += 1
+        return loss
+
+    def fit(
+        self,
+        iterations: int,
+        *,
+        validation: Iterable[Episode] | None = None,
+        validate_every: int = 500,
+        validation_episodes: int | None = None,
+        validation_steps: int | None = None,
+        out: str | os.PathLike[str] | None = None,
+        callback: Callable[[int, float, Score | None], object] | None = None,
+    ) -> list[dict[str, Any]]:
+        """Train until `iterations` updates have been made in all, and return the rows of metrics.jsonl.
+
+        Args:
+            iterations: the total, those of an earlier call or a resumed checkpoint included.
+            validation: held-out tasks, scored every `validate_every` iterations and at the end.
+            validation_episodes: how many of them. By default all of a list, or 600 from a stream.
+            validation_steps: adaptation steps in validation. By default as many as in training.
+            out: a folder for the latest and the best checkpoint. If it holds one, training resumes from there.
+            callback: called after each update with the iteration, its loss, and the score if it was validated.
+        """
+        check_count("iterations", iterations)
+        check_count("validate_every", validate_every)
+        folder = None if out is None else Path(out)
+        with randomness.preserved(self._device):
+            held_out = None if validation is None else list(take(validation, validation_episodes))
+        if held_out == []:
+            raise FewstepError("There are no validation tasks. A generator can be used once only: pass a list.")
+
+        def advance() -> bool:
+            """One update with its records. Returns whether a checkpoint is due."""
+            started = time.perf_counter()
+            loss, score = self.step(), None
+            self._history.add_loss(loss)
+            due = self._iteration % validate_every == 0 or self._iteration == iterations
+            if due and held_out is not None:
+                with randomness.preserved(self._device):
+                    score = evaluate(self.learner, held_out, steps=validation_steps)
+                self._keep_if_best(folder, score)
+            self._history.seconds += time.perf_counter() - started
+            if due or self._iteration % max(1, validate_every // ROWS_PER_VALIDATION) == 0:
+                self._history.add_row(self._iteration, score)
+            if callback is not None:
+                callback(self._iteration, loss, score)
+            return due
+
+        with contextlib.nullcontext() if folder is None else sole_writer(folder):
+            if folder is not None:
+                self._resume(folder)
+            # The first step compiles, so Ctrl-C must act at once. It has nothing new to lose.
+            if self._iteration < iterations:
+                advance()
+                self._save(folder)
+            while self._iteration < iterations:
+                save_at = time.monotonic() + CHECKPOINT_SECONDS
+                with deferred_stop() as stop:
+                    while not (advance() or stop or time.monotonic() > save_at):
+                        pass
+                    self._save(folder)
+        return list(self._history.rows)
+
+    def restore(self, checkpoint: str | os.PathLike[str]) -> None:
+        """Load the weights of a checkpoint file, such as `out/best.safetensors`, into the learner."""
+        checkpoints.load(Path(checkpoint)).load_into(self.learner)
+
+    def _keep_if_best(self, folder: Path | None, score: Score) -> None:
+        if folder is not None and improves(score.metric, score.mean, self._best):
+            state = {"iteration": self._iteration, "validation": score.mean}
+            checkpoints.save(folder / BEST, {"learner": self.learner.state_dict()}, state)
+            self._best = score.mean
+
+    def _save(self, folder: Path | None) -> None:
+        if folder is None:
+            return
+        generators, python_generators = randomness.capture(self._device)
+        tensors = {
+            "learner": self.learner.state_dict(),
+            "optimizer": self._optimizer.state_dict(),
+            "random": generators,
+        }
+        state = {
+            "iteration": self._iteration,
+            "episodes": self._feed.position,
+            "engine": self._engine.state_dict(),
+            "settings": self._settings,
+            "history": dataclasses.asdict(self._history),
+            "random": python_generators,
+        }
+        checkpoints.save(folder / LATEST, tensors, state)
+        write_whole(folder / METRICS, self._history.json_lines())
+
+    def _resume(self, folder: Path) -> None:
+        # The best file speaks for itself: a kill can come between writing it and writing the latest.
+        self._best = checkpoints.load(folder / BEST).state["validation"] if (folder / BEST).exists() else None
+        if not (folder / LATEST).exists():
+            self._save(folder)
+            return
+        saved = checkpoints.load(folder / LATEST)
+        state = saved.state
+        for name, value in state["settings"].items():
+            if self._settings.get(name, value) != value:
+                raise FewstepError(
+                    f"{folder} was trained with {name} = {value!r}, not {self._settings[name]!r}. "
+                    "Use the same settings to resume, or choose another folder."
+                )
+        if state["iteration"] < self._iteration:  # this trainer has gone on by itself since it saved
+            return
+        saved.load_into(self.learner)
+        self._optimizer.load_state_dict(saved.tensors["optimizer"])
+        self._engine.load_state_dict(state["engine"])
+        self._feed.seek(state["episodes"])
+        randomness.restore(self._device, saved.tensors["random"], state["random"])
+        self._iteration, self._history = state["iteration"], History(**state["history"])
+        write_whole(folder / METRICS, self._history.json_lines())
+
+
+def usable_device(name: torch.device | str) -> torch.device:
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except Exception as error:  # each backend has its own way to be absent
+        cause = str(error).strip().splitlines()[0][:120]
+        raise FewstepError(f"The device {str(name)!r} cannot be used ({cause}). Use 'cpu', or one you have.") from None
+    return device
