@@ -1,0 +1,36 @@
+"""Few-shot meta-learning on PyTorch.
+
+The public names are those in `__all__` here and in `fewstep.data`, `fewstep.models` and `fewstep.testing`.
+"""
+
+from fewstep import data, models
+from fewstep.data.episode import Episode
+from fewstep.errors import DivergenceError, FewstepError
+from fewstep.learners.maml import MAML
+from fewstep.preconditioners.approximate_gap import ApproximateGAP
+from fewstep.preconditioners.base import Preconditioner
+from fewstep.preconditioners.gap import GAP
+from fewstep.training.evaluation import Score, evaluate
+from fewstep.training.schedules import cosine_decay, step_decay
+from fewstep.training.trainer import Trainer
+from fewstep.version import __version__
+from fewstep.workflows.runs import load_learner
+
+__all__ = [
+    "GAP",
+    "MAML",
+    "ApproximateGAP",
+    "DivergenceError",
+    "Episode",
+    "FewstepError",
+    "Preconditioner",
+    "Score",
+    "Trainer",
+    "__version__",
+    "cosine_decay",
+    "data",
+    "evaluate",
+    "load_learner",
+    "models",
+    "step_decay",
+]

@@ -1,0 +1,76 @@
+"""What goes to stderr while a command works."""
+
+import contextlib
+import datetime
+import logging
+import time
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from fewstep.training.evaluation import Score
+
+_REDRAW_SECONDS = 0.25
+_LINE_SECONDS = 30.0  # between lines, where stderr is a file and has no bar
+
+
+class _Messages(logging.Handler):
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._console.print(record.getMessage(), style="yellow" if record.levelno > logging.INFO else None)
+
+
+@contextlib.contextmanager
+def messages() -> Iterator[Console]:
+    """A console on stderr, which also shows the library's messages. Text is printed as it is, with no markup."""
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    log, handler = logging.getLogger("fewstep"), _Messages(console)
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield console
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
+@contextlib.contextmanager
+def training_bar(console: Console, total: int) -> Iterator[Callable[[int, float, Score | None], None]]:
+    """Give the callback that draws the bar. The time left goes by the pace since the first step, which compiles."""
+    columns = SpinnerColumn(), BarColumn(24), TextColumn("{task.description}", markup=False)
+    with Progress(
+        *columns, console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("preparing", total=None)
+        first: tuple[int, float] | None = None
+        losses: list[float] = []
+        shown = time.monotonic()
+
+        def on_step(iteration: int, loss: float, score: Score | None) -> None:
+            nonlocal first, shown
+            now = time.monotonic()
+            if first is None and iteration > 1:
+                console.print(f"Resuming after iteration {iteration - 1:,}.")
+            first = first or (iteration, now)
+            losses.append(loss)
+            if score is None and now - shown < (_REDRAW_SECONDS if console.is_terminal else _LINE_SECONDS):
+                return
+            status = f"{iteration:,}/{total:,}  loss {sum(losses) / len(losses):.4f}"
+            if iteration > first[0]:
+                left = (now - first[1]) / (iteration - first[0]) * (total - iteration)
+                status += f"  {datetime.timedelta(seconds=round(left))} left"
+            if score is not None or not console.is_terminal:
+                console.print(status if score is None else f"{status}  validation {score}")
+            if iteration < total:
+                bar.update(task, total=total, completed=iteration, description=status)
+            else:
+                bar.update(task, total=total + 1, completed=total, description="testing and drawing the report")
+            losses.clear()
+            shown = now
+
+        yield on_step

@@ -1,0 +1,124 @@
+"""The report's pictures. They use no pyplot, so they need no screen and leave no global state."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
+from torch import Tensor
+
+from fewstep.data.episode import Episode
+from fewstep.learners.base import Learner
+from fewstep.training.evaluation import Score
+
+BLUE, ORANGE, GREY = "#1f6fb2", "#d9590b", "#80868c"
+MOST_CLASSES, MOST_SHOTS, MOST_QUERIES = 10, 5, 5
+
+
+def learning_curves(history: Sequence[Mapping[str, Any]], metric: str, best: int) -> Figure:
+    figure, (training, validation) = _panels(2)
+    training.plot([row["iteration"] for row in history], [row["loss"] for row in history], color=BLUE, marker=".", ms=3)
+    training.set(title="Training", xlabel="iteration", ylabel="query loss")
+    _log_scale(training)
+    rows = [row for row in history if "validation" in row]
+    means, spreads = (np.array([row["validation"][key] for row in rows], dtype=float) for key in ("mean", "ci95"))
+    validation.errorbar([row["iteration"] for row in rows], means, spreads, color=BLUE, marker="o", ms=4, capsize=2)
+    validation.axvline(best, color=ORANGE, linestyle=":", label="best checkpoint")
+    validation.set(title="Validation", xlabel="iteration", xlim=training.get_xlim())
+    if metric == "accuracy":
+        validation.set_ylabel("accuracy")
+        validation.yaxis.set_major_formatter(PercentFormatter(1))
+    else:
+        validation.set_ylabel(metric.upper())
+    validation.legend()
+    for axes in (training, validation):
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    return figure
+
+
+def adaptation_curve(scores: Mapping[int, Score], trained_steps: int) -> Figure:
+    figure, (axes,) = _panels(1)
+    metric = next(iter(scores.values())).metric
+    errors = [100 * (1 - score.mean) if metric == "accuracy" else score.mean for score in scores.values()]
+    spreads = [score.ci95 * (100 if metric == "accuracy" else 1) for score in scores.values()]
+    axes.errorbar(list(scores), errors, spreads, color=BLUE, marker="o", ms=4, capsize=2)
+    axes.axvline(trained_steps, color=ORANGE, linestyle=":", label="steps in training")
+    axes.set(xlabel="adaptation steps", ylabel="error, %" if metric == "accuracy" else metric.upper())
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    _log_scale(axes)
+    axes.legend()
+    return figure
+
+
+def diagonals(by_layer: Mapping[str, Tensor], index: str) -> Figure:
+    figure, panels = _panels(len(by_layer))
+    for axes, (name, diagonal) in zip(panels, by_layer.items(), strict=True):
+        axes.axhline(1, color=GREY, linestyle="--", linewidth=1)
+        axes.plot(range(1, len(diagonal) + 1), diagonal.numpy(), color=BLUE, marker="o", ms=3, linewidth=1)
+        axes.set(title=name, xlabel=index, ylabel="M")
+        axes.set_ylim(bottom=0, top=1.08 * axes.get_ylim()[1])
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    return figure
+
+
+def fitted_waves(learner: Learner, episodes: Sequence[Episode], steps: int) -> Figure:
+    figure, panels = _panels(len(episodes))
+    for axes, episode in zip(panels, episodes, strict=True):
+        order = episode.query_x[:, 0].argsort()
+        x, y = episode.query_x[order, 0].numpy(), episode.query_y[order, 0].numpy()
+        before, after = (guess[order, 0].numpy() for guess in learner._predictions(episode, [0, steps]))
+        axes.plot(x, y, color="black", linewidth=1, label="true wave")
+        axes.plot(x, before, color=GREY, linestyle="--", label="before adapting")
+        axes.plot(x, after, color=BLUE, linewidth=2, label=f"after {steps} steps")
+        axes.scatter(episode.support_x.numpy(), episode.support_y.numpy(), 22, ORANGE, zorder=3, label="support set")
+        axes.set(xlabel="x", ylabel="y")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+    return figure
+
+
+def example_episode(learner: Learner, episode: Episode, steps: int) -> Figure:
+    """A row per class: its support images, then its queries with the class that each was given."""
+    guesses = learner._predictions(episode, [steps])[0].argmax(1)
+    labels = episode.support_y.unique().tolist()[:MOST_CLASSES]
+    shots = min(MOST_SHOTS, int((episode.support_y == 0).sum()))
+    queries = min(MOST_QUERIES, int((episode.query_y == 0).sum()))
+    figure = Figure(figsize=(0.9 * (shots + queries) + 0.9, 1.02 * len(labels) + 0.3), layout="constrained")
+    grid = figure.subplots(len(labels), shots + 1 + queries, width_ratios=[1] * shots + [0.2] + [1] * queries)
+    for label, row in zip(labels, grid, strict=True):
+        asked = torch.nonzero(episode.query_y == label)[:queries, 0]
+        images = [*episode.support_x[episode.support_y == label][:shots], *episode.query_x[asked]]
+        for axes, image in zip([*row[:shots], *row[shots + 1 :]], images, strict=True):
+            axes.imshow(image.permute(1, 2, 0).squeeze(2).numpy(), cmap="gray", vmin=0, vmax=1)
+            axes.set(xticks=[], yticks=[])
+        for axes, guess in zip(row[shots + 1 :], guesses[asked].tolist(), strict=True):
+            mark, colour = ("✓", BLUE) if guess == label else ("✗", ORANGE)
+            axes.set_xlabel(f"{mark} class {guess + 1}", color=colour, fontsize=8, labelpad=2)
+        row[0].set_ylabel(f"class {label + 1}", fontsize=9)
+        row[shots].set_axis_off()
+    grid[0, 0].set_title("Support", loc="left", fontsize=10)
+    grid[0, shots + 1].set_title("Queries", loc="left", fontsize=10)
+    return figure
+
+
+def _panels(count: int) -> tuple[Figure, list[Axes]]:
+    columns = min(count, 4)
+    rows = -(-count // columns)
+    figure = Figure(figsize=(6 if count == 1 else 10, 3.1 * rows), layout="constrained")
+    panels = [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+    for axes in panels:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+    return figure, panels
+
+
+def _log_scale(axes: Axes) -> None:
+    """Where the values span a range that calls for it, with plain numbers on the ticks."""
+    low, high = axes.dataLim.intervaly
+    if 0 < 5 * low < high < np.inf:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,)))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.yaxis.set_minor_formatter(NullFormatter())

@@ -1,0 +1,211 @@
+"""The conformance suite: the checks that every learner and preconditioner, ours or yours, must pass.
+
+    @pytest.mark.parametrize("check", fewstep.testing.CHECKS)
+    def test_mine(check):
+        check(lambda model, loss: fewstep.MAML(model, loss, steps=2, lr=0.1, preconditioner=Mine()))
+
+Each check builds small float64 models of its own, and raises AssertionError if the learner fails it.
+"""
+
+import copy
+import functools
+import tempfile
+from collections.abc import Callable, Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.testing import assert_close
+
+from fewstep.data.episode import Episode
+from fewstep.learners.base import Learner, Loss
+from fewstep.training.evaluation import evaluate
+from fewstep.training.trainer import Trainer
+
+__all__ = [
+    "CHECKS",
+    "check_adapting_is_pure",
+    "check_compiled_path",
+    "check_degenerate_gradients",
+    "check_meta_gradient",
+    "check_predictor_matches_training",
+    "check_queries_are_independent",
+    "check_resuming",
+    "check_training_helps",
+]
+
+Build = Callable[[nn.Module, Loss], Learner]
+Check = Callable[[Build], None]
+
+_WAYS = 3
+
+
+def _seeded(check: Check) -> Check:
+    @functools.wraps(check)
+    def run(build: Build) -> None:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            check(build)
+
+    return run
+
+
+@_seeded
+def check_adapting_is_pure(build: Build) -> None:
+    """Adapting and evaluating change nothing, work under no_grad, and give a predictor with no tie to the learner."""
+    learner, episode = _learner(build, _conv_net()), _episode()
+    before = copy.deepcopy(learner.state_dict())
+    with torch.no_grad():
+        predictor = learner.adapt(episode.support_x, episode.support_y)
+    predictions = predictor(episode.query_x)
+    learner.adapt(*_episode()[:2])
+    evaluate(learner, [episode])
+    assert_close(learner.state_dict(), before, rtol=0, atol=0)
+    _require(all(module.training for module in learner.modules()), "adapting left training mode off")
+    _require(not predictions.requires_grad, "the predictor keeps a graph")
+    with torch.no_grad():
+        for tensor in learner.state_dict().values():
+            tensor.zero_()
+    assert_close(predictor(episode.query_x), predictions, rtol=0, atol=0)
+
+
+@_seeded
+def check_predictor_matches_training(build: Build) -> None:
+    """The predictor's query loss is the meta-loss: what is trained is what is shipped."""
+    learner, episode = _learner(build, _conv_net()), _episode()
+    predictions = learner.adapt(episode.support_x, episode.support_y)(episode.query_x)
+    assert_close(F.cross_entropy(predictions, episode.query_y), learner.meta_loss(episode).detach())
+
+
+@_seeded
+def check_queries_are_independent(build: Build) -> None:
+    """A batch of one works, and gives what the same query gets in company. Transductive learners fail by design."""
+    learner, episode = _learner(build, _conv_net()), _episode()
+    predictor = learner.adapt(episode.support_x, episode.support_y)
+    assert_close(torch.cat([predictor(query[None]) for query in episode.query_x]), predictor(episode.query_x))
+
+
+@_seeded
+def check_meta_gradient(build: Build) -> None:
+    """The meta-gradient is within 1% of finite differences. First-order and detached forms fail by design."""
+    learner, episode = _learner(build, _dense_net()), _episode()
+    weights = [weight for weight in learner.parameters() if weight.requires_grad]
+    gradients = torch.autograd.grad(learner.meta_loss(episode), weights, materialize_grads=True)
+    of_model = {id(weight) for weight in learner.model.parameters()}
+    # The model's and the preconditioner's apart, so that neither hides an error in the other.
+    for group in (True, False):
+        pairs = [pair for pair in zip(weights, gradients, strict=True) if (id(pair[0]) in of_model) == group]
+        if pairs:
+            computed = _flat(gradient for _, gradient in pairs)
+            measured = _flat(_finite_differences(learner, episode, weight) for weight, _ in pairs)
+            distance, size = (computed - measured).norm().item(), measured.norm().item()
+            _require(distance <= 0.01 * size + 1e-8, f"a meta-gradient of norm {size:.3g} is off by {distance:.3g}")
+
+
+@_seeded
+def check_degenerate_gradients(build: Build) -> None:
+    """Zero and rank-one inner gradients give a finite loss and a finite meta-gradient."""
+    full = _episode()
+    rank_one = full._replace(support_x=full.support_x[:1], support_y=full.support_y[:1])
+    for episode, silence_head in ((rank_one, False), (full, True)):
+        model = _dense_net()
+        if silence_head:  # no gradient then reaches the layers before it
+            nn.init.zeros_(model.get_parameter("5.weight"))
+        learner = _learner(build, model)
+        loss = learner.meta_loss(episode)
+        loss.backward()
+        gradients = _flat(weight.grad for weight in learner.parameters() if weight.grad is not None)
+        _require(bool(loss.isfinite() and gradients.isfinite().all()), "the loss or its gradient is not finite")
+
+
+@_seeded
+def check_training_helps(build: Build) -> None:
+    """Outer updates on a few tasks lower the loss on those tasks, and move the preconditioner too."""
+    learner, episodes = _learner(build, _dense_net()), [_episode(), _episode()]
+    before = [weight.clone() for weight in learner.parameters()]
+    trainer = Trainer(learner, episodes, batch_size=2, lr=0.01, engine="plain")
+    losses = [trainer.step() for _ in range(20)]
+    _require(losses[-1] < losses[0], f"the loss went from {losses[0]:.3g} to {losses[-1]:.3g}")
+    for (name, weight), start in zip(learner.named_parameters(), before, strict=True):
+        _require(not weight.requires_grad or not weight.equal(start), f"{name} was never updated")
+
+
+@_seeded
+def check_resuming(build: Build) -> None:
+    """A run that is stopped and resumed from its checkpoint ends with the weights of one that is not."""
+    whole, episodes = _learner(build, _conv_net()), [_episode() for _ in range(3)]
+    first, second = copy.deepcopy(whole), _learner(build, _conv_net())
+    with torch.random.fork_rng(devices=[]):
+        Trainer(whole, episodes, batch_size=2, engine="plain").fit(4)
+    with tempfile.TemporaryDirectory() as folder:
+        Trainer(first, episodes, batch_size=2, engine="plain").fit(2, out=folder)
+        Trainer(second, episodes, batch_size=2, engine="plain").fit(4, out=folder)
+    assert_close(second.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+@_seeded
+def check_compiled_path(build: Build) -> None:
+    """The learner compiles, and then trains as on the plain path. Needs a C++ compiler, and up to a minute."""
+    plain, episodes = _learner(build, _dense_net()), [_episode() for _ in range(6)]
+    compiled = copy.deepcopy(plain)
+    with torch.random.fork_rng(devices=[]):
+        Trainer(plain, episodes, batch_size=2, engine="plain").fit(3)
+    Trainer(compiled, episodes, batch_size=2, engine="compiled").fit(3)
+    assert_close(compiled.state_dict(), plain.state_dict(), rtol=1e-7, atol=1e-8)
+
+
+CHECKS: tuple[Check, ...] = (
+    check_adapting_is_pure,
+    check_predictor_matches_training,
+    check_queries_are_independent,
+    check_meta_gradient,
+    check_degenerate_gradients,
+    check_training_helps,
+    check_resuming,
+    check_compiled_path,
+)
+
+
+def _dense_net() -> nn.Module:
+    return nn.Sequential(nn.Flatten(), nn.Linear(16, 4), nn.Tanh(), nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, _WAYS))
+
+
+def _conv_net() -> nn.Module:
+    return nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten(), nn.Linear(16, _WAYS))
+
+
+def _learner(build: Build, model: nn.Module) -> Learner:
+    """With the preconditioner moved off its starting point, where it may be the identity and hide any fault."""
+    learner = build(model.double(), F.cross_entropy)
+    of_model = {id(weight) for weight in model.parameters()}
+    with torch.no_grad():
+        for weight in learner.parameters():
+            if id(weight) not in of_model:
+                weight.add_(0.3 * torch.randn_like(weight))
+    return learner
+
+
+def _episode() -> Episode:
+    centres, labels = torch.randn(_WAYS, 1, 4, 4, dtype=torch.float64), torch.arange(_WAYS).repeat(2)
+    support, query = (centres[labels] + 0.5 * torch.randn_like(centres[labels]) for _ in range(2))
+    return Episode(support, labels, query, labels)
+
+
+def _finite_differences(learner: Learner, episode: Episode, weight: Tensor, step: float = 1e-6) -> Tensor:
+    slopes, values = [], weight.detach().view(-1)
+    for index, start in enumerate(values.tolist()):
+        values[index] = start + step
+        above = learner.meta_loss(episode).item()
+        values[index] = start - step
+        slopes.append((above - learner.meta_loss(episode).item()) / (2 * step))
+        values[index] = start
+    return torch.tensor(slopes, dtype=torch.float64)
+
+
+def _flat(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise AssertionError(otherwise)

@@ -1,0 +1,1 @@
+"""Recipes, and what the commands do."""

@@ -1,0 +1,114 @@
+"""The typed configuration of a run. Every field is also a flag and a key of a recipe file."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, get_args, get_origin
+
+from fewstep.engine.engine import EngineChoice
+from fewstep.errors import FewstepError, check_choice, did_you_mean
+from fewstep.learners.normalization import Normalization
+
+
+def _field(default: Any, text: str, low: float = 0, high: float = math.inf) -> Any:
+    return dataclasses.field(default=default, metadata={"help": text, "range": (low, high)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """A field's default is what a saved run that lacks the field was trained with, so defaults never change.
+
+    The upper limits are far above real use. They turn a slip of the finger into a message.
+    """
+
+    dataset: Literal["sinusoid", "omniglot", "images"] = _field("sinusoid", "the kind of tasks")
+    data: str = _field("", "a folder or zip of images; Omniglot is downloaded without it")
+    ways: int = _field(5, "classes per task", 2, 10_000)
+    shots: int = _field(10, "support examples per class, or per wave", 1, 10_000)
+    queries: int = _field(10, "query examples per class, or per wave, in training", 1, 10_000)
+    test_queries: int = _field(100, "the same in validation and testing", 1, 10_000)
+    image_size: int = _field(28, "images are resized to this many pixels square", 1, 1024)
+    channels: int = _field(1, "1 for grey, 3 for colour", 1, 3)
+    invert: bool = _field(False, "swap dark and light")
+    rotations: bool = _field(False, "each training class turned by 90°, 180° and 270° is three more classes")
+    flips: bool = _field(False, "mirror half of the training images")
+    split_seed: int = _field(0, "deals classes to the splits, where the data has no split of its own", 0, 2**63 - 1)
+
+    method: Literal["maml", "gap", "approx-gap"] = _field("gap", "how the model adapts")
+    backbone: Literal["mlp", "conv4"] = _field("mlp", "the model")
+    width: int = _field(40, "hidden units or channels per layer", 1, 8192)
+    steps: int = _field(5, "inner steps in training", 0, 1000)
+    test_steps: int = _field(10, "inner steps in validation and testing", 0, 10_000)
+    inner_lr: float = _field(0.01, "the inner rate α")
+    first_order: bool = _field(False, "treat the inner gradients as constants")
+    normalization: Normalization = _field("support", "where BatchNorm takes its statistics from")
+    adapted: tuple[str, ...] = _field((), "name patterns for what the inner loop changes; by default all")
+    preconditioned: tuple[str, ...] = _field((), "name patterns for what is preconditioned; by default hidden weights")
+    gradient: Literal["exact", "detached"] = _field("exact", "the form of GAP's meta-gradient")
+    tau: float = _field(0.01, "the damping τ of GAP's exact meta-gradient")
+    mode: int = _field(1, "the unfolding mode of GAP and Approximate GAP", 1, 4)
+
+    iterations: int = _field(70_000, "outer updates in all; raise it to extend a run", 1, 10**9)
+    batch_size: int = _field(4, "tasks per outer update", 1, 10_000)
+    lr: float = _field(1e-3, "the outer rate β₁ of the weights")
+    preconditioner_lr: float = _field(1e-3, "the outer rate β₂ of the preconditioner")
+    clip: float = _field(0.0, "the largest norm of the meta-gradient; 0 for no clipping")
+    schedule: Literal["constant", "cosine", "step"] = _field("constant", "how the outer rates fall")
+    decay_every: int = _field(1, "the schedule moves once in this many iterations", 1)
+    decay_factor: float = _field(0.8, "what the step schedule multiplies by", 0, 1)
+    validate_every: int = _field(5000, "iterations between validations", 1)
+    validation_episodes: int = _field(200, "tasks per validation", 2, 100_000)
+    test_episodes: int = _field(600, "test tasks scored when training ends", 2, 10**6)
+    seed: int = _field(0, "for the initial weights and the training tasks", 0, 2**63 - 1)
+    engine: EngineChoice = _field("auto", "auto compiles the meta-gradient if it can")
+    chunk_size: int = _field(0, "the most tasks to compute at once; 0 chooses by speed and memory")
+    device: str = _field("cpu", "such as cpu, cuda or cuda:1")
+
+    def __post_init__(self) -> None:
+        for field in FIELDS.values():
+            object.__setattr__(self, field.name, _typed(field, getattr(self, field.name)))
+        if self.dataset == "sinusoid" and self.backbone != "mlp":
+            raise FewstepError(f"The backbone {self.backbone} takes images, not sinusoids. Use --backbone mlp.")
+        if self.schedule == "step" and self.decay_every == 1:
+            raise FewstepError("The step schedule would shrink the rates at every iteration. Set --decay-every.")
+
+    def updated(self, changes: Mapping[str, Any]) -> "Config":
+        for name in changes:
+            if name not in FIELDS:
+                raise FewstepError(
+                    f"Unknown setting {name!r}.{did_you_mean(name, FIELDS)} `fewstep train --help` lists them."
+                )
+        return dataclasses.replace(self, **changes)
+
+
+FIELDS = {field.name: field for field in dataclasses.fields(Config)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _typed(field: dataclasses.Field[Any], value: Any) -> Any:
+    kind: Any = field.type
+    name = flag(field.name)
+    if get_origin(kind) is Literal:
+        choice = value.lower().replace("_", "-") if isinstance(value, str) else value
+        check_choice(name, choice, get_args(kind))
+        return choice
+    if get_origin(kind) is tuple:
+        patterns = [value] if isinstance(value, str) else value
+        if not isinstance(patterns, list | tuple) or not all(isinstance(pattern, str) for pattern in patterns):
+            raise FewstepError(f"{name} must be a list of name patterns, not {value!r}.")
+        return tuple(patterns)
+    if kind in (int, float) and type(value) in (int, float):
+        low, high = field.metadata["range"]
+        if not low <= value <= min(high, 1e300):
+            limits = f"at least {low}" if high == math.inf else f"from {low} to {high:,}"
+            raise FewstepError(f"{name} must be {limits}, not {value!r}.")
+        if kind(value) == value:
+            return kind(value)
+    if type(value) is not kind:
+        expected = {int: "a whole number", float: "a number", bool: "true or false", str: "text in quotes"}[kind]
+        raise FewstepError(f"{name} must be {expected}, not {value!r}.")
+    return value

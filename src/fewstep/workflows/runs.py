@@ -1,0 +1,124 @@
+"""The run folder: what it records, and what may be done to one that exists."""
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from fewstep.errors import FewstepError, check_choice
+from fewstep.files import LOCK, PARTIAL, write_whole
+from fewstep.learners.maml import MAML
+from fewstep.training import checkpoints
+from fewstep.training.checkpoints import BEST, FORMAT_VERSION, LATEST
+from fewstep.version import __version__
+from fewstep.workflows.assembly import Data, build_learner
+from fewstep.workflows.config import FIELDS, Config, flag
+
+CONFIG = "config.json"
+SPLIT = "split.json"
+REPORT = "report.html"
+
+Which = Literal["best", "latest"]
+
+# The data is compared by its contents, so it may move, and a run may go on on another device.
+_FREE_TO_CHANGE = ("iterations", "data", "device")
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    config: Config
+    fingerprint: str | None  # of the images
+    engine: str | None  # the path taken, once a step has been made
+
+    def save(self) -> None:
+        record = {
+            "format_version": FORMAT_VERSION,
+            "fewstep_version": __version__,
+            "engine": self.engine,
+            "data_fingerprint": self.fingerprint,
+            "config": dataclasses.asdict(self.config),
+        }
+        _write_json(self.folder / CONFIG, record)
+
+    def split(self) -> dict[str, list[str]]:
+        split = _read_json(self.folder / SPLIT)
+        if not all(isinstance(split.get(part), list) for part in ("train", "val", "test")):
+            raise FewstepError(f"{self.folder / SPLIT} lacks a list of classes for each split. Restore a copy.")
+        return split
+
+    def learner(self, which: Which = "best") -> tuple[MAML, int]:
+        """The learner at a checkpoint, and its iteration. Until the first validation, the best is the latest."""
+        check_choice("checkpoint", which, ("best", "latest"))
+        path = self.folder / (BEST if which == "best" and (self.folder / BEST).exists() else LATEST)
+        if not path.exists():
+            raise FewstepError(f"{self.folder} has no {path.name} yet. Run its `fewstep train` command again.")
+        checkpoint, learner = checkpoints.load(path), build_learner(self.config)
+        checkpoint.load_into(learner)
+        return learner, checkpoint.state["iteration"]
+
+
+def load_learner(run: str | os.PathLike[str], *, checkpoint: Which = "best") -> MAML:
+    """The learner of a run made by `fewstep train`, on the CPU, from its "best" or "latest" checkpoint."""
+    return open_run(Path(run)).learner(checkpoint)[0]
+
+
+def open_run(folder: Path) -> Run:
+    if not (folder / CONFIG).is_file():
+        raise FewstepError(f"{folder} is not a run: it has no {CONFIG}. Give the --out folder of `fewstep train`.")
+    record = _read_json(folder / CONFIG)
+    if not isinstance(record.get("config"), dict) or "format_version" not in record:
+        raise FewstepError(f"{folder} is not a run: its {CONFIG} is another program's. Give another folder.")
+    checkpoints.check_version(folder / CONFIG, record["format_version"])
+    return Run(folder, Config().updated(record["config"]), record.get("data_fingerprint"), record.get("engine"))
+
+
+def check_target(folder: Path, config: Config) -> Run | None:
+    """The run in `folder` that `config` would continue, or None if the folder is free. Anything else is refused."""
+    if not (folder / CONFIG).exists():
+        ours = (LOCK, PARTIAL, ".DS_Store")
+        if folder.exists() and (folder.is_file() or any(not file.name.endswith(ours) for file in folder.iterdir())):
+            raise FewstepError(f"{folder} exists and is not a run. Choose a new or empty folder with --out.")
+        return None
+    run = open_run(folder)
+    old, new = dataclasses.asdict(run.config), dataclasses.asdict(config)
+    changed = [name for name in FIELDS if name not in _FREE_TO_CHANGE and old[name] != new[name]]
+    if config.iterations < run.config.iterations:
+        changed.append("iterations")
+    if changed:
+        listed = "; ".join(f"{flag(name)} is {old[name]} there, not {new[name]}" for name in changed[:6])
+        raise FewstepError(
+            f"{folder} holds a run with another configuration: {listed}. "
+            "Give the same settings to resume it (--iterations may rise), or choose another --out."
+        )
+    return run
+
+
+def begin_run(folder: Path, data: Data) -> Run:
+    """Record a new run, or the new length of an existing one. The caller holds the folder."""
+    existing = check_target(folder, data.config)
+    fingerprint = None if data.images is None else data.images._fingerprint()
+    if existing is not None:
+        resplit = data.images is not None and (folder / SPLIT).exists() and existing.split() != data.images.split
+        if existing.fingerprint != fingerprint or resplit:
+            raise FewstepError(
+                f"{folder} was trained on other images than these. Give the same --data, or choose another --out."
+            )
+    run = Run(folder, data.config, fingerprint, existing.engine if existing else None)
+    run.save()
+    if data.images is not None:
+        _write_json(folder / SPLIT, data.images.split)
+    return run
+
+
+def _write_json(path: Path, value: object) -> None:
+    write_whole(path, (json.dumps(value, indent=2) + "\n").encode())
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise FewstepError(f"{path} is damaged ({error}). Restore a copy.") from error
