@@ -1,5 +1,6 @@
 """Finding the image files in a folder or a zip."""
 
+import logging
 import os
 import zipfile
 from collections import defaultdict
@@ -9,6 +10,8 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from fewstep.errors import FewstepError
+
+log = logging.getLogger("fewstep")
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 MAX_UNPACKED_BYTES = 64 * 2**30
@@ -45,9 +48,10 @@ def _hidden(name: str) -> bool:
 def _in_folder(folder: Path, parts: tuple[str, ...], above: frozenset[Path]) -> Iterator[ImageFile]:
     if (real := folder.resolve()) in above:  # a link back to a parent
         return
-    for entry in list(os.scandir(folder)):
-        if _hidden(entry.name):
-            continue
+    entries = [entry for entry in os.scandir(folder) if not _hidden(entry.name)]
+    if parts and not any(entry.is_dir() or entry.name.lower().endswith(SUFFIXES) for entry in entries):
+        log.warning("Ignoring %s, which holds no images (%s).", folder, ", ".join(SUFFIXES))
+    for entry in entries:
         if entry.is_dir():
             yield from _in_folder(Path(entry.path), (*parts, entry.name), above | {real})
         elif entry.name.lower().endswith(SUFFIXES):

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from fewstep.data.episode import Episode
 from fewstep.engine.batching import Plan, plan
 from fewstep.engine.program import Program, joined
-from fewstep.engine.tracing import UntraceableError, batch_over_tasks, graph_inputs, trace_task
+from fewstep.engine.tracing import DATA_DEPENDENT, UntraceableError, batch_over_tasks, graph_inputs, trace_task
 from fewstep.learners.base import Learner
 
 log = logging.getLogger("fewstep")
@@ -66,7 +66,7 @@ def _cause(error: Exception) -> str:
     if isinstance(error, UntraceableError):
         return str(error)
     if "DataDependent" in type(error).__name__ or "DynamicOutputShape" in type(error).__name__:
-        return "its control flow or its shapes depend on the data"
+        return DATA_DEPENDENT
     return f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0][:200].rstrip('.')}"
 
 

@@ -19,4 +19,4 @@ def task_gradient(learner: Learner, episode: Episode) -> list[Tensor]:
         if not loss.requires_grad:
             return [loss, *map(torch.zeros_like, weights)]
         gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
-    return [loss.detach(), *(gradient.to_dense() if gradient.is_sparse else gradient for gradient in gradients)]
+    return [loss.detach(), *gradients]

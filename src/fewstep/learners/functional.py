@@ -1,13 +1,11 @@
-"""Running an unchanged model with other weights, in a way that can be differentiated twice."""
+"""Running an unchanged model with other weights."""
 
 import contextlib
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -53,19 +51,6 @@ def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
     finally:
         for module in switched:
             module.training = True
-
-
-@contextlib.contextmanager
-def differentiable_kernels(model: nn.Module) -> Iterator[None]:
-    """Avoid the fused attention and recurrent kernels, which have no second derivative or cannot be traced."""
-    before = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
-    if any(isinstance(module, nn.RNNBase) for module in model.modules()):
-        torch.backends.cudnn.enabled = torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled = before
 
 
 def copy_with(model: ModuleT, tensors: Mapping[str, Tensor]) -> ModuleT:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from fewstep.data.episode import Episode, check_examples, checked
 from fewstep.errors import FewstepError, check_choice, check_count, check_rate
 from fewstep.learners.base import Learner, Loss
-from fewstep.learners.functional import batch_norms, differentiable_kernels, evaluating, holding, tensors_of
+from fewstep.learners.functional import batch_norms, evaluating, holding, tensors_of
+from fewstep.learners.kernels import differentiable_kernels
 from fewstep.learners.normalization import BatchStatistics, Normalization, Statistics, queries_use_support
 from fewstep.learners.predictor import Predictor
 from fewstep.learners.selection import Patterns, output_layer, select
@@ -135,10 +136,9 @@ class MAML(Learner):
         stepped = dict(tensors)
         for (name, weight), gradient in zip(weights.items(), gradients, strict=True):
             if gradient is not None:
-                direction = gradient.to_dense() if gradient.is_sparse else gradient
                 if self.preconditioner is not None and name in learned:
-                    direction = self.preconditioner.precondition(direction, learned[name], step)
-                stepped[name] = weight - self.lr * direction
+                    gradient = self.preconditioner.precondition(gradient, learned[name], step)
+                stepped[name] = weight - self.lr * gradient
         return stepped
 
     def _path(self, x: Tensor, y: Tensor, steps: Sequence[int | None]) -> Iterator[Tensors]:

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from fewstep.errors import FewstepError
-from fewstep.files import write_whole
 
 FORMAT_VERSION = 1
 LATEST = "latest.safetensors"
@@ -39,14 +38,14 @@ class Checkpoint:
         learner.load_state_dict(saved)
 
 
-def save(path: Path, tensors: Mapping[str, Mapping[str, Tensor]], state: Mapping[str, Any]) -> None:
+def encode(tensors: Mapping[str, Mapping[str, Tensor]], state: Mapping[str, Any]) -> bytes:
     flat = {  # copies, because safetensors refuses tied tensors
         f"{group}/{name}": tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for group, members in tensors.items()
         for name, tensor in members.items()
     }
     header = json.dumps({"format_version": FORMAT_VERSION, **state})
-    write_whole(path, safetensors.torch.save(flat, {"fewstep": header}))
+    return safetensors.torch.save(flat, {"fewstep": header})
 
 
 def load(path: Path) -> Checkpoint:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,14 @@ import torch
 from fewstep.data.episode import Episode
 from fewstep.engine.engine import Engine, EngineChoice
 from fewstep.errors import DivergenceError, FewstepError, check_choice, check_count, check_rate
-from fewstep.files import sole_writer, write_whole
+from fewstep.files import sole_writer
 from fewstep.learners.base import Learner
 from fewstep.training import checkpoints, randomness
-from fewstep.training.checkpoints import BEST, LATEST, METRICS
-from fewstep.training.evaluation import Score, evaluate, improves, take
+from fewstep.training.evaluation import Score, evaluate, take
 from fewstep.training.feed import Feed
 from fewstep.training.history import History
 from fewstep.training.interrupts import deferred_stop
+from fewstep.training.keeper import Keeper, Snapshot
 from fewstep.training.outer import OuterOptimizer
 from fewstep.training.schedules import Schedule
 
@@ -78,7 +78,7 @@ class Trainer:
         self._schedule = schedule
         self._history = History()
         self._iteration = 0
-        self._best: float | None = None
+        self._saved_in: Path | None = None
         # What a checkpoint must have been made with. A schedule is a function, and cannot be compared.
         self._settings = {
             "batch_size": batch_size,
@@ -142,13 +142,12 @@ class Trainer:
         """
         check_count("iterations", iterations)
         check_count("validate_every", validate_every)
-        folder = None if out is None else Path(out)
         with randomness.preserved(self._device):
             held_out = None if validation is None else list(take(validation, validation_episodes))
         if held_out == []:
             raise FewstepError("There are no validation tasks. A generator can be used once only: pass a list.")
 
-        def advance() -> bool:
+        def advance(keeper: Keeper | None) -> bool:
             """One update with its records. Returns whether a checkpoint is due."""
             started = time.perf_counter()
             loss, score = self.step(), None
@@ -157,7 +156,8 @@ class Trainer:
             if due and held_out is not None:
                 with randomness.preserved(self._device):
                     score = evaluate(self.learner, held_out, steps=validation_steps)
-                self._keep_if_best(folder, score)
+                if keeper is not None:
+                    keeper.offer_best(self.learner, self._iteration, score)
             self._history.seconds += time.perf_counter() - started
             if due or self._iteration % max(1, validate_every // ROWS_PER_VALIDATION) == 0:
                 self._history.add_row(self._iteration, score)
@@ -165,33 +165,41 @@ class Trainer:
                 callback(self._iteration, loss, score)
             return due
 
-        with contextlib.nullcontext() if folder is None else sole_writer(folder):
-            if folder is not None:
-                self._resume(folder)
+        with self._keeping(out) as keeper:
             # The first step compiles, so Ctrl-C must act at once. It has nothing new to lose.
             if self._iteration < iterations:
-                advance()
-                self._save(folder)
+                advance(keeper)
+                self._save(keeper)
             while self._iteration < iterations:
                 save_at = time.monotonic() + CHECKPOINT_SECONDS
                 with deferred_stop() as stop:
-                    while not (advance() or stop or time.monotonic() > save_at):
+                    while not (advance(keeper) or stop or time.monotonic() > save_at):
                         pass
-                    self._save(folder)
+                    self._save(keeper)
         return list(self._history.rows)
 
     def restore(self, checkpoint: str | os.PathLike[str]) -> None:
         """Load the weights of a checkpoint file, such as `out/best.safetensors`, into the learner."""
         checkpoints.load(Path(checkpoint)).load_into(self.learner)
 
-    def _keep_if_best(self, folder: Path | None, score: Score) -> None:
-        if folder is not None and improves(score.metric, score.mean, self._best):
-            state = {"iteration": self._iteration, "validation": score.mean}
-            checkpoints.save(folder / BEST, {"learner": self.learner.state_dict()}, state)
-            self._best = score.mean
+    @contextlib.contextmanager
+    def _keeping(self, out: str | os.PathLike[str] | None) -> Iterator[Keeper | None]:
+        if out is None:
+            yield None
+            return
+        with sole_writer(Path(out)):
+            keeper = Keeper(Path(out))
+            if saved := keeper.latest():
+                self._resume(saved)
+            self._save(keeper)
+            try:
+                yield keeper
+            except DivergenceError:
+                keeper.withdraw(self._iteration)
+                raise
 
-    def _save(self, folder: Path | None) -> None:
-        if folder is None:
+    def _save(self, keeper: Keeper | None) -> None:
+        if keeper is None:
             return
         generators, python_generators = randomness.capture(self._device)
         tensors = {
@@ -207,32 +215,30 @@ class Trainer:
             "history": dataclasses.asdict(self._history),
             "random": python_generators,
         }
-        checkpoints.save(folder / LATEST, tensors, state)
-        write_whole(folder / METRICS, self._history.json_lines())
+        keeper.keep(Snapshot(self._iteration, checkpoints.encode(tensors, state), self._history.json_lines()))
+        self._saved_in = keeper.folder.resolve()
 
-    def _resume(self, folder: Path) -> None:
-        # The best file speaks for itself: a kill can come between writing it and writing the latest.
-        self._best = checkpoints.load(folder / BEST).state["validation"] if (folder / BEST).exists() else None
-        if not (folder / LATEST).exists():
-            self._save(folder)
-            return
-        saved = checkpoints.load(folder / LATEST)
-        state = saved.state
+    def _resume(self, saved: checkpoints.Checkpoint) -> None:
+        folder, state = saved.path.parent, saved.state
         for name, value in state["settings"].items():
             if self._settings.get(name, value) != value:
                 raise FewstepError(
                     f"{folder} was trained with {name} = {value!r}, not {self._settings[name]!r}. "
                     "Use the same settings to resume, or choose another folder."
                 )
-        if state["iteration"] < self._iteration:  # this trainer has gone on by itself since it saved
-            return
+        if folder.resolve() == self._saved_in and state["iteration"] <= self._iteration:
+            return  # the checkpoint is this trainer's own, and it may have gone on since
+        if self._iteration > 0 and folder.resolve() != self._saved_in:
+            raise FewstepError(
+                f"{folder} holds the checkpoint of another trainer, and this one has already made updates. "
+                "Resume with a new Trainer, or choose another folder."
+            )
         saved.load_into(self.learner)
         self._optimizer.load_state_dict(saved.tensors["optimizer"])
         self._engine.load_state_dict(state["engine"])
         self._feed.seek(state["episodes"])
         randomness.restore(self._device, saved.tensors["random"], state["random"])
         self._iteration, self._history = state["iteration"], History(**state["history"])
-        write_whole(folder / METRICS, self._history.json_lines())
 
 
 def usable_device(name: torch.device | str) -> torch.device:
