@@ -1,0 +1,246 @@
+import copy
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+import zoo
+from helpers import classification, distance, meta_gradient, needs_compiler, regression, spread_m
+from torch import nn
+from torch.testing import assert_close
+
+import fewstep
+from fewstep.engine import batching, compiling
+from fewstep.engine.batching import Plan
+from fewstep.engine.engine import MAX_SHAPES, Engine
+from fewstep.engine.rewrites import FasterForms
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Run traced graphs as they are, without the minute that compiling each would take, and list them."""
+    import torch._inductor
+
+    seen = []
+    monkeypatch.setattr(compiling, "_require_compiler", lambda: None)
+    monkeypatch.setattr(torch._inductor, "compile", lambda graph, inputs, options: seen.append(graph) or graph)
+    return seen
+
+
+def gap_learner(model, steps=2, **options):
+    return spread_m(fewstep.MAML(model, steps=steps, lr=0.1, preconditioner=fewstep.GAP(), **options))
+
+
+def conv_learner(normalization="support"):
+    block = nn.Conv2d(1, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(2)
+    model = nn.Sequential(*block, nn.Conv2d(4, 4, 2), nn.Tanh(), nn.Flatten(), nn.Linear(16, 3))
+    return gap_learner(model, 1, normalization=normalization)
+
+
+def assert_matches_plain(engine, learner, episodes, tolerance=1e-7):
+    twin = copy.deepcopy(learner)
+    torch.manual_seed(1)
+    expected = sum(meta_gradient(twin, episode) for episode in episodes)
+    torch.manual_seed(1)
+    parts = list(engine.results(episodes))
+    assert distance(sum(torch.cat([g.flatten() for g in part[1:]]) for part in parts), expected) < tolerance
+    assert_close(learner.state_dict(), twin.state_dict())
+    return len(parts)
+
+
+@pytest.mark.parametrize("name", zoo.TRACEABLE)
+def test_any_model_is_traced_and_batched(name, graphs, float64):
+    learner = gap_learner(zoo.TRACEABLE[name](), steps=1)
+    engine = Engine(learner, "compiled")
+    for _ in range(2):  # the second batch is not the one that was traced
+        calls = assert_matches_plain(engine, learner, [classification((4, 6)) for _ in range(2)])
+    assert (len(graphs), calls) == (1, 2 if "convolution" in name else 1)
+
+
+@pytest.mark.parametrize("normalization", ["support", "transductive", "running"])
+@pytest.mark.parametrize(("plan", "parts"), [(Plan(), 2), (Plan(width=2), 1)])
+def test_batch_norm_is_traced_and_batched(normalization, plan, parts, graphs, monkeypatch, float64):
+    monkeypatch.setattr(compiling, "plan", lambda *_: plan)
+    learner, episodes = conv_learner(normalization), [classification((1, 7, 7)) for _ in range(2)]
+    assert assert_matches_plain(Engine(learner, "compiled"), learner, episodes) == parts
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
+def test_plans(two_threads):
+    def chosen(learner, shape, limit=None):
+        return batching.plan(compiling.trace_task(learner, classification(shape)), 6, torch.device("cpu"), limit)
+
+    assert chosen(fewstep.MAML(zoo.dense(), steps=1), (4, 6)) == Plan(width=6)
+    assert chosen(fewstep.MAML(zoo.dense(), steps=1), (4, 6), limit=5) == Plan(width=3)
+    assert chosen(conv_learner(), (1, 7, 7)) == Plan(workers=2)
+    assert chosen(fewstep.MAML(zoo.dense(nn.Dropout()), steps=1), (4, 6)) == Plan()
+    writing = nn.utils.parametrizations.spectral_norm(nn.Linear(5, 5))
+    assert chosen(fewstep.MAML(zoo.dense(writing), steps=1), (4, 6)) == Plan()
+
+
+@needs_compiler
+def test_compiled_conv_net_on_two_threads_equals_plain_and_repeats(two_threads):
+    learner, episodes = conv_learner(), [classification((1, 7, 7)) for _ in range(5)]
+    engine = Engine(learner, "compiled")
+    assert_matches_plain(engine, learner, episodes, tolerance=1e-4)
+    first = list(engine.results(episodes))
+    for _ in range(50):
+        assert_close(list(engine.results(episodes)), first, rtol=0, atol=0)
+    assert torch.get_num_threads() == 2
+
+
+@pytest.mark.parametrize("size", [(6, 6), (7, 5)])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.Conv2d(3, 4, 3, padding=1),
+        lambda: nn.Conv2d(3, 4, (3, 2), stride=(2, 1), padding=(0, 2), bias=False),
+        lambda: nn.Conv2d(3, 4, 3, padding=1, padding_mode="reflect"),
+        lambda: nn.Conv2d(3, 4, 2, dilation=2, padding="same"),
+        lambda: nn.MaxPool2d(2),
+        lambda: nn.MaxPool2d(2, ceil_mode=True),
+        lambda: nn.MaxPool2d(3, 2, 1),
+    ],
+)
+def test_faster_forms_equal_pytorchs(layer, size, float64):
+    layer = layer()
+    x = torch.randint(-1, 2, (2, 3, *size)).double().requires_grad_(isinstance(layer, nn.MaxPool2d))  # many ties
+    with FasterForms():
+        ours = layer(x)
+    theirs, leaves = layer(x), [x] if x.requires_grad else list(layer.parameters())
+    upstream = torch.randn_like(theirs)
+    assert_close(ours, theirs)
+    assert_close(torch.autograd.grad(ours, leaves, upstream), torch.autograd.grad(theirs, leaves, upstream))
+
+
+def test_a_model_may_view_what_a_rewritten_layer_returns(graphs, float64):
+    def features(m, x):
+        return F.max_pool2d(m.conv(x).tanh(), 2).view(len(x), -1)
+
+    learner = gap_learner(zoo.Wrapped(features, 16, conv=nn.Conv2d(1, 4, 3)), steps=1)
+    assert_matches_plain(Engine(learner, "compiled"), learner, [classification((1, 7, 7))])
+
+
+@needs_compiler
+def test_compiled_dropout_ties_and_buffers_equal_plain():
+    norm = nn.utils.parametrizations.spectral_norm(nn.Linear(5, 5))
+    learner = fewstep.MAML(zoo.dense(norm, nn.Dropout(0.3), norm, nn.ReLU(inplace=True)), steps=1, lr=0.1)
+    episodes = [classification((4, 6)) for _ in range(2)]
+    assert_matches_plain(Engine(learner, "compiled"), learner, episodes, tolerance=1e-5)
+
+
+@needs_compiler
+def test_compiled_code_is_cached_between_processes():
+    program = (
+        "import fewstep, torch; from torch._dynamo.utils import counters;"
+        "learner = fewstep.MAML(torch.nn.Linear(1, 1), torch.nn.functional.mse_loss, steps=1);"
+        "fewstep.Trainer(learner, fewstep.data.SinusoidTasks(), engine='compiled').step();"
+        "print(counters['inductor']['fxgraph_cache_hit'], counters['inductor']['fxgraph_cache_miss'])"
+    )
+    runs = [subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True) for _ in "12"]
+    assert runs[1].stdout.split() == ["1", "0"]
+    assert runs[1].stderr == ""
+
+
+def test_no_compiler_takes_the_plain_path_and_says_so_once(tmp_path):
+    command = [sys.executable, "-m", "fewstep", "train", "--iterations", "3", "--out", tmp_path]
+    command += ["--validation-episodes", "2", "--test-episodes", "2"]
+    done = subprocess.run(command, env=os.environ | {"CXX": "no-such-compiler"}, capture_output=True, text=True)
+    assert done.returncode == 0
+    assert done.stderr.count("no C++ compiler") == 1
+    assert '"engine": "plain"' in (tmp_path / "config.json").read_text()
+
+
+@pytest.mark.parametrize("name", [*zoo.DATA_DEPENDENT, *zoo.STATEFUL])
+def test_an_untraceable_model_takes_the_plain_path_and_says_so_once(name, graphs, caplog):
+    learner = fewstep.MAML((zoo.DATA_DEPENDENT | zoo.STATEFUL)[name](), steps=1)
+    trainer = fewstep.Trainer(learner, [classification((4, 6)), classification((4, 6), support=3)], batch_size=1)
+    trainer.fit(4)
+    assert (trainer.engine, graphs) == ("plain", [])
+    assert [record.message.count("cannot be traced") for record in caplog.records if record.name == "fewstep"] == [1]
+
+
+def test_insisting_on_the_compiled_path(graphs):
+    learner = fewstep.MAML(zoo.DATA_DEPENDENT["control flow"]())
+    with pytest.raises(fewstep.FewstepError, match="depend on the data"):
+        fewstep.Trainer(learner, [classification((4, 6))], engine="compiled").step()
+
+
+def test_a_mistake_in_the_model_raises_as_itself(graphs, caplog):
+    trainer = fewstep.Trainer(fewstep.MAML(zoo.dense()), [classification((7,))])
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        trainer.step()
+    assert trainer.engine is None
+    assert "plain path" not in caplog.text
+
+
+def test_episodes_of_different_sizes_in_one_batch(graphs, caplog, float64):
+    learner = gap_learner(zoo.dense(), steps=1)
+    engine = Engine(learner, "compiled")
+    for _ in range(2):
+        assert_matches_plain(engine, learner, [classification((4, 6), support=n) for n in (3, 4, 3, 5, 6, 7)])
+    assert len(graphs) == MAX_SHAPES
+    assert caplog.text.count("many sizes") == 1
+
+
+def test_tasks_are_chunked_to_fit_memory(graphs, monkeypatch, float64):
+    learner, episodes = gap_learner(zoo.dense(), steps=1), [classification((4, 6)) for _ in range(6)]
+    assert assert_matches_plain(Engine(learner), learner, episodes) == 1
+    per_task = batching._bytes_per_task(compiling.trace_task(learner, episodes[0]))
+    monkeypatch.setattr(batching, "CPU_BUDGET_BYTES", 4 * per_task)
+    assert assert_matches_plain(Engine(learner), learner, episodes) == 2
+
+
+def test_changing_the_learner_is_noticed(graphs, float64):
+    learner, episodes = gap_learner(zoo.dense(nn.Dropout(0.5)), steps=1), [classification((4, 6))]
+    engine = Engine(learner, "compiled")
+    changes = [
+        lambda: None,
+        lambda: setattr(learner, "lr", 0.3),
+        lambda: setattr(learner.model[3], "p", 0.1),
+        lambda: setattr(learner, "loss", lambda guess, y: 2 * F.cross_entropy(guess, y)),
+        learner.eval,
+    ]
+    for change in changes:
+        change()
+        assert_matches_plain(engine, learner, episodes)
+
+
+def test_one_tensor_as_support_and_query_is_two_inputs(graphs, float64):
+    learner, (x, y, *_) = fewstep.MAML(nn.Linear(3, 1), F.mse_loss, 1), regression()
+    engine = Engine(learner, "compiled")
+    assert_matches_plain(engine, learner, [fewstep.Episode(x, y, x, y)])
+    assert_matches_plain(engine, learner, [regression()])
+
+
+def test_a_resumed_run_keeps_to_its_path(graphs, tmp_path, monkeypatch):
+    def resume(folder, iterations, **options):
+        trainer = fewstep.Trainer(fewstep.MAML(nn.Linear(3, 1), F.mse_loss, 1), [regression()], **options)
+        trainer.fit(iterations, out=tmp_path / folder)
+        return trainer.engine
+
+    def no_compiler():
+        raise compiling.CannotCompileError("no C++ compiler was found")
+
+    assert [resume("a", 1, engine="plain"), resume("a", 2)] == ["plain", "plain"]
+    assert [resume("b", 1), resume("b", 2)] == ["compiled", "compiled"]
+    monkeypatch.setattr(compiling, "_require_compiler", no_compiler)
+    with pytest.raises(fewstep.FewstepError, match="took the compiled path and keeps to it"):
+        resume("b", 3)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("engine", ["plain", "compiled"])
+def test_a_gpu_trains_as_the_cpu_does(engine, float64):
+    learner, episodes = conv_learner(), [classification((1, 7, 7)) for _ in range(4)]
+    on_gpu = fewstep.Trainer(copy.deepcopy(learner), episodes, engine=engine, device="cuda")
+    on_cpu = fewstep.Trainer(learner, episodes, engine="plain")
+    assert [on_gpu.step() for _ in range(3)] == pytest.approx([on_cpu.step() for _ in range(3)], rel=1e-6)

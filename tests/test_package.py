@@ -1,0 +1,60 @@
+import doctest
+import re
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT
+
+import fewstep
+from fewstep.learners import maml
+from fewstep.preconditioners import gap
+from fewstep.workflows.config import FIELDS, flag
+from fewstep.workflows.recipes import RECIPES
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True).stdout
+
+
+def test_version():
+    assert python("-m", "fewstep", "--version") == f"fewstep {fewstep.__version__}\n"
+
+
+def test_the_python_interface_loads_none_of_the_command_lines_libraries():
+    loaded = python("-c", "import sys, fewstep, fewstep.testing; print(*sys.modules)").split()
+    assert {"rich", "matplotlib", "jinja2", "pooch", "pytest"}.isdisjoint(loaded)
+
+
+@pytest.mark.parametrize("module", [maml, gap])
+def test_docstring_examples(module):
+    failed, attempted = doctest.testmod(module)
+    assert (failed, attempted > 0) == (0, True)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_manuals_python_runs(page, tmp_path, monkeypatch):
+    """As written, but for three plain iterations of each fit."""
+    fit = fewstep.Trainer.fit
+
+    def short_fit(self, iterations, **options):
+        return fit(self, 3, **options | {"validation_episodes": 2})
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(fewstep.Trainer, "fit", short_fit)
+    monkeypatch.setitem(fewstep.Trainer.__init__.__kwdefaults__, "engine", "plain")
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)), names)
+    assert names["predictions"].isfinite().all()
+
+
+def test_the_manual_shows_the_tested_preconditioner():
+    example = (ROOT / "examples" / "row_scale.py").read_text(encoding="utf-8")
+    shown = re.search(r"class RowScale.*?\* gradient\n", example, re.DOTALL).group()
+    assert shown in (ROOT / "docs" / "preconditioners.md").read_text(encoding="utf-8")
+
+
+def test_the_manual_lists_every_flag_recipe_and_public_name():
+    manual = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
+    names = [*map(flag, FIELDS), *RECIPES, *fewstep.__all__, *fewstep.data.__all__, *fewstep.models.__all__]
+    assert [name for name in names if name not in manual] == []
