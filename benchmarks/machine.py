@@ -1,0 +1,15 @@
+"""The hardware and software that a figure was measured on."""
+
+import os
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+
+def describe() -> str:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    name = model.group(1) if model else platform.processor()
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}, {os.cpu_count()} cores), torch {torch.__version__}"
