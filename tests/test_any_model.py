@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 import zoo
 from helpers import classification, distance, fine_tuned, finite_differences, meta_gradient, spread_m
 from torch import nn
@@ -65,6 +66,31 @@ def test_weight_norm_by_hook():
     hooked, parametrized = learner(nn.utils.weight_norm), learner(nn.utils.parametrizations.weight_norm)
     assert_close(meta_gradient(hooked, episode), meta_gradient(parametrized, episode))
     assert_close(hooked.adapt(*episode[:2])(episode.query_x), parametrized.adapt(*episode[:2])(episode.query_x))
+
+
+@pytest.mark.parametrize("kind", [zoo.Closing, zoo.Hooked])
+def test_closures_follow_the_predictor(kind, float64):
+    learner, episode = gap_learner(kind()), classification((4, 6))
+    assert list(learner.preconditioner.learned()) == ["body.weight"]
+    loss = learner.meta_loss(episode)
+    predictor = learner.adapt(*episode[:2])
+    nn.init.zeros_(learner.model.body.weight)
+    assert_close(F.cross_entropy(predictor(episode.query_x), episode.query_y), loss.detach())
+
+
+def test_activation_checkpointing_is_refused():
+    def features(m, x):
+        return torch.utils.checkpoint.checkpoint(m.layer, x.mean(1), use_reentrant=False)
+
+    with pytest.raises(RuntimeError, match="activation checkpointing"):
+        fewstep.MAML(zoo.Wrapped(features, 5, layer=nn.Linear(6, 5))).meta_loss(classification((4, 6)))
+
+
+def test_a_layer_that_writes_on_its_weight_leaves_the_learner_alone():
+    model = zoo.Wrapped(lambda m, x: m.table(x), 5, table=nn.Embedding(3, 5, max_norm=0.1))
+    before = model.table.weight.clone()
+    fewstep.MAML(model).adapt(torch.arange(3), torch.arange(3))
+    assert model.table.weight.equal(before)
 
 
 def test_dropout_is_on_in_training_and_off_in_adapting():

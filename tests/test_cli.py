@@ -71,10 +71,13 @@ def test_train_and_evaluate_class_folders(fewstep_cli, tmp_path):
 
     # More classes would deal the splits differently, but the run keeps to its own.
     result = fewstep_cli("evaluate", run, "--json")[1]
-    write_classes(moved, [f"new{number}" for number in range(9)])
+    write_classes(moved, [f"new{number}" for number in range(9)], images=7)
     assert fewstep_cli("evaluate", run, "--json")[1] == result
     assert "other images" in fewstep_cli(*arguments, "--data", moved, "--iterations", 6)[2]
-    shutil.rmtree(moved / json.loads((run / "split.json").read_text())["test"][0])
+    shutil.rmtree(moved / json.loads((run / "split.json").read_text())["test"].popitem()[0])
+    assert "using 13 of its classes" in fewstep_cli("evaluate", run)[2]
+    for folder in list(moved.iterdir()):
+        folder.rename(folder.with_name(f"renamed {folder.name}"))
     assert "using 13 of its classes" in fewstep_cli("evaluate", run)[2]
 
 
@@ -111,6 +114,14 @@ def test_divergence_keeps_a_run_that_opens(fewstep_cli, tmp_path):
     status, _, err = fewstep_cli("train", "--out", tmp_path, *TINY, "--lr", 100)
     assert (status, "diverged at iteration 2" in err, "last good checkpoint" in err) == (1, True, True)
     assert json.loads(fewstep_cli("evaluate", tmp_path, "--json")[1])["mean"] < 100
+    assert fewstep_cli("train", "--out", tmp_path, *TINY)[0] == 0  # it had made no progress, so the folder is free
+
+
+def test_a_result_that_is_not_finite_is_a_failure(fewstep_cli, tmp_path):
+    status, out, err = fewstep_cli("train", "--out", tmp_path, *TINY, "--steps", 0, "--inner-lr", 50)
+    assert (status, out) == (1, "")
+    assert "diverges on validation tasks" in err
+    assert "diverges on test tasks" in err
 
 
 @pytest.mark.parametrize(

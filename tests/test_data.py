@@ -88,7 +88,7 @@ def test_a_zip_and_a_messy_folder_equal_the_clean_folder(folder, tmp_path):
     (folder / "class03/loop").symlink_to(folder)
     for path in (folder, archive):
         images = ImageSet.read(path)
-        assert (images.split, images._fingerprint()) == (clean.split, clean._fingerprint())
+        assert (images.split, images._fingerprints()) == (clean.split, clean._fingerprints())
 
 
 def test_split_folders_in_any_case_give_the_split(tmp_path):
@@ -143,11 +143,11 @@ def test_every_kind_of_image_decodes_to_the_same_pixels():
 
 
 def test_images_are_decoded_once_and_again_when_they_change(folder, monkeypatch):
-    before, decoded, decode = ImageSet.read(folder)._fingerprint(), [], decoding._decode
+    before, decoded, decode = ImageSet.read(folder)._fingerprints(), [], decoding._decode
     monkeypatch.setattr(decoding, "_decode", lambda *arguments: decoded.append(1) or decode(*arguments))
-    assert (ImageSet.read(folder)._fingerprint(), decoded) == (before, [])
+    assert (ImageSet.read(folder)._fingerprints(), decoded) == (before, [])
     Image.new("L", (9, 9)).save(folder / "class00/0.png")
-    assert ImageSet.read(folder)._fingerprint() != before
+    assert ImageSet.read(folder)._fingerprints() != before
 
 
 def test_too_few_images_or_classes(folder):

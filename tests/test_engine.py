@@ -168,6 +168,41 @@ def test_an_untraceable_model_takes_the_plain_path_and_says_so_once(name, graphs
     assert [record.message.count("cannot be traced") for record in caplog.records if record.name == "fewstep"] == [1]
 
 
+def test_closures_over_the_model_are_traced(graphs, float64):
+    model = zoo.Closing()
+
+    def loss(guess, y):
+        return F.cross_entropy(guess, y) + sum(weight.square().sum() for weight in model.parameters())
+
+    learner, episode = fewstep.MAML(model, loss, steps=1), classification((4, 6))
+    ((_, *gradients),) = Engine(learner, "compiled").results([episode])
+    assert_close(torch.cat([gradient.flatten() for gradient in gradients]), meta_gradient(learner, episode))
+
+
+def test_parameters_in_a_plain_list_are_warned_of_and_not_traced(graphs):
+    model = zoo.Wrapped(lambda m, x: F.linear(x.mean(1), *m.both), 5, layer=nn.Linear(6, 5))
+    model.both = list(model.layer.parameters())
+    with pytest.warns(UserWarning, match="plain list"):
+        learner = fewstep.MAML(model, steps=1)
+    with pytest.raises(fewstep.FewstepError, match="reference of its own"):
+        next(Engine(learner, "compiled").results([classification((4, 6))]))
+
+
+def test_a_changed_tensor_attribute_is_noticed(graphs, float64):
+    model = zoo.Wrapped(lambda m, x: x.mean(1) / m.temperature, 6, temperature=torch.tensor(2.0))
+    learner, episodes = fewstep.MAML(model, steps=1), [classification((4, 6))]
+    engine = Engine(learner, "compiled")
+    for _ in range(2):
+        assert_matches_plain(engine, learner, episodes)
+        model.temperature.mul_(3)
+
+
+def test_the_faster_pool_keeps_infinities_and_nan():
+    x = torch.tensor([[-torch.inf, 1, torch.nan, 2, 0, 0], [0, -torch.inf, 3, 4, torch.inf, 0]])[None, None]
+    with FasterForms():
+        assert_close(F.max_pool2d(x, 2).flatten(), torch.tensor([1, torch.nan, torch.inf]), equal_nan=True)
+
+
 def test_insisting_on_the_compiled_path(graphs):
     learner = fewstep.MAML(zoo.DATA_DEPENDENT["control flow"]())
     with pytest.raises(fewstep.FewstepError, match="depend on the data"):

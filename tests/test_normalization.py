@@ -71,6 +71,13 @@ def test_running():
     check(learner, episode, expected)
 
 
+def test_running_with_fresh_statistics_says_so(caplog):
+    fewstep.MAML(net(), normalization="running")
+    assert not caplog.text
+    fewstep.MAML(fewstep.models.Conv4(1, 5), normalization="running")
+    assert "normalise nothing" in caplog.text
+
+
 def test_running_needs_stored_statistics():
     with pytest.raises(fewstep.FewstepError, match="track_running_stats"):
         fewstep.MAML(net(track_running_stats=False), normalization="running")

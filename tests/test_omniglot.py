@@ -68,7 +68,7 @@ def test_folders_equal_zips(zips, tmp_path):
     for archive in zips.glob("*.zip"):
         shutil.unpack_archive(archive, tmp_path / "python")
     paths = zips, zips / "images_background.zip", tmp_path, tmp_path / "python" / "images_evaluation"
-    assert len({ImageSet.omniglot(path)._fingerprint() for path in paths}) == 1
+    assert len({str(ImageSet.omniglot(path)._fingerprints()) for path in paths}) == 1
 
 
 def test_an_incomplete_copy_says_what_to_put_where(zips, tmp_path):

@@ -71,6 +71,13 @@ def test_score_is_the_mean_over_tasks_with_its_interval():
     assert score.ci95 == pytest.approx(1.96 * np.std([1, 0.5, 0, 1], ddof=1) / 2)
 
 
+def test_padding_labels_are_not_counted():
+    x, model = torch.eye(2), nn.Linear(2, 2, bias=False)
+    nn.init.eye_(model.weight)
+    episode = fewstep.Episode(x, torch.tensor([0, 1]), x, torch.tensor([0, -100]))
+    assert fewstep.evaluate(fewstep.MAML(model), [episode], steps=0).mean == 1
+
+
 def test_predictions_that_are_not_finite_are_wrong():
     model = nn.Linear(2, 3)
     nn.init.constant_(model.weight, torch.nan)
@@ -83,10 +90,14 @@ def from_global_generators():
         yield x[:3], x[:3].sin(), x[3:], x[3:].sin()
 
 
+def shuffled_loader():
+    return torch.utils.data.DataLoader([regression(1) for _ in range(11)], batch_size=None, shuffle=True)
+
+
 @pytest.mark.parametrize(
     "tasks",
-    [fewstep.data.SinusoidTasks, from_global_generators, lambda: [regression(1) for _ in range(5)]],
-    ids=["stream", "generator", "list"],
+    [fewstep.data.SinusoidTasks, from_global_generators, lambda: [regression(1) for _ in range(5)], shuffled_loader],
+    ids=["stream", "generator", "list", "loader"],
 )
 @pytest.mark.parametrize("stop", ["Ctrl-C", "crash"])
 def test_resuming_gives_the_undisturbed_result(tasks, stop, tmp_path):
@@ -125,6 +136,29 @@ def test_validating_does_not_change_training():
     assert_close(validated, weights(), rtol=0, atol=0)
 
 
+def test_validation_tasks_from_the_global_generators_are_not_the_training_tasks():
+    def noting(drawn):
+        for episode in from_global_generators():
+            drawn.add(episode[0].std().round(decimals=4).item())
+            yield episode
+
+    trained, validated = set(), set()
+    plain(make_learner(1), noting(trained)).fit(2, validation=noting(validated), validation_episodes=8)
+    assert len(trained | validated) == 16
+
+
+def test_freezing_after_the_trainer_is_made_is_refused():
+    trainer = plain(make_learner(), [regression()])
+    trainer.learner.model[0].requires_grad_(False)
+    with pytest.raises(fewstep.FewstepError, match="Make a new Trainer"):
+        trainer.step()
+
+
+def test_numpy_numbers_are_saved(tmp_path):
+    plain(make_learner(), [regression()], batch_size=np.int64(2), lr=np.float32(0.5)).fit(np.int64(1), out=tmp_path)
+    assert saved(tmp_path).state["settings"].items() >= {"batch_size": 2, "lr": 0.5}.items()
+
+
 def test_best_checkpoint_has_the_best_validation_score(tmp_path):
     trainer, held_out = plain(make_learner(), [regression()], lr=0.1), [regression() for _ in range(3)]
     rows = trainer.fit(12, validation=held_out, validate_every=2, out=tmp_path)
@@ -132,7 +166,7 @@ def test_best_checkpoint_has_the_best_validation_score(tmp_path):
     scores = [row["validation"]["mean"] for row in rows if "validation" in row]
     assert len(scores) == 6
     assert min(scores) < scores[-1]
-    trainer.restore(tmp_path / "best.safetensors")
+    fewstep.load_weights(trainer.learner, tmp_path / "best.safetensors")
     assert fewstep.evaluate(trainer.learner, held_out).mean == min(scores)
 
 

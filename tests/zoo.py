@@ -64,6 +64,29 @@ def counting(m, x):
     return x.mean(1) * m.calls
 
 
+class Closing(nn.Module):
+    """Its lambda closes over `self`, and its head is registered first."""
+
+    def __init__(self):
+        super().__init__()
+        self.head, self.body = nn.Linear(5, 3), nn.Linear(6, 5)
+        self.features = lambda x: self.body(x.mean(1)).tanh()
+
+    def forward(self, x):
+        return self.head(self.features(x))
+
+
+class Hooked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head, self.kept = nn.Linear(6, 5), nn.Linear(5, 3), {}
+        self.body.register_forward_hook(lambda layer, inputs, output: self.kept.update(features=output))
+
+    def forward(self, x):
+        self.body(x.mean(1))
+        return self.head(self.kept["features"].tanh())
+
+
 TRACEABLE = {
     "tied": tied,
     "reused module": reused,
@@ -94,5 +117,6 @@ DATA_DEPENDENT = {
 
 STATEFUL = {
     "Python's random": lambda: Wrapped(lambda m, x: x.mean(1) * random.random(), 6),
+    "a hook": Hooked,
     "a counter": lambda: Wrapped(counting, 6, calls=0),
 }

@@ -10,6 +10,7 @@ from fewstep.learners.maml import MAML
 from fewstep.preconditioners.approximate_gap import ApproximateGAP
 from fewstep.preconditioners.base import Preconditioner
 from fewstep.preconditioners.gap import GAP
+from fewstep.training.checkpoints import load_weights
 from fewstep.training.evaluation import Score, evaluate
 from fewstep.training.schedules import cosine_decay, step_decay
 from fewstep.training.trainer import Trainer
@@ -31,6 +32,7 @@ __all__ = [
     "data",
     "evaluate",
     "load_learner",
+    "load_weights",
     "models",
     "step_decay",
 ]

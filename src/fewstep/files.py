@@ -17,7 +17,7 @@ LOCK = ".lock"
 
 
 def cache_folder() -> Path:
-    """Where downloads, decoded images and compiled code are kept. All of it can be deleted."""
+    """Where downloads and decoded images are kept. All of it can be deleted."""
     return Path(os.environ.get("FEWSTEP_CACHE") or platformdirs.user_cache_dir("fewstep"))
 
 

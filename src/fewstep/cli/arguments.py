@@ -43,14 +43,14 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     train.add_argument("recipe", nargs="?", metavar="RECIPE", help="a recipe's name or a TOML file (default: sinusoid)")
     train.add_argument("--out", type=Path, default=Path("run"), metavar="RUN", help="the run folder; the same resumes")
     for name, field in FIELDS.items():
-        _add_field(train, flag(name), name, field.metadata["help"])
+        _add_field(train, [flag(name)], name, field.metadata["help"])
 
     evaluate = commands.add_parser(
         "evaluate", help="score a run on held-out tasks", description="Score a run. Defaults are the run's own."
     )
     evaluate.add_argument("run", type=Path, metavar="RUN", help="a folder made by `fewstep train`")
     for option, (name, text) in _TEST_FLAGS.items():
-        _add_field(evaluate, option, name, text)
+        _add_field(evaluate, list(dict.fromkeys([option, flag(name)])), name, text)
     evaluate.add_argument("--split", choices=("test", "val"), default="test", help="tune on val, report on test")
     evaluate.add_argument("--checkpoint", choices=("best", "latest"), default="best", help="default: best")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
@@ -71,7 +71,7 @@ def settings(parsed: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in vars(parsed).items() if name in FIELDS}
 
 
-def _add_field(parser: argparse.ArgumentParser, option: str, name: str, text: str) -> None:
+def _add_field(parser: argparse.ArgumentParser, options: list[str], name: str, text: str) -> None:
     kind: Any = FIELDS[name].type
     how: dict[str, Any]
     if kind is bool:
@@ -82,4 +82,4 @@ def _add_field(parser: argparse.ArgumentParser, option: str, name: str, text: st
         how = {"metavar": "|".join(get_args(kind))}
     else:
         how = {"type": kind, "metavar": {int: "N", float: "X", str: "PATH" if name == "data" else "NAME"}[kind]}
-    parser.add_argument(option, dest=name, default=argparse.SUPPRESS, help=text, **how)
+    parser.add_argument(*options, dest=name, default=argparse.SUPPRESS, help=text, **how)

@@ -93,11 +93,10 @@ class ImageSet:
         """
         return _ImageTasks(self, split, ways, shots, queries, seed, rotations, flips)
 
-    def _fingerprint(self) -> str:
-        """The same for the same classes and pixels, wherever the files are and however they are packed."""
-        digest = hashlib.sha256(ascii([(name, len(rows)) for name, rows in self._rows.items()]).encode())
-        digest.update(self._pixels.data)
-        return digest.hexdigest()
+    def _fingerprints(self) -> dict[str, str]:
+        """Each class's pixels as a hash, which is the same wherever the files are and however they are packed."""
+        pixels = {name: self._pixels[rows.start : rows.stop] for name, rows in self._rows.items()}
+        return {name: hashlib.sha256(images.data).hexdigest()[:16] for name, images in pixels.items()}
 
 
 class _ImageTasks(TaskStream):

@@ -63,6 +63,8 @@ class Engine:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Keep to the path that a run took, since the two round differently."""
         if state["path"] is not None:
+            if self.path not in (None, state["path"]):
+                raise FewstepError(f"This run took the {state['path']} path and keeps to it. Choose the engine 'auto'.")
             self.path, self._shapes, self._resumed = state["path"], list(state["shapes"]), True
 
     def _tensors(self) -> list[Tensor]:

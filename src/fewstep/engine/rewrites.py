@@ -65,11 +65,10 @@ def _max_pool2d(
     corners = [windows.detach()[:, :, row, :, column] for row in (0, 1) for column in (0, 1)]
     largest = torch.maximum(torch.maximum(corners[0], corners[1]), torch.maximum(corners[2], corners[3]))
     winner = torch.full_like(largest, 3)
-    for place in (2, 1, 0):  # of equal values the first wins, as in PyTorch
-        winner = torch.where(corners[place] == largest, place, winner)
+    for place in (2, 1, 0):  # of equal values the first wins, and so does a NaN, as in PyTorch
+        winner = torch.where((corners[place] == largest) | corners[place].isnan(), place, winner)
     places = torch.arange(4, dtype=x.dtype).view(2, 1, 2, 1)
-    mask = (winner[:, :, None, :, None] == places).to(x.dtype)
-    return (windows * mask).sum((2, 4)).permute(0, 3, 1, 2)
+    return torch.where(winner[:, :, None, :, None] == places, windows, 0).sum((2, 4)).permute(0, 3, 1, 2)
 
 
 def _two(value: Any) -> tuple[int, ...]:

@@ -6,12 +6,13 @@
 import contextlib
 import pickle
 import random
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -20,11 +21,11 @@ from fewstep.data.episode import Episode
 from fewstep.engine.plain import task_gradient
 from fewstep.engine.rewrites import FasterForms
 from fewstep.learners.base import Learner
-from fewstep.learners.functional import copy_with, holding, tensors_of
+from fewstep.learners.functional import holding, loose_values, tensors_of
 
 WRITES_INPUTS = "writes_inputs"  # in a graph's `meta`: whether the model updates a buffer in place
 DATA_DEPENDENT = "its control flow or its shapes depend on the data"
-_SETTING_TYPES = frozenset({bool, int, float, str})
+_SETTING_TYPES = frozenset({bool, int, float, str, np.float32, np.float64, np.int64, Tensor})
 
 
 class UntraceableError(Exception):
@@ -33,7 +34,8 @@ class UntraceableError(Exception):
 
 def settings(modules: Iterable[nn.Module]) -> list[Hashable]:
     """The plain attributes that a trace would take for constants, such as `training`, `steps` or a dropout rate."""
-    return [value for module in modules for value in vars(module).values() if type(value) in _SETTING_TYPES]
+    values = [value for module in modules for value in vars(module).values() if type(value) in _SETTING_TYPES]
+    return [(id(value), value._version) if type(value) is Tensor else value for value in values]
 
 
 def trace_task(learner: Learner, episode: Episode) -> GraphModule:
@@ -49,7 +51,6 @@ def trace_task(learner: Learner, episode: Episode) -> GraphModule:
 
 def _trace(learner: Learner, episode: Episode, forms: contextlib.AbstractContextManager[object]) -> GraphModule:
     tensors = tensors_of(learner)
-    stand_in = copy_with(learner, tensors)  # whatever a forward pass caches on its module stays off the real one
     facts = {}
 
     def traced(*inputs: Tensor) -> list[Tensor]:
@@ -58,27 +59,46 @@ def _trace(learner: Learner, episode: Episode, forms: contextlib.AbstractContext
             for (name, own), value in zip(tensors.items(), inputs, strict=False)
         }
         versions = [value._version for value in inputs]
-        with holding(stand_in, leaves), forms:
-            results = task_gradient(stand_in, Episode(*inputs[len(tensors) :]))
+        with holding(learner, leaves), forms:
+            results = task_gradient(learner, Episode(*inputs[len(tensors) :]))
         facts[WRITES_INPUTS] = versions != [value._version for value in inputs]
         return results
 
-    generators, before = (random.getstate(), np.random.get_state()), settings(stand_in.modules())
-    try:
+    with _without_side_effects(learner):
         graph = _record(traced, graph_inputs(learner, episode))
-        if pickle.dumps(generators) != pickle.dumps((random.getstate(), np.random.get_state())):
-            raise UntraceableError("it draws random numbers from Python or NumPy")
-        if settings(stand_in.modules()) != before:
-            raise UntraceableError("its forward pass changes its own attributes")
-    finally:
-        random.setstate(generators[0])
-        np.random.set_state(generators[1])
+    constants = [getattr(graph, node.target) for node in graph.graph.find_nodes(op="get_attr")]
+    own = {tensor.untyped_storage().data_ptr() for tensor in tensors.values() if tensor.numel()}
+    if any(isinstance(value, Tensor) and value.untyped_storage().data_ptr() in own for value in constants):
+        raise UntraceableError("it reaches a parameter or a buffer by a reference of its own, such as a plain list")
     graph.graph.eliminate_dead_code()
     if any(free_unbacked_symbols(value) for value in _values(graph)):
         raise UntraceableError(DATA_DEPENDENT)
     graph.recompile()
     graph.meta.update(facts)
     return graph
+
+
+@contextlib.contextmanager
+def _without_side_effects(learner: Learner) -> Iterator[None]:
+    """A compiled program would not repeat what a pass does in Python. Undo any such thing, and refuse the trace."""
+    modules = list(learner.modules())
+    generators, before = (random.getstate(), np.random.get_state()), settings(modules)
+    stores: list[Any] = [vars(module) for module in modules]
+    stores += [v for module in modules for v in vars(module).values() if type(v) in (list, dict)]
+    contents = [store.copy() for store in stores]
+    try:
+        yield
+        if pickle.dumps(generators) != pickle.dumps((random.getstate(), np.random.get_state())):
+            raise UntraceableError("it draws random numbers from Python or NumPy")
+        kept = (v for module in modules if not isinstance(module, nn.RNNBase) for v in loose_values(module))
+        if any(map(is_fake, kept)) or settings(modules) != before:
+            raise UntraceableError("its forward pass changes its own attributes")
+    finally:
+        random.setstate(generators[0])
+        np.random.set_state(generators[1])
+        for store, old in zip(stores, contents, strict=True):
+            store.clear()
+            (store.extend if isinstance(store, list) else store.update)(old)
 
 
 def _values(graph: GraphModule) -> list[Any]:

@@ -11,12 +11,18 @@ from torch.nn.utils.parametrizations import _WeightNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.overrides import TorchFunctionMode
 
+_NO_CHECKPOINTING = (
+    "fewstep cannot adapt a model under activation checkpointing or other saved-tensor hooks: "
+    "the recomputation would use the weights from before adapting. Turn it off for this model."
+)
+
 
 @contextlib.contextmanager
 def differentiable_kernels(model: nn.Module) -> Iterator[None]:
     """While active, the model computes the same values, by operations that can be differentiated twice and traced."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        stack.enter_context(torch.autograd.graph.disable_saved_tensors_hooks(_NO_CHECKPOINTING))
         modules = list(model.modules())
         if any(isinstance(module, nn.RNNBase) for module in modules):
             stack.enter_context(_off(torch.backends.cudnn, "enabled"))

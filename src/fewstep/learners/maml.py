@@ -1,22 +1,21 @@
 """The one inner loop."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Sequence
-from typing import get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fewstep.data.episode import Episode, check_examples, checked
-from fewstep.errors import FewstepError, check_choice, check_count, check_rate
+from fewstep.errors import FewstepError, check_count, check_rate
 from fewstep.learners.base import Learner, Loss
 from fewstep.learners.functional import batch_norms, evaluating, holding, tensors_of
 from fewstep.learners.kernels import differentiable_kernels
 from fewstep.learners.normalization import BatchStatistics, Normalization, Statistics, queries_use_support
 from fewstep.learners.predictor import Predictor
-from fewstep.learners.selection import Patterns, output_layer, select
+from fewstep.learners.selection import Patterns
+from fewstep.learners.wrapping import adapted_names, attach, check_model
 from fewstep.preconditioners.base import Preconditioner
 
 Tensors = dict[str, Tensor]
@@ -64,17 +63,17 @@ class MAML(Learner):
         super().__init__()
         check_count("steps", steps, minimum=0)
         check_rate("lr", lr)
-        _check_model(model, normalization)
+        check_model(model, normalization)
         if not callable(loss):
             raise FewstepError(f"The loss must be a function, such as torch.nn.functional.mse_loss, not {loss!r}.")
         self.model = model
         self.loss = loss
         self.steps = int(steps)
         self.lr = float(lr)
-        self.first_order = first_order
+        self.first_order = bool(first_order)
         self.normalization = normalization
-        self._adapted = _adapted_names(model, adapted)
-        self.preconditioner = _attach(preconditioner, model, self._adapted, preconditioned)
+        self._adapted = adapted_names(model, adapted)
+        self.preconditioner = attach(preconditioner, model, self._adapted, preconditioned)
 
     def extra_repr(self) -> str:
         return f"steps={self.steps}, lr={self.lr}, first_order={self.first_order}, normalization={self.normalization!r}"
@@ -112,6 +111,7 @@ class MAML(Learner):
         theirs = {} if self.preconditioner is None else vars(self.preconditioner)
         return own | {
             "normalization": self.normalization,
+            "preconditioned": [] if self.preconditioner is None else list(self.preconditioner.learned()),
             "preconditioner": None if self.preconditioner is None else type(self.preconditioner).__name__,
             **{
                 f"preconditioner.{k}": v
@@ -185,8 +185,11 @@ class MAML(Learner):
         return loss.reshape(())
 
     def _scratch(self) -> Tensors:
-        """The model's tensors, with copies of the buffers for a forward pass to write on."""
-        return tensors_of(self.model) | {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        """The model's tensors, copied so that a forward pass may write on them. Frozen weights are not copied."""
+        return {
+            name: tensor if isinstance(tensor, nn.Parameter) and not tensor.requires_grad else tensor.clone()
+            for name, tensor in tensors_of(self.model).items()
+        }
 
     @contextlib.contextmanager
     def _testing(self) -> Iterator[None]:
@@ -197,55 +200,3 @@ class MAML(Learner):
             differentiable_kernels(self.model),
         ):
             yield
-
-
-def _check_model(model: nn.Module, normalization: str) -> None:
-    check_choice("normalization", normalization, get_args(Normalization))
-    if not isinstance(model, nn.Module):
-        raise FewstepError(f"The model must be an instance of torch.nn.Module, not {model!r}.")
-    if any(nn.parameter.is_lazy(tensor) for tensor in tensors_of(model).values()):
-        raise FewstepError("The model has lazy layers with no shape yet. Run one batch through it before wrapping it.")
-    if normalization == "running" and any(layer.running_mean is None for layer in batch_norms(model)):
-        raise FewstepError(
-            "normalization='running' needs stored statistics, but a BatchNorm layer has track_running_stats=False. "
-            "Use normalization='support'."
-        )
-
-
-def _adapted_names(model: nn.Module, patterns: Patterns | None) -> list[str]:
-    trainable = [name for name, weight in model.named_parameters() if weight.requires_grad]
-    if not trainable:
-        raise FewstepError(
-            "The model has nothing to train: it has no parameters, or all are frozen. "
-            "Call requires_grad_(True) on those that should adapt."
-        )
-    if patterns is None:
-        return trainable
-    chosen = select(model, patterns)
-    if not chosen.intersection(trainable):
-        raise FewstepError(f"adapted={patterns!r} leaves nothing to adapt. Choose parameters that are not frozen.")
-    return [name for name in trainable if name in chosen]
-
-
-def _attach(
-    preconditioner: Preconditioner | None, model: nn.Module, adapted: list[str], patterns: Patterns | None
-) -> Preconditioner | None:
-    if preconditioner is None:
-        if patterns is not None:
-            raise FewstepError("There are preconditioned patterns but no preconditioner. Give one, or drop them.")
-        return None
-    if not isinstance(preconditioner, Preconditioner):
-        raise FewstepError(f"The preconditioner must be an instance, such as fewstep.GAP(), not {preconditioner!r}.")
-    weights = {name: model.get_parameter(name) for name in adapted}
-    if patterns is None:
-        last = output_layer(model)
-        chosen = {name for name, weight in weights.items() if preconditioner.acts_on(weight, name in last)}
-    else:
-        chosen = select(model, patterns)
-    if not chosen.intersection(weights):
-        warnings.warn(
-            f"{type(preconditioner).__name__} acts on none of the adapted weights, so this is plain MAML. "
-            "Choose some with `preconditioned`.",
-            stacklevel=3,
-        )
-    return preconditioner._attached({name: weight for name, weight in weights.items() if name in chosen})

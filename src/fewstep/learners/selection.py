@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
+import torch
 from torch import nn
 
 from fewstep.errors import FewstepError
+from fewstep.learners.functional import copy_with, tensors_of
 
 Patterns = str | Sequence[str]
 
@@ -31,9 +33,25 @@ def select(model: nn.Module, patterns: Patterns) -> set[str]:
 
 
 def output_layer(model: nn.Module) -> set[str]:
-    """The parameters of the last registered module that holds a matrix."""
-    for module in reversed(list(model.modules())):
+    """The parameters of the last layer that holds a matrix."""
+    for module in reversed(_in_order_of_use(model)):
         if any(weight.ndim >= 2 for weight in module.parameters(recurse=False)):
             own = {id(weight) for weight in module.parameters(recurse=False)}
             return {name for name, weight in model.named_parameters() if id(weight) in own}
     return set()
+
+
+def _in_order_of_use(model: nn.Module) -> list[nn.Module]:
+    """There is no input yet, so `forward` is read symbolically. If it cannot be, registration gives the order."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            graph = torch.fx.Tracer().trace(copy_with(model, tensors_of(model)))
+    except Exception:  # control flow, or anything else that needs real tensors
+        return list(model.modules())
+    used: list[nn.Module] = []
+    for node in graph.nodes:
+        if node.op == "call_module":
+            used += model.get_submodule(node.target).modules()
+        elif node.op == "get_attr":
+            used.append(model.get_submodule(node.target.rpartition(".")[0]))
+    return used

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,10 +58,17 @@ def load(path: Path) -> Checkpoint:
                 group, _, name = key.partition("/")
                 tensors.setdefault(group, {})[name] = file.get_tensor(key).clone()
         version = state["format_version"]
+    except FileNotFoundError:
+        raise FewstepError(f"There is no checkpoint at {path}.") from None
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise FewstepError(f"{path} is damaged or is not a fewstep checkpoint ({error}). Restore a copy.") from error
     check_version(path, version)
     return Checkpoint(path, tensors, state)
+
+
+def load_weights(learner: nn.Module, checkpoint: str | os.PathLike[str]) -> None:
+    """Load a checkpoint file, such as `out/best.safetensors`, into a learner built like the one that was saved."""
+    load(Path(checkpoint)).load_into(learner)
 
 
 def check_version(path: Path, version: object) -> None:

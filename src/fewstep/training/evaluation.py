@@ -85,6 +85,6 @@ def _measure(learner: Learner, predictions: Tensor, targets: Tensor) -> tuple[st
         # Classes are the second dimension, as for cross_entropy, unless only the last one fits.
         classes = 1 if predictions.shape[2:] == targets.shape[1:] else -1
         right = (predictions.argmax(classes) == targets) & predictions.isfinite().all(classes)
-        return "accuracy", right.sum().item() / right.numel()
+        return "accuracy", right.sum().item() / max(1, int((targets >= 0).sum()))  # a negative label is padding
     squared = learner.loss is F.mse_loss or (isinstance(learner.loss, nn.MSELoss) and learner.loss.reduction == "mean")
     return "mse" if squared else "loss", learner.loss(predictions, targets).item()

@@ -2,6 +2,9 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
 
 from fewstep.data.episode import Episode, checked
 from fewstep.data.stream import TaskStream
@@ -19,6 +22,8 @@ class Feed:
         self._tasks = tasks
         self._episodes = self._endless()
         self.position = 0
+        self._passes = 0
+        self._generator = ""  # the state of PyTorch's at the start of this pass
 
     def draw(self, count: int) -> list[Episode]:
         batch = [checked(episode) for episode in itertools.islice(self._episodes, count)]
@@ -30,19 +35,30 @@ class Feed:
         self.position += count
         return batch
 
-    def seek(self, position: int) -> None:
-        """Our own streams jump there. Any other iterable is replayed, which finds the place if it is seeded."""
+    def state_dict(self) -> dict[str, Any]:
+        return {"position": self.position, "passes": self._passes, "generator": self._generator}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Our own streams jump to the place. Any other iterable is replayed, which finds it if it is seeded."""
+        position = state["position"]
         if isinstance(self._tasks, TaskStream):
             self._episodes, self.position = self._tasks._starting_at(position), position
-        elif position < self.position:
-            self._episodes, self.position = self._endless(), 0
+            self._passes, self._generator = state["passes"], state["generator"]
+            return
+        self._episodes, self.position, self._passes = self._endless(replaying=state), 0, 0
         while self.position < position:
             self.draw(1)
 
-    def _endless(self) -> Iterator[Episode]:
+    def _endless(self, replaying: dict[str, Any] | None = None) -> Iterator[Episode]:
         empty = False
         while not empty:
             empty = True
+            self._passes += 1
+            # A DataLoader shuffles each pass by the global generator, which dropout has also been drawing on.
+            if replaying is not None and replaying["passes"] == self._passes and replaying["generator"]:
+                torch.set_rng_state(torch.frombuffer(bytearray.fromhex(replaying["generator"]), dtype=torch.uint8))
+            if not isinstance(self._tasks, list | tuple | TaskStream):
+                self._generator = torch.get_rng_state().numpy().tobytes().hex()
             for episode in self._tasks:
                 empty = False
                 yield episode

@@ -27,6 +27,7 @@ class OuterOptimizer:
         if not self._weights:
             raise FewstepError("The learner has nothing to train: all of its parameters are frozen.")
         self._names = [name for name, weight in learner.named_parameters() if weight.requires_grad]
+        self._frozen = [(weight, not weight.requires_grad) for weight in learner.parameters()]
         self._clip = clip
         self._gradients = [torch.zeros_like(weight) for weight in self._weights]
         self._state = {moment: [torch.zeros_like(weight) for weight in self._weights] for moment in _MOMENTS[:2]}
@@ -46,6 +47,8 @@ class OuterOptimizer:
 
         If anything is not finite, nothing changes.
         """
+        if any(weight.requires_grad == frozen for weight, frozen in self._frozen):
+            raise FewstepError("A parameter was frozen or unfrozen after the Trainer was made. Make a new Trainer.")
         losses: list[Tensor] = []
         for loss, *gradients in results:
             with torch.no_grad():

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_HELD_OUT_SEED = 2_718_281_829  # any number that nobody trains with
+
 
 def capture(device: torch.device) -> tuple[dict[str, Tensor], dict[str, Any]]:
     tensors = {"cpu": torch.get_rng_state()}
@@ -29,10 +31,16 @@ def restore(device: torch.device, tensors: dict[str, Tensor], state: dict[str, A
 
 
 @contextlib.contextmanager
-def preserved(device: torch.device) -> Iterator[None]:
-    """Whatever is drawn inside leaves the generators as they were."""
+def set_apart(device: torch.device) -> Iterator[None]:
+    """What is drawn inside is the same every time, is not what training draws, and leaves training's draws alone."""
     before = capture(device)
     try:
+        random.seed(_HELD_OUT_SEED)
+        np.random.seed(_HELD_OUT_SEED)
+        if device.type == "cpu":
+            torch.default_generator.manual_seed(_HELD_OUT_SEED)
+        else:
+            torch.manual_seed(_HELD_OUT_SEED)
         yield
     finally:
         restore(device, *before)

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import logging
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +25,8 @@ from fewstep.training.interrupts import deferred_stop
 from fewstep.training.keeper import Keeper, Snapshot
 from fewstep.training.outer import OuterOptimizer
 from fewstep.training.schedules import Schedule
+
+log = logging.getLogger("fewstep")
 
 CHECKPOINT_SECONDS = 30.0
 ROWS_PER_VALIDATION = 10
@@ -74,17 +78,17 @@ class Trainer:
         self._engine = Engine(learner, engine, chunk_size)
         self._device = next(learner.parameters()).device
         self._feed = Feed(tasks)
-        self._batch_size = batch_size
+        self._batch_size = int(batch_size)
         self._schedule = schedule
         self._history = History()
         self._iteration = 0
         self._saved_in: Path | None = None
         # What a checkpoint must have been made with. A schedule is a function, and cannot be compared.
         self._settings = {
-            "batch_size": batch_size,
-            "lr": lr,
-            "preconditioner_lr": preconditioner_lr,
-            "clip": clip,
+            "batch_size": int(batch_size),
+            "lr": float(lr),
+            "preconditioner_lr": float(preconditioner_lr),
+            "clip": None if clip is None else float(clip),
             **learner._settings(),
         }
 
@@ -142,7 +146,7 @@ class Trainer:
         """
         check_count("iterations", iterations)
         check_count("validate_every", validate_every)
-        with randomness.preserved(self._device):
+        with randomness.set_apart(self._device):
             held_out = None if validation is None else list(take(validation, validation_episodes))
         if held_out == []:
             raise FewstepError("There are no validation tasks. A generator can be used once only: pass a list.")
@@ -154,8 +158,10 @@ class Trainer:
             self._history.add_loss(loss)
             due = self._iteration % validate_every == 0 or self._iteration == iterations
             if due and held_out is not None:
-                with randomness.preserved(self._device):
+                with randomness.set_apart(self._device):
                     score = evaluate(self.learner, held_out, steps=validation_steps)
+                if not math.isfinite(score.mean):
+                    log.warning("Adapting diverges on validation tasks. Lower the inner rate, or take fewer steps.")
                 if keeper is not None:
                     keeper.offer_best(self.learner, self._iteration, score)
             self._history.seconds += time.perf_counter() - started
@@ -177,10 +183,6 @@ class Trainer:
                         pass
                     self._save(keeper)
         return list(self._history.rows)
-
-    def restore(self, checkpoint: str | os.PathLike[str]) -> None:
-        """Load the weights of a checkpoint file, such as `out/best.safetensors`, into the learner."""
-        checkpoints.load(Path(checkpoint)).load_into(self.learner)
 
     @contextlib.contextmanager
     def _keeping(self, out: str | os.PathLike[str] | None) -> Iterator[Keeper | None]:
@@ -209,7 +211,7 @@ class Trainer:
         }
         state = {
             "iteration": self._iteration,
-            "episodes": self._feed.position,
+            "tasks": self._feed.state_dict(),
             "engine": self._engine.state_dict(),
             "settings": self._settings,
             "history": dataclasses.asdict(self._history),
@@ -233,10 +235,10 @@ class Trainer:
                 f"{folder} holds the checkpoint of another trainer, and this one has already made updates. "
                 "Resume with a new Trainer, or choose another folder."
             )
+        self._engine.load_state_dict(state["engine"])
         saved.load_into(self.learner)
         self._optimizer.load_state_dict(saved.tensors["optimizer"])
-        self._engine.load_state_dict(state["engine"])
-        self._feed.seek(state["episodes"])
+        self._feed.load_state_dict(state["tasks"])
         randomness.restore(self._device, saved.tensors["random"], state["random"])
         self._iteration, self._history = state["iteration"], History(**state["history"])
 

@@ -1,5 +1,6 @@
 """From a configuration to its tasks, learner and trainer."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,8 @@ from fewstep.preconditioners.gap import GAP
 from fewstep.training.schedules import Schedule, cosine_decay, step_decay
 from fewstep.training.trainer import Trainer
 from fewstep.workflows.config import Config
+
+log = logging.getLogger("fewstep")
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,11 @@ def load_data(config: Config) -> Data:
         return Data(config, None)
     if not config.data and config.dataset != "omniglot":
         raise FewstepError("This recipe needs images. Give a folder of class folders, or a zip of one, with --data.")
+    path = Path(config.data) if config.data else omniglot.download()
+    if config.dataset == "omniglot" and path.exists() and not omniglot.find(path):
+        log.warning("%s is not Omniglot. It is read as class folders, with this recipe's preparation.", config.data)
     images = ImageSet.read(
-        Path(config.data) if config.data else omniglot.download(),
+        path,
         size=config.image_size,
         channels=config.channels,
         invert=config.invert,

@@ -70,16 +70,19 @@ def _held_out(run: Run, data: Data, split: Split) -> Data:
     """Narrow the data to classes that the run has not seen, whatever has been added to it or taken from it since."""
     if data.images is None:
         return data
-    recorded, present = run.split(), data.images._rows.keys()
-    if set(recorded[split]) <= present:
-        data.images.split[split] = recorded[split]
-        if data.images._fingerprint() != run.fingerprint:
-            log.warning("These images differ from those that the run was made with, but hold its %s classes.", split)
+    images, recorded, present = data.images, run.split(), data.images._fingerprints()
+    if recorded[split].keys() <= present.keys():
+        images.split[split] = list(recorded[split])
+        if not recorded[split].items() <= present.items():
+            log.warning("Some of the run's %s classes hold other images than when it was trained.", split)
         return data
-    seen = set(recorded["train"] + (recorded["val"] if split == "test" else []))
-    candidates = data.images.split[split] if data.images._split_is_given else sorted(present)
-    data.images.split[split] = [name for name in candidates if name not in seen]
+    seen = recorded["train"] | (recorded["val"] if split == "test" else {})
+    seen_pixels = set(seen.values())
+    candidates = images.split[split] if images._split_is_given else sorted(present)
+    images.split[split] = [name for name in candidates if name not in seen and present[name] not in seen_pixels]
     log.warning(
-        "This is other data: using %d of its classes, none of them seen by the run.", len(data.images.split[split])
+        "This is other data: using %d of its classes, and leaving out %d that the run has seen, by name or contents.",
+        len(images.split[split]),
+        len(candidates) - len(images.split[split]),
     )
     return data

@@ -40,7 +40,7 @@ _OMNIGLOT = Config(
     test_steps=4,
     inner_lr=0.2,
     iterations=10_000,
-    lr=5e-3,
+    lr=2e-3,
     preconditioner_lr=1e-2,
     clip=10.0,
     schedule="cosine",
@@ -48,7 +48,7 @@ _OMNIGLOT = Config(
 )
 
 _IMAGES = dataclasses.replace(
-    _OMNIGLOT, dataset="images", image_size=32, channels=3, invert=False, rotations=False, lr=2e-3, iterations=3000
+    _OMNIGLOT, dataset="images", image_size=32, channels=3, invert=False, rotations=False, iterations=3000
 ).updated({"validate_every": 300})
 
 

@@ -2,11 +2,14 @@
 
 import dataclasses
 import json
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from fewstep.data import ImageSet
+from fewstep.data.stream import SPLITS
 from fewstep.errors import FewstepError, check_choice
 from fewstep.files import LOCK, PARTIAL, write_whole
 from fewstep.learners.maml import MAML
@@ -16,10 +19,13 @@ from fewstep.version import __version__
 from fewstep.workflows.assembly import Data, build_learner
 from fewstep.workflows.config import FIELDS, Config, flag
 
+log = logging.getLogger("fewstep")
+
 CONFIG = "config.json"
 SPLIT = "split.json"
 REPORT = "report.html"
 
+Split = dict[str, dict[str, str]]  # "train", "val" and "test" → a class's name → the fingerprint of its images
 Which = Literal["best", "latest"]
 
 # The data is compared by its contents, so it may move, and a run may go on on another device.
@@ -30,7 +36,6 @@ _FREE_TO_CHANGE = ("iterations", "data", "device")
 class Run:
     folder: Path
     config: Config
-    fingerprint: str | None  # of the images
     engine: str | None  # the path taken, once a step has been made
 
     def save(self) -> None:
@@ -38,15 +43,14 @@ class Run:
             "format_version": FORMAT_VERSION,
             "fewstep_version": __version__,
             "engine": self.engine,
-            "data_fingerprint": self.fingerprint,
             "config": dataclasses.asdict(self.config),
         }
         _write_json(self.folder / CONFIG, record)
 
-    def split(self) -> dict[str, list[str]]:
+    def split(self) -> Split:
         split = _read_json(self.folder / SPLIT)
-        if not all(isinstance(split.get(part), list) for part in ("train", "val", "test")):
-            raise FewstepError(f"{self.folder / SPLIT} lacks a list of classes for each split. Restore a copy.")
+        if not all(isinstance(split.get(part), dict) for part in SPLITS):
+            raise FewstepError(f"{self.folder / SPLIT} lacks the classes of a split. Restore a copy.")
         return split
 
     def learner(self, which: Which = "best") -> tuple[MAML, int]:
@@ -72,7 +76,7 @@ def open_run(folder: Path) -> Run:
     if not isinstance(record.get("config"), dict) or "format_version" not in record:
         raise FewstepError(f"{folder} is not a run: its {CONFIG} is another program's. Give another folder.")
     checkpoints.check_version(folder / CONFIG, record["format_version"])
-    return Run(folder, Config().updated(record["config"]), record.get("data_fingerprint"), record.get("engine"))
+    return Run(folder, Config().updated(record["config"]), record.get("engine"))
 
 
 def check_target(folder: Path, config: Config) -> Run | None:
@@ -83,6 +87,8 @@ def check_target(folder: Path, config: Config) -> Run | None:
             raise FewstepError(f"{folder} exists and is not a run. Choose a new or empty folder with --out.")
         return None
     run = open_run(folder)
+    if not (folder / BEST).exists() and _iterations_made(folder) == 0:
+        return None  # it never took a step, so there is nothing to protect
     old, new = dataclasses.asdict(run.config), dataclasses.asdict(config)
     changed = [name for name in FIELDS if name not in _FREE_TO_CHANGE and old[name] != new[name]]
     if config.iterations < run.config.iterations:
@@ -99,18 +105,30 @@ def check_target(folder: Path, config: Config) -> Run | None:
 def begin_run(folder: Path, data: Data) -> Run:
     """Record a new run, or the new length of an existing one. The caller holds the folder."""
     existing = check_target(folder, data.config)
-    fingerprint = None if data.images is None else data.images._fingerprint()
-    if existing is not None:
-        resplit = data.images is not None and (folder / SPLIT).exists() and existing.split() != data.images.split
-        if existing.fingerprint != fingerprint or resplit:
-            raise FewstepError(
-                f"{folder} was trained on other images than these. Give the same --data, or choose another --out."
-            )
-    run = Run(folder, data.config, fingerprint, existing.engine if existing else None)
+    split = None if data.images is None else _split_of(data.images)
+    if existing is None:
+        for name in (LATEST, SPLIT):
+            (folder / name).unlink(missing_ok=True)
+    elif split is not None and split != existing.split():
+        raise FewstepError(
+            f"{folder} was trained on other images than these. Give the same --data, or choose another --out."
+        )
+    elif data.config.schedule == "cosine" and data.config.iterations > existing.config.iterations:
+        log.warning("The cosine schedule is stretched to the new length, so this differs from a fresh run of it.")
+    run = Run(folder, data.config, existing.engine if existing else None)
     run.save()
-    if data.images is not None:
-        _write_json(folder / SPLIT, data.images.split)
+    if split is not None:
+        _write_json(folder / SPLIT, split)
     return run
+
+
+def _split_of(images: ImageSet) -> Split:
+    fingerprints = images._fingerprints()
+    return {part: {name: fingerprints[name] for name in names} for part, names in images.split.items()}
+
+
+def _iterations_made(folder: Path) -> int:
+    return checkpoints.load(folder / LATEST).state["iteration"] if (folder / LATEST).exists() else 0
 
 
 def _write_json(path: Path, value: object) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -78,4 +79,10 @@ def _conclude(run: Run, data: Data) -> Result:
         examples=list(itertools.islice(Data(dense, data.images).tasks("test"), 3)),
     )
     write_whole(run.folder / REPORT, page.encode(errors="replace"))
+    if not math.isfinite(result.score.mean):
+        raise DivergenceError(
+            f"Training ended, but adapting for {config.test_steps} steps diverges on test tasks. "
+            f"Try `fewstep evaluate {run.folder} --steps {min(config.steps, config.test_steps // 2)}`, "
+            "or a new run with a lower --inner-lr or --lr."
+        )
     return result

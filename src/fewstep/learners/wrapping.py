@@ -1,0 +1,83 @@
+"""What is checked and chosen when a learner is put around a model."""
+
+import logging
+import warnings
+from typing import get_args
+
+from torch import nn
+
+from fewstep.errors import FewstepError, check_choice
+from fewstep.learners.functional import batch_norms, loose_values, tensors_of
+from fewstep.learners.normalization import Normalization
+from fewstep.learners.selection import Patterns, output_layer, select
+from fewstep.preconditioners.base import Preconditioner
+
+log = logging.getLogger("fewstep")
+
+
+def check_model(model: nn.Module, normalization: str) -> None:
+    check_choice("normalization", normalization, get_args(Normalization))
+    if not isinstance(model, nn.Module):
+        raise FewstepError(f"The model must be an instance of torch.nn.Module, not {model!r}.")
+    if any(nn.parameter.is_lazy(tensor) for tensor in tensors_of(model).values()):
+        raise FewstepError("The model has lazy layers with no shape yet. Run one batch through it before wrapping it.")
+    if normalization == "running" and any(layer.running_mean is None for layer in batch_norms(model)):
+        raise FewstepError(
+            "normalization='running' needs stored statistics, but a BatchNorm layer has track_running_stats=False. "
+            "Use normalization='support'."
+        )
+    if normalization == "running" and any(map(_has_no_statistics, batch_norms(model))):
+        log.warning(
+            "normalization='running' uses stored BatchNorm statistics and never updates them, but this model's are "
+            "still 0 and 1, which normalise nothing. It suits pretrained models; otherwise use 'support'."
+        )
+    for name, module in model.named_modules():
+        if not isinstance(module, nn.RNNBase) and any(isinstance(v, nn.Parameter) for v in loose_values(module)):
+            warnings.warn(
+                f"{name or 'The model'} keeps parameters in a plain list, tuple or dict. Used from there, they do not "
+                "adapt: use nn.ParameterList or nn.ParameterDict.",
+                stacklevel=3,
+            )
+
+
+def _has_no_statistics(layer: nn.Module) -> bool:
+    return not layer.get_buffer("running_mean").any() and bool((layer.get_buffer("running_var") == 1).all())
+
+
+def adapted_names(model: nn.Module, patterns: Patterns | None) -> list[str]:
+    trainable = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    if not trainable:
+        raise FewstepError(
+            "The model has nothing to train: it has no parameters, or all are frozen. "
+            "Call requires_grad_(True) on those that should adapt."
+        )
+    if patterns is None:
+        return trainable
+    chosen = select(model, patterns)
+    if not chosen.intersection(trainable):
+        raise FewstepError(f"adapted={patterns!r} leaves nothing to adapt. Choose parameters that are not frozen.")
+    return [name for name in trainable if name in chosen]
+
+
+def attach(
+    preconditioner: Preconditioner | None, model: nn.Module, adapted: list[str], patterns: Patterns | None
+) -> Preconditioner | None:
+    if preconditioner is None:
+        if patterns is not None:
+            raise FewstepError("There are preconditioned patterns but no preconditioner. Give one, or drop them.")
+        return None
+    if not isinstance(preconditioner, Preconditioner):
+        raise FewstepError(f"The preconditioner must be an instance, such as fewstep.GAP(), not {preconditioner!r}.")
+    weights = {name: model.get_parameter(name) for name in adapted}
+    if patterns is None:
+        last = output_layer(model)
+        chosen = {name for name, weight in weights.items() if preconditioner.acts_on(weight, name in last)}
+    else:
+        chosen = select(model, patterns)
+    if not chosen.intersection(weights):
+        warnings.warn(
+            f"{type(preconditioner).__name__} acts on none of the adapted weights, so this is plain MAML. "
+            "Choose some with `preconditioned`.",
+            stacklevel=3,
+        )
+    return preconditioner._attached({name: weight for name, weight in weights.items() if name in chosen})
