@@ -24,7 +24,7 @@ class Recipe:
 
 
 _SINUSOID = Config(
-    queries=50, iterations=15_000, lr=3e-3, preconditioner_lr=3e-3, clip=1.0, schedule="cosine", validate_every=1500
+    queries=50, iterations=10_000, lr=3e-3, preconditioner_lr=3e-3, clip=1.0, schedule="cosine", validate_every=2000
 )
 
 _OMNIGLOT = Config(
@@ -39,17 +39,26 @@ _OMNIGLOT = Config(
     steps=1,
     test_steps=4,
     inner_lr=0.2,
-    iterations=10_000,
+    iterations=14_000,
     lr=2e-3,
     preconditioner_lr=1e-2,
     clip=10.0,
     schedule="cosine",
-    validate_every=1000,
+    validate_every=2000,
+    test_episodes=1000,
 )
 
 _IMAGES = dataclasses.replace(
-    _OMNIGLOT, dataset="images", image_size=32, channels=3, invert=False, rotations=False, iterations=3000
-).updated({"validate_every": 300})
+    _OMNIGLOT,
+    dataset="images",
+    image_size=32,
+    channels=3,
+    invert=False,
+    rotations=False,
+    iterations=3000,
+    validate_every=500,
+    test_episodes=600,
+)
 
 
 def _sinusoid_paper(shots: int, preconditioner_lr: float) -> Recipe:
