@@ -13,7 +13,7 @@ train() { fewstep train omniglot --data "$data" --out "$out/$1" "${@:2}"; }
 tune() {
     local name
     name=tune$(printf '_%s' "${@#--}")
-    train "$name" --iterations 1000 --validation-episodes 400 --test-episodes 2 "$@" >/dev/null
+    train "$name" --iterations 1000 --validate-every 100000 --validation-episodes 400 --test-episodes 2 "$@" >/dev/null
     echo "$*: $(fewstep evaluate "$out/$name" --split val --episodes 400)"
 }
 

@@ -29,7 +29,7 @@ from fewstep.training.schedules import Schedule
 log = logging.getLogger("fewstep")
 
 CHECKPOINT_SECONDS = 30.0
-ROWS_PER_VALIDATION = 10
+ROWS_PER_VALIDATION = 20
 
 
 class Trainer:
@@ -146,6 +146,7 @@ class Trainer:
         """
         check_count("iterations", iterations)
         check_count("validate_every", validate_every)
+        row_every = max(1, min(validate_every, iterations) // ROWS_PER_VALIDATION)
         with randomness.set_apart(self._device):
             held_out = None if validation is None else list(take(validation, validation_episodes))
         if held_out == []:
@@ -165,7 +166,7 @@ class Trainer:
                 if keeper is not None:
                     keeper.offer_best(self.learner, self._iteration, score)
             self._history.seconds += time.perf_counter() - started
-            if due or self._iteration % max(1, validate_every // ROWS_PER_VALIDATION) == 0:
+            if due or self._iteration % row_every == 0:
                 self._history.add_row(self._iteration, score)
             if callback is not None:
                 callback(self._iteration, loss, score)

@@ -24,7 +24,7 @@ class Recipe:
 
 
 _SINUSOID = Config(
-    queries=50, iterations=10_000, lr=3e-3, preconditioner_lr=3e-3, clip=1.0, schedule="cosine", validate_every=2000
+    queries=50, iterations=6000, lr=3e-3, preconditioner_lr=3e-3, clip=1.0, schedule="cosine", validate_every=1500
 )
 
 _OMNIGLOT = Config(

@@ -23,6 +23,15 @@ from fewstep.workflows.runs import REPORT, Run, begin_run, check_target
 
 OnStep = Callable[[int, float, Score | None], object]
 
+_TITLES = {
+    "maml": "MAML",
+    "gap": "GAP",
+    "approx-gap": "Approximate GAP",
+    "sinusoid": "sinusoids",
+    "omniglot": "Omniglot",
+    "images": "images",
+}
+
 
 def train(config: Config, folder: Path, on_step: OnStep) -> Result:
     """Train or resume, then test the best checkpoint and write the report. Nothing is written until all checks pass."""
@@ -70,7 +79,7 @@ def _conclude(run: Run, data: Data) -> Result:
     result = Result(scores[-1], config, "test", iteration, run.engine)
     dense = dataclasses.replace(config, test_queries=300) if data.images is None else config
     page = render(
-        title=f"{config.method} on {config.dataset}",
+        title=f"{_TITLES[config.method]} on {_TITLES[config.dataset]}",
         result=result.record(),
         settings=dataclasses.asdict(config),
         history=[json.loads(line) for line in (run.folder / checkpoints.METRICS).read_bytes().splitlines()],
