@@ -178,6 +178,8 @@ def test_a_recipe_file_as_people_type_it(tmp_path):
         ("shot = 5", "Did you mean 'shots'"),
         ("shots = 2.5", "whole number"),
         ("shots = true", "whole number"),
+        ('shots = "5"', "Leave out the quotes"),
+        ("ways = 20", "use the recipe omniglot or images"),
         ('flips = "no"', "true or false"),
         ("method = gap", "line 1"),
         ("shots = 1\nSHOTS = 2", "twice"),

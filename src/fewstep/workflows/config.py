@@ -110,5 +110,6 @@ def _typed(field: dataclasses.Field[Any], value: Any) -> Any:
             return kind(value)
     if type(value) is not kind:
         expected = {int: "a whole number", float: "a number", bool: "true or false", str: "text in quotes"}[kind]
-        raise FewstepError(f"{name} must be {expected}, not {value!r}.")
+        remedy = " Leave out the quotes." if isinstance(value, str) else ""
+        raise FewstepError(f"{name} must be {expected}, not {value!r}.{remedy}")
     return value

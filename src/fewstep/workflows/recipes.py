@@ -114,7 +114,7 @@ def resolve(recipe: str | None, flags: Mapping[str, Any]) -> Config:
     name = _default(changes) if recipe is None else str(recipe).lower()
     check_choice("recipe", name, RECIPES)
     config = RECIPES[name].config.updated(changes)
-    if config.dataset == "sinusoid" and (config.data or "ways" in flags):
+    if config.dataset == "sinusoid" and (config.data or "ways" in flags or config.ways != _SINUSOID.ways):
         raise FewstepError("Sinusoids take neither --data nor --ways. For images, use the recipe omniglot or images.")
     return dataclasses.replace(config, data=str(Path(config.data).expanduser().absolute())) if config.data else config
 
