@@ -24,6 +24,11 @@ def check_rate(name: str, value: object) -> None:
         raise FewstepError(f"{name} must be a finite number of at least 0, not {value!r}.")
 
 
+def check_positive(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise FewstepError(f"{name} must be a finite number above 0, not {value!r}.")
+
+
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if value not in tuple(choices):
         raise FewstepError(

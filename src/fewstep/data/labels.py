@@ -1,0 +1,56 @@
+"""Class labels: checking them, counting them, and telling a trace how many there are."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor
+
+from fewstep.errors import FewstepError
+
+MAX_CLASSES = 100_000
+
+_assumed: ContextVar[int | None] = ContextVar("classes", default=None)
+
+
+def check_labels(labels: Tensor) -> None:
+    if labels.is_floating_point() or labels.ndim != 1:
+        raise FewstepError(
+            f"Class labels must be one whole number per example, not {labels.dtype} of shape {tuple(labels.shape)}."
+        )
+
+
+def class_count(labels: Tensor) -> int:
+    """The largest label plus one."""
+    check_labels(labels)
+    if (assumed := _assumed.get()) is not None:
+        return assumed
+    low, high = int(labels.min()), int(labels.max())
+    if low < 0 or high >= MAX_CLASSES:
+        raise FewstepError(
+            f"Class labels must be from 0 to {MAX_CLASSES - 1:,}, but these run from {low} to {high}. "
+            "Number them with labels.unique(return_inverse=True)."
+        )
+    return high + 1
+
+
+@contextlib.contextmanager
+def assuming(classes: int | None) -> Iterator[None]:
+    """While active, `class_count` does not read the labels, which hold no values in a trace."""
+    token = _assumed.set(classes)
+    try:
+        yield
+    finally:
+        _assumed.reset(token)
+
+
+def holds_values(tensor: Tensor) -> bool:
+    """False in a trace, where a check of the values has to be left out."""
+    return not isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def interleaved(labels: Tensor) -> Tensor:
+    """An order of the examples: the first of each class, then the second of each, and so on."""
+    earlier_of_its_class = (labels[:, None] == labels).tril(-1).sum(1)
+    return earlier_of_its_class.argsort(stable=True)

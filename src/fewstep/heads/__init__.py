@@ -1,0 +1,8 @@
+"""Heads: linear rules that are fitted to one task's features, differentiably."""
+
+from fewstep.heads.gradient_steps import GradientSteps
+from fewstep.heads.prototypes import Prototypes
+from fewstep.heads.ridge import Ridge
+from fewstep.heads.svm import SVM
+
+__all__ = ["SVM", "GradientSteps", "Prototypes", "Ridge"]

@@ -1,0 +1,80 @@
+"""What all heads share."""
+
+import abc
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fewstep.data.episode import check_examples
+from fewstep.data.labels import class_count
+from fewstep.errors import FewstepError, check_positive
+
+
+class Rule(NamedTuple):
+    """A fitted head: (examples, features) → (examples, *bias.shape)."""
+
+    weight: Tensor  # (features, outputs)
+    bias: Tensor
+
+    def __call__(self, features: Tensor) -> Tensor:
+        flat = features.reshape(len(features), -1)
+        if flat.shape[1] != len(self.weight):
+            raise FewstepError(f"The head was fitted to {len(self.weight)} features, and these have {flat.shape[1]}.")
+        return (flat.to(self.weight.dtype) @ self.weight).view(len(flat), *self.bias.shape) + self.bias
+
+
+class Head(nn.Module, abc.ABC):
+    """(support features, support targets, query features) → logits, or predictions for real-valued targets.
+
+    Args:
+        scale: where the learned factor on the logits starts. Regression has none.
+        normalize: divide the features by the support set's root-mean-square norm, so that the head's other
+            settings mean the same for every extractor.
+    """
+
+    _regresses = False
+
+    def __init__(self, scale: float, normalize: bool) -> None:
+        super().__init__()
+        check_positive("scale", scale)
+        self.log_scale = nn.Parameter(torch.tensor(math.log(scale)))
+        self.normalize = bool(normalize)
+
+    @abc.abstractmethod
+    def _solve(self, features: Tensor, targets: Tensor, classifying: bool) -> Rule:
+        """Features (n, d) and one-hot or real targets (n, k), in float64 → weight (d, k) and bias (k)."""
+
+    def forward(self, support_features: Tensor, support_y: Tensor, query_features: Tensor) -> Tensor:
+        return self._fit(support_features, support_y)(query_features)
+
+    def _fit(self, features: Tensor, y: Tensor) -> Rule:
+        check_examples("support", features, y)
+        dtype = features.dtype if features.is_floating_point() else torch.get_default_dtype()
+        x = features.reshape(len(features), -1).double()  # a Gram matrix squares the condition number
+        mean_square = x.square().sum(1).mean() if self.normalize else x.new_ones(())
+        size = torch.where(mean_square == 0, 1, mean_square).sqrt()
+        if y.is_floating_point():
+            self._require_regression()
+            weight, bias = self._solve(x / size, y.reshape(len(y), -1).double(), classifying=False)
+            return Rule((weight / size).to(dtype), bias.view(y.shape[1:]).to(dtype))
+        classes = class_count(y)
+        one_hot = y[:, None] == torch.arange(classes, device=y.device)
+        weight, bias = self._solve(x / size, one_hot.double(), classifying=True)
+        scale = self.log_scale.exp().to(x)
+        # A label that the support set skips is never predicted.
+        bias = torch.where(one_hot.any(0), (scale * bias).to(dtype), torch.finfo(dtype).min / 2)
+        return Rule((scale / size * weight).to(dtype), bias)
+
+    def _require_regression(self) -> None:
+        if not self._regresses:
+            raise FewstepError(
+                f"The {type(self).__name__} head classifies, and cannot do regression. "
+                "Use the ridge head for real-valued targets, or give class labels as integers."
+            )
+
+
+def check_head(head: object) -> None:
+    if not isinstance(head, Head):
+        raise FewstepError(f"A head must be an instance from fewstep.heads, such as Ridge(), not {head!r}.")
