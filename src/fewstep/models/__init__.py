@@ -2,5 +2,7 @@
 
 from fewstep.models.conv4 import Conv4
 from fewstep.models.mlp import MLP
+from fewstep.models.r2d2 import R2D2
+from fewstep.models.resnet12 import ResNet12
 
-__all__ = ["MLP", "Conv4"]
+__all__ = ["MLP", "R2D2", "Conv4", "ResNet12"]

@@ -1,0 +1,54 @@
+"""The ResNet-12 of MetaOptNet (Lee et al. 2019)."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fewstep.errors import check_count
+from fewstep.models.layers import DropBlock, channels_last, head
+
+
+class ResNet12(nn.Module):
+    """Four residual blocks of widths 64-160-320-640 or in that ratio, with no global pooling.
+
+    Blocks 1 and 2 end in dropout, and blocks 3 and 4 in DropBlock, with squares of 5 from 64 px on and of 2 below.
+    Their rate is `dropout` throughout training. (batch, channels, image_size, image_size) → (batch, outputs), or the
+    features if `outputs` is None.
+    """
+
+    def __init__(
+        self, channels: int, outputs: int | None, *, image_size: int = 32, width: int = 64, dropout: float = 0.1
+    ) -> None:
+        super().__init__()
+        check_count("ResNet-12's image size", image_size, minimum=16)
+        widths = (channels, width, 5 * width // 2, 5 * width, 10 * width)
+        square = 5 if image_size >= 64 else 2
+        drops = (nn.Dropout(dropout), nn.Dropout(dropout), DropBlock(dropout, square), DropBlock(dropout, square))
+        self.body = nn.Sequential(*map(_Block, widths, widths[1:], drops))
+        self.head = head(widths[-1] * (image_size // 16) ** 2, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.body(channels_last(x)).flatten(1))
+
+
+class _Block(nn.Module):
+    def __init__(self, inputs: int, width: int, drop: nn.Module) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(_Layer(size, width, 3) for size in (inputs, width, width))
+        self.shortcut = _Layer(inputs, width, 1)
+        self.drop = drop
+
+    def forward(self, x: Tensor) -> Tensor:
+        first, second, third = self.layers
+        residual = third(F.leaky_relu(second(F.leaky_relu(first(x), 0.1)), 0.1))
+        return self.drop(F.leaky_relu(F.max_pool2d(residual + self.shortcut(x), 2), 0.1))
+
+
+class _Layer(nn.Module):
+    def __init__(self, inputs: int, width: int, size: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, width, size, padding=size // 2, bias=False)
+        self.norm = nn.BatchNorm2d(width)
+        nn.init.kaiming_normal_(self.conv.weight, mode="fan_out", nonlinearity="leaky_relu")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.conv(x))
