@@ -1,5 +1,9 @@
+import contextlib
+import functools
+import http.server
 import os
 import tempfile
+import threading
 
 import pytest
 import torch
@@ -30,6 +34,35 @@ def float64():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Run traced graphs as they are, without the minute that compiling each would take, and list them."""
+    import torch._inductor
+
+    from fewstep.engine import compiling
+
+    seen = []
+    monkeypatch.setattr(compiling, "_require_compiler", lambda: None)
+    monkeypatch.setattr(torch._inductor, "compile", lambda graph, inputs, options: seen.append(graph) or graph)
+    return seen
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """Serve a folder from this machine, and give its address."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with contextlib.ExitStack() as servers:
+
+        def start(folder):
+            handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+            server = servers.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler))
+            threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+            servers.callback(server.shutdown)
+            return f"http://127.0.0.1:{server.server_port}/"
+
+        yield start
 
 
 @pytest.fixture

@@ -1,10 +1,7 @@
-import functools
 import hashlib
-import http.server
 import io
 import itertools
 import shutil
-import threading
 import zipfile
 
 import numpy as np
@@ -81,19 +78,13 @@ def test_an_incomplete_copy_says_what_to_put_where(zips, tmp_path):
 
 
 @pytest.fixture
-def mirror(zips, tmp_path, monkeypatch):
-    """A server on this machine, in the place of the real address."""
+def mirror(zips, tmp_path, monkeypatch, serve):
     served = shutil.copytree(zips, tmp_path / "served")
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=served)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        monkeypatch.setenv("FEWSTEP_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(omniglot, "ADDRESS", f"http://127.0.0.1:{server.server_port}/")
-        sums = {file.stem: hashlib.md5(file.read_bytes()).hexdigest() for file in served.iterdir()}
-        monkeypatch.setattr(omniglot, "CHECKSUMS", sums)
-        yield served
-        server.shutdown()
+    monkeypatch.setenv("FEWSTEP_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(omniglot, "ADDRESS", serve(served))
+    sums = {file.stem: hashlib.md5(file.read_bytes()).hexdigest() for file in served.iterdir()}
+    monkeypatch.setattr(omniglot, "CHECKSUMS", sums)
+    return served
 
 
 def test_a_download_is_kept(mirror):

@@ -40,6 +40,13 @@ def decode_all(files: Sequence[ImageFile], size: int, channels: int) -> NDArray[
     return pixels
 
 
+def resize_all(pixels: NDArray[np.uint8], size: int, channels: int) -> NDArray[np.uint8]:
+    """(images, height, width, 3) → (images, channels, size, size), as if each had been a file."""
+    if pixels.shape[1:] == (size, size, channels):
+        return pixels.transpose(0, 3, 1, 2)
+    return np.stack([_resize(Image.fromarray(image), size, channels) for image in pixels])
+
+
 def _decode(contents: bytes, size: int, channels: int) -> NDArray[np.uint8]:
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
         image: Image.Image = Image.open(io.BytesIO(contents), formats=_FORMATS)
@@ -50,5 +57,9 @@ def _decode(contents: bytes, size: int, channels: int) -> NDArray[np.uint8]:
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return _resize(image, size, channels)
+
+
+def _resize(image: Image.Image, size: int, channels: int) -> NDArray[np.uint8]:
     image = image.convert("L" if channels == 1 else "RGB").resize((size, size), Image.Resampling.LANCZOS)
     return np.asarray(image).reshape(size, size, channels).transpose(2, 0, 1)

@@ -5,24 +5,21 @@ import itertools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from fewstep.data import folders, omniglot
-from fewstep.data.decoding import decode_all
-from fewstep.data.episode import Episode
+from fewstep.data import cifar, folders, omniglot
+from fewstep.data.decoding import decode_all, resize_all
+from fewstep.data.image_tasks import SPLIT_WORDS, ImageBatches, ImageTasks, Pool
 from fewstep.data.sources import ImageFile
 from fewstep.data.stream import Split, TaskStream
 from fewstep.errors import FewstepError, check_choice, check_count
 
-_SPLIT_WORDS = {"train": "training", "val": "validation", "test": "test"}
-
 
 class ImageSet:
-    """Decoded images by class. Build one with `ImageSet.read` or `ImageSet.omniglot`, and draw `tasks` from it.
+    """Decoded images by class. Build one with `read` or a benchmark's name, and draw `tasks` from it.
 
     Attributes:
         split: the class names under "train", "val" and "test". No class is in two.
@@ -30,7 +27,7 @@ class ImageSet:
 
     def __init__(
         self,
-        classes: Mapping[str, Sequence[ImageFile]],
+        classes: Mapping[str, Sequence[ImageFile] | NDArray[np.uint8]],
         split: Mapping[Split, Sequence[str]],
         size: int,
         channels: int,
@@ -44,8 +41,13 @@ class ImageSet:
         names = sorted(classes)
         ends = itertools.accumulate(len(classes[name]) for name in names)
         self._rows = {name: range(end - len(classes[name]), end) for name, end in zip(names, ends, strict=True)}
-        self._pixels = decode_all([file for name in names for file in classes[name]], size, channels)
+        arrays = [resize_all(part, size, channels) for name in names if isinstance(part := classes[name], np.ndarray)]
+        if arrays:
+            self._pixels = np.ascontiguousarray(np.concatenate(arrays))
+        else:
+            self._pixels = decode_all([file for name in names for file in classes[name]], size, channels)
         self._invert = invert
+        self._hashes: dict[str, str] = {}
         self._split_is_given = split_is_given
 
     @classmethod
@@ -59,13 +61,17 @@ class ImageSet:
         split_seed: int = 0,
         held_out: int = 5,
     ) -> Self:
-        """Read a folder of class folders, a zip of one, or Omniglot's folders or zips.
+        """Read a folder of class folders, a zip of one, Omniglot's folders or zips, or CIFAR-100's packed files.
 
-        Omniglot has its own split, and so has a folder with train, val and test folders. Otherwise `split_seed`
+        A benchmark has its own split, and so has a folder with train, val and test folders. Otherwise `split_seed`
         sets aside a fifth of the classes, and at least `held_out`, for validation, and as many for testing.
         """
         if found := omniglot.find(Path(path)):
             return cls(omniglot.list_characters(found), omniglot.vinyals_split(), size, channels, invert)
+        if (benchmark := cifar.find(Path(path))) and (
+            images := cls._cifar(Path(path), benchmark, size, channels, invert)
+        ):
+            return images
         classes, assigned = folders.list_classes(Path(path))
         split = folders.split_classes(list(classes), assigned, split_seed, held_out)
         return cls(classes, split, size, channels, invert, split_is_given="test" in assigned)
@@ -74,6 +80,16 @@ class ImageSet:
     def omniglot(cls, path: str | os.PathLike[str] | None = None) -> Self:
         """Omniglot at 28 px, light on dark. Without a path it is downloaded and checked."""
         return cls.read(omniglot.download() if path is None else path, size=28, channels=1, invert=True)
+
+    @classmethod
+    def cifar_fs(cls, path: str | os.PathLike[str] | None = None) -> Self:
+        """CIFAR-100 at 32 px, split as CIFAR-FS. Without a path it is downloaded and checked."""
+        return cls._require_cifar(path, "cifar-fs")
+
+    @classmethod
+    def fc100(cls, path: str | os.PathLike[str] | None = None) -> Self:
+        """CIFAR-100 at 32 px, split as FC100. Without a path it is downloaded and checked."""
+        return cls._require_cifar(path, "fc100")
 
     def tasks(
         self,
@@ -85,65 +101,75 @@ class ImageSet:
         seed: int = 0,
         rotations: bool = False,
         flips: bool = False,
+        crop: int = 0,
+        jitter: float = 0.0,
     ) -> TaskStream:
         """An endless stream of episodes, with `shots` and `queries` images per class and pixels in [0, 1].
 
         With `rotations`, each class turned by 90°, 180° and 270° is three more classes. With `flips`, half of the
-        images are mirrored left to right.
+        images are mirrored left to right. `crop` pads by so many pixels and cuts at random. `jitter` is how far
+        brightness, contrast and saturation vary.
         """
-        return _ImageTasks(self, split, ways, shots, queries, seed, rotations, flips)
+        pool = self._pool(split, rotations=rotations, flips=flips, crop=crop, jitter=jitter)
+        check_count("ways", ways, minimum=2)
+        self._check_classes(split, pool, ways)
+        return ImageTasks(pool, split, ways, shots, queries, seed)
+
+    def batches(
+        self,
+        split: Split = "train",
+        *,
+        ways: int = 32,
+        shots: int = 1,
+        queries: int = 1,
+        seed: int = 0,
+        rotations: bool = False,
+        flips: bool = False,
+        crop: int = 0,
+        jitter: float = 0.0,
+    ) -> ImageBatches:
+        """Like `tasks`, for classical training: a label is the class's number among the stream's `classes`.
+
+        If there are fewer classes than `ways`, some come more than once.
+        """
+        pool = self._pool(split, rotations=rotations, flips=flips, crop=crop, jitter=jitter)
+        self._check_classes(split, pool, 2)
+        return ImageBatches(pool, split, ways, shots, queries, seed)
+
+    @classmethod
+    def _require_cifar(cls, path: str | os.PathLike[str] | None, benchmark: cifar.Benchmark) -> Self:
+        images = cls._cifar(cifar.download() if path is None else Path(path), benchmark, 32, 3, invert=False)
+        if images is None:
+            raise FewstepError(f"{path} is not CIFAR-100. Read other class folders with ImageSet.read.")
+        return images
+
+    @classmethod
+    def _cifar(cls, path: Path, benchmark: cifar.Benchmark, size: int, channels: int, invert: bool) -> Self | None:
+        if (found := cifar.read(path, benchmark)) is None:
+            return None
+        images = cls(*found, size, channels, invert)
+        # Each form of the files has an order of its own. Ordered by their pixels, they all give the same tasks.
+        pixels = np.asarray(images._pixels)
+        keys = [hashlib.sha256(image.data).digest() for image in pixels]
+        images._pixels = pixels[[row for rows in images._rows.values() for row in sorted(rows, key=keys.__getitem__)]]
+        return images
+
+    def _pool(self, split: Split, **changes: Any) -> Pool:
+        check_choice("split", split, SPLIT_WORDS)
+        return Pool(self._pixels, {name: self._rows[name] for name in self.split[split]}, self._invert, **changes)
+
+    def _check_classes(self, split: Split, pool: Pool, ways: int) -> None:
+        if pool.classes < ways:
+            counts = ", ".join(f"{len(part)} {SPLIT_WORDS[key]}" for key, part in self.split.items())
+            flags = "--ways or --train-ways" if split == "train" else "--ways"
+            raise FewstepError(
+                f"{ways}-way tasks need {ways} classes in each split, but the {SPLIT_WORDS[split]} split has "
+                f"{len(pool.rows)} (the data has {len(self._rows)} classes: {counts}). Lower {flags}, or add classes."
+            )
 
     def _fingerprints(self) -> dict[str, str]:
         """Each class's pixels as a hash, which is the same wherever the files are and however they are packed."""
-        pixels = {name: self._pixels[rows.start : rows.stop] for name, rows in self._rows.items()}
-        return {name: hashlib.sha256(images.data).hexdigest()[:16] for name, images in pixels.items()}
-
-
-class _ImageTasks(TaskStream):
-    def __init__(
-        self, images: ImageSet, split: Split, ways: int, shots: int, queries: int, seed: int, turn: bool, flip: bool
-    ) -> None:
-        check_choice("split", split, _SPLIT_WORDS)
-        super().__init__(split, shots, queries, seed)
-        check_count("ways", ways, minimum=2)
-        self._images = images
-        self._ways = ways
-        self._turns = 4 if turn else 1
-        self._flip = flip
-        self._classes = [images._rows[name] for name in images.split[split]]
-        self._check_sizes()
-
-    def _check_sizes(self) -> None:
-        names, needed = self._images.split[self.split], self.shots + self.queries
-        if len(names) * self._turns < self._ways:
-            counts = ", ".join(f"{len(part)} {_SPLIT_WORDS[key]}" for key, part in self._images.split.items())
-            raise FewstepError(
-                f"{self._ways}-way tasks need {self._ways} classes in each split, but the {_SPLIT_WORDS[self.split]} "
-                f"split has {len(names)} (the data has {len(self._images._rows)} classes: {counts}). "
-                "Lower --ways, or add classes."
-            )
-        short = sorted((len(rows), name) for name, rows in zip(names, self._classes, strict=True) if len(rows) < needed)
-        if short:
-            others = f", and {len(short) - 1} more {_SPLIT_WORDS[self.split]} classes are short" if short[1:] else ""
-            flag = "--queries" if self.split == "train" else "--test-queries"
-            raise FewstepError(
-                f"Class {short[0][1]!r} has {short[0][0]} image(s), but a task needs {needed} ({self.shots} shots + "
-                f"{self.queries} queries){others}. Lower --shots or {flag}, add images, or remove the class."
-            )
-
-    def _task(self, index: int) -> Episode:
-        random = self._generator(index)
-        chosen = random.choice(len(self._classes) * self._turns, self._ways, replace=False)
-        pixels = np.stack([self._examples(random, *divmod(number, self._turns)) for number in chosen])
-        if self._flip:
-            mirrored = random.random(pixels.shape[:2]) < 0.5
-            pixels[mirrored] = pixels[mirrored][..., ::-1]
-        x = torch.from_numpy(255 - pixels if self._images._invert else pixels).float() / 255
-        support, query = x[:, self.queries :].flatten(0, 1), x[:, : self.queries].flatten(0, 1)
-        labels = torch.arange(self._ways)
-        return Episode(support, labels.repeat_interleave(self.shots), query, labels.repeat_interleave(self.queries))
-
-    def _examples(self, random: np.random.Generator, number: int, turns: int) -> NDArray[np.uint8]:
-        rows = self._classes[number]
-        picked = rows.start + random.permutation(len(rows))[: self.queries + self.shots]
-        return np.rot90(self._images._pixels[picked], turns, axes=(2, 3))
+        if not self._hashes:
+            pixels = {name: self._pixels[rows.start : rows.stop] for name, rows in self._rows.items()}
+            self._hashes = {name: hashlib.sha256(images.data).hexdigest()[:16] for name, images in pixels.items()}
+        return self._hashes

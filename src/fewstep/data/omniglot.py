@@ -1,10 +1,10 @@
 """Omniglot (Lake et al. 2015), split as by Vinyals et al. (2016)."""
 
-from importlib import resources
 from pathlib import Path
 
+from fewstep.data.published import fetch, published_split
 from fewstep.data.sources import ImageFile, by_folder, list_images
-from fewstep.data.stream import SPLITS, Split
+from fewstep.data.stream import Split
 from fewstep.errors import FewstepError
 from fewstep.files import cache_folder
 
@@ -16,8 +16,7 @@ CHECKSUMS = {
 
 
 def vinyals_split() -> dict[Split, list[str]]:
-    folder = resources.files("fewstep.data") / "splits"
-    return {split: (folder / f"omniglot-{split}.txt").read_text("utf-8").split() for split in SPLITS}
+    return published_split("omniglot")
 
 
 def find(path: Path) -> Path | None:
@@ -47,19 +46,9 @@ def list_characters(folder: Path) -> dict[str, list[ImageFile]]:
 
 def download() -> Path:
     """The folder with both zips, fetched if they are not in the cache, and checked either way."""
-    import pooch  # it brings an HTTP stack that nothing else needs
-
     folder = cache_folder() / "omniglot"
     for half, checksum in CHECKSUMS.items():
-        name = f"{half}.zip"
-        try:
-            pooch.retrieve(ADDRESS + name, f"md5:{checksum}", name, folder)
-        except (OSError, ValueError) as error:
-            cause = "what arrived has the wrong checksum" if type(error) is ValueError else type(error).__name__
-            raise FewstepError(
-                f"Could not download {ADDRESS}{name} ({cause}). Put images_background.zip and images_evaluation.zip "
-                f"in {folder}, or in any folder that you then give with --data."
-            ) from error
+        fetch(ADDRESS, f"{half}.zip", checksum, folder, "images_background.zip and images_evaluation.zip")
     return folder
 
 

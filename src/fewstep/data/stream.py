@@ -17,6 +17,8 @@ SPLITS: tuple[Split, ...] = get_args(Split)
 class TaskStream(abc.ABC):
     """Every iteration gives the same tasks and draws on no global random state, so a position is all the state."""
 
+    _labels_are_global = False
+
     def __init__(self, split: Split, shots: int, queries: int, seed: int) -> None:
         check_choice("split", split, SPLITS)
         check_count("shots", shots)
