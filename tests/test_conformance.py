@@ -1,3 +1,4 @@
+import os
 import runpy
 
 import pytest
@@ -5,13 +6,25 @@ import torch
 from helpers import ROOT, needs_compiler
 
 import fewstep
-from fewstep import testing
+from fewstep import heads, measures, testing
 
 RowScale = runpy.run_path(str(ROOT / "examples" / "row_scale.py"))["RowScale"]
 
 
 def maml(preconditioner=None, **options):
     return lambda model, loss: fewstep.MAML(model, loss, 2, 0.1, preconditioner=preconditioner, **options)
+
+
+def with_head(head, **options):
+    return lambda model, loss: fewstep.HeadLearner(model, head, loss, **options)
+
+
+def classical(regularizer):
+    return lambda model, loss: fewstep.Classical(model, loss, regularizer=regularizer)
+
+
+def reptile(clustering):
+    return lambda model, loss: fewstep.Reptile(model, loss, 2, 0.02, inner_batch=4, clustering=clustering)
 
 
 # name: (how to build it, the checks that it must fail)
@@ -25,14 +38,26 @@ LEARNERS = {
         maml(fewstep.GAP(), first_order=True, normalization="transductive"),
         [testing.check_meta_gradient, testing.check_queries_are_independent],
     ),
+    "protonet": (with_head(heads.Prototypes()), []),
+    "ridge": (with_head(heads.Ridge(), normalization="support"), []),
+    "svm": (with_head(heads.SVM()), []),
+    "classical": (classical(None), [testing.check_predictor_matches_training]),
+    "classical-fc": (classical(measures.quadruple_fc), [testing.check_predictor_matches_training]),
+    "classical-hv": (classical(measures.quadruple_hv), [testing.check_predictor_matches_training]),
+    "reptile": (reptile(0.0), [testing.check_meta_gradient]),
+    "reptile-wc": (reptile(0.1), [testing.check_meta_gradient]),
 }
+COMPILED = ("maml", "gap", "approx-gap", "svm")  # the others are traced and batched only, to save minutes
 CHECKS = [pytest.param(c, marks=needs_compiler if c is testing.check_compiled_path else ()) for c in testing.CHECKS]
 
 
+@pytest.mark.filterwarnings("ignore:A batch is trained on without the regularizer")
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("name", LEARNERS)
-def test_conformance(name, check):
+def test_conformance(name, check, request):
     build, fails = LEARNERS[name]
+    if check is testing.check_compiled_path and name not in COMPILED and not os.environ.get("FEWSTEP_TEST_COMPILE_ALL"):
+        request.getfixturevalue("graphs")
     if check in fails:
         with pytest.raises(AssertionError):
             check(build)

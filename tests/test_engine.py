@@ -18,17 +18,6 @@ from fewstep.engine.engine import MAX_SHAPES, Engine
 from fewstep.engine.rewrites import FasterForms
 
 
-@pytest.fixture
-def graphs(monkeypatch):
-    """Run traced graphs as they are, without the minute that compiling each would take, and list them."""
-    import torch._inductor
-
-    seen = []
-    monkeypatch.setattr(compiling, "_require_compiler", lambda: None)
-    monkeypatch.setattr(torch._inductor, "compile", lambda graph, inputs, options: seen.append(graph) or graph)
-    return seen
-
-
 def gap_learner(model, steps=2, **options):
     return spread_m(fewstep.MAML(model, steps=steps, lr=0.1, preconditioner=fewstep.GAP(), **options))
 
@@ -65,6 +54,25 @@ def test_batch_norm_is_traced_and_batched(normalization, plan, parts, graphs, mo
     monkeypatch.setattr(compiling, "plan", lambda *_: plan)
     learner, episodes = conv_learner(normalization), [classification((1, 7, 7)) for _ in range(2)]
     assert assert_matches_plain(Engine(learner, "compiled"), learner, episodes) == parts
+
+
+FIRST_ORDER = {
+    "svm": lambda model: fewstep.HeadLearner(model, fewstep.heads.SVM()),
+    "ridge, support": lambda model: fewstep.HeadLearner(model, fewstep.heads.Ridge(), normalization="support"),
+    "classical-hv": lambda model: fewstep.Classical(model, regularizer=fewstep.measures.quadruple_hv),
+    "reptile-wc": lambda model: fewstep.Reptile(model, steps=2, inner_batch=4, clustering=1.0),
+}
+
+
+@pytest.mark.parametrize("name", FIRST_ORDER)
+def test_first_order_learners_compile_only_when_asked(name, graphs, float64):
+    plain = FIRST_ORDER[name](fewstep.models.Conv4(1, 3, image_size=16, width=4))
+    traced, episodes = copy.deepcopy(plain), [classification((1, 16, 16)) for _ in range(4)]
+    fewstep.Trainer(plain, episodes, 2, optimizer="sgd", lr=0.1).fit(2)
+    assert graphs == []
+    fewstep.Trainer(traced, episodes, 2, optimizer="sgd", lr=0.1, engine="compiled").fit(2)
+    assert len(graphs) == 1
+    assert_close(traced.state_dict(), plain.state_dict())
 
 
 @pytest.fixture

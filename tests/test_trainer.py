@@ -107,7 +107,7 @@ def test_resuming_gives_the_undisturbed_result(tasks, stop, tmp_path):
         rows = trainer.fit(
             12, validation=tasks(), validation_episodes=3, validate_every=5, out=folder, callback=callback
         )
-        return [{**row, "seconds": None} for row in rows]
+        return [{key: value for key, value in row.items() if not key.endswith("seconds")} for row in rows]
 
     def disturb(iteration, loss, score):
         if iteration == 7 and stop == "crash":

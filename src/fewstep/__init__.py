@@ -1,18 +1,21 @@
 """Few-shot meta-learning on PyTorch.
 
-The public names are those in `__all__` here and in `fewstep.data`, `fewstep.models` and `fewstep.testing`.
+The public names are those in `__all__` here and in the modules `data`, `heads`, `measures`, `models` and `testing`.
 """
 
-from fewstep import data, models
+from fewstep import data, heads, measures, models
 from fewstep.data.episode import Episode
 from fewstep.errors import DivergenceError, FewstepError
+from fewstep.learners.classical import Classical
+from fewstep.learners.head_learner import HeadLearner
 from fewstep.learners.maml import MAML
+from fewstep.learners.reptile import Reptile
 from fewstep.preconditioners.approximate_gap import ApproximateGAP
 from fewstep.preconditioners.base import Preconditioner
 from fewstep.preconditioners.gap import GAP
 from fewstep.training.checkpoints import load_weights
 from fewstep.training.evaluation import Score, evaluate
-from fewstep.training.schedules import cosine_decay, step_decay
+from fewstep.training.schedules import cosine_decay, linear_decay, step_decay
 from fewstep.training.trainer import Trainer
 from fewstep.version import __version__
 from fewstep.workflows.runs import load_learner
@@ -21,18 +24,24 @@ __all__ = [
     "GAP",
     "MAML",
     "ApproximateGAP",
+    "Classical",
     "DivergenceError",
     "Episode",
     "FewstepError",
+    "HeadLearner",
     "Preconditioner",
+    "Reptile",
     "Score",
     "Trainer",
     "__version__",
     "cosine_decay",
     "data",
     "evaluate",
+    "heads",
+    "linear_decay",
     "load_learner",
     "load_weights",
+    "measures",
     "models",
     "step_decay",
 ]

@@ -19,6 +19,7 @@ from torch.testing import assert_close
 
 from fewstep.data.episode import Episode
 from fewstep.learners.base import Learner, Loss
+from fewstep.learners.functional import batch_norms, evaluating
 from fewstep.training.evaluation import evaluate
 from fewstep.training.trainer import Trainer
 
@@ -28,6 +29,7 @@ __all__ = [
     "check_compiled_path",
     "check_degenerate_gradients",
     "check_meta_gradient",
+    "check_predictor_matches_evaluation",
     "check_predictor_matches_training",
     "check_queries_are_independent",
     "check_resuming",
@@ -70,11 +72,20 @@ def check_adapting_is_pure(build: Build) -> None:
 
 
 @_seeded
-def check_predictor_matches_training(build: Build) -> None:
-    """The predictor's query loss is the meta-loss: what is trained is what is shipped."""
+def check_predictor_matches_evaluation(build: Build) -> None:
+    """The predictor gives the predictions that are scored: what is measured is what is shipped."""
     learner, episode = _learner(build, _conv_net()), _episode()
     predictions = learner.adapt(episode.support_x, episode.support_y)(episode.query_x)
-    assert_close(F.cross_entropy(predictions, episode.query_y), learner.meta_loss(episode).detach())
+    assert_close(predictions, learner._predictions(episode, [None])[0])
+
+
+@_seeded
+def check_predictor_matches_training(build: Build) -> None:
+    """The predictor's query loss is the meta-loss: what is trained is what is shipped. `Classical` fails by design."""
+    learner, episode = _learner(build, _conv_net()), _episode()
+    predictions = learner.adapt(episode.support_x, episode.support_y)(episode.query_x)
+    with evaluating(batch_norms(learner)):  # "running" may use the batch's statistics in training
+        assert_close(F.cross_entropy(predictions, episode.query_y), learner.meta_loss(episode).detach())
 
 
 @_seeded
@@ -87,7 +98,7 @@ def check_queries_are_independent(build: Build) -> None:
 
 @_seeded
 def check_meta_gradient(build: Build) -> None:
-    """The meta-gradient is within 1% of finite differences. First-order and detached forms fail by design."""
+    """The meta-gradient is within 1% of finite differences. First-order, detached and Reptile fail by design."""
     learner, episode = _learner(build, _dense_net()), _episode()
     weights = [weight for weight in learner.parameters() if weight.requires_grad]
     gradients = torch.autograd.grad(learner.meta_loss(episode), weights, materialize_grads=True)
@@ -106,7 +117,7 @@ def check_meta_gradient(build: Build) -> None:
 def check_degenerate_gradients(build: Build) -> None:
     """Zero and rank-one inner gradients give a finite loss and a finite meta-gradient."""
     full = _episode()
-    rank_one = full._replace(support_x=full.support_x[:1], support_y=full.support_y[:1])
+    rank_one = Episode(full.support_x[1:2], full.support_y[1:2], full.query_x[1::_WAYS], full.query_y[1::_WAYS])
     for episode, silence_head in ((rank_one, False), (full, True)):
         model = _dense_net()
         if silence_head:  # no gradient then reaches the layers before it
@@ -156,6 +167,7 @@ def check_compiled_path(build: Build) -> None:
 
 CHECKS: tuple[Check, ...] = (
     check_adapting_is_pure,
+    check_predictor_matches_evaluation,
     check_predictor_matches_training,
     check_queries_are_independent,
     check_meta_gradient,

@@ -14,6 +14,7 @@ CPU_BUDGET_BYTES = 4 * 2**30
 class Plan(NamedTuple):
     width: int = 1  # tasks batched into one call
     workers: int = 1  # calls at the same time, each on a thread of its own
+    whole: bool = False  # one call takes every task's tensors, side by side
 
 
 def plan(graph: GraphModule, tasks: int, device: torch.device, limit: int | None) -> Plan:

@@ -29,13 +29,16 @@ def compile_program(learner: Learner, episodes: Sequence[Episode], chunk_size: i
     import torch._inductor  # slow to import, and of no use to a program that only adapts
 
     _require_compiler()
+    traced = episodes if learner._tasks_interact else episodes[:1]
     with _quietly():
         try:
-            graph = trace_task(learner, episodes[0])
+            graph = trace_task(learner, *traced)
         except Exception as error:  # a model can be untraceable in any way
             raise CannotCompileError(f"the model cannot be traced: {_cause(error)}") from error
-        inputs = graph_inputs(learner, episodes[0])
-        chosen = plan(graph, len(episodes), inputs[0].device, chunk_size)
+        inputs = graph_inputs(learner, *traced)
+        chosen = (
+            Plan(whole=True) if learner._tasks_interact else plan(graph, len(episodes), inputs[0].device, chunk_size)
+        )
         if chosen.width > 1:
             stacked = [*inputs[:-4], *joined(episodes[: chosen.width])]
             try:

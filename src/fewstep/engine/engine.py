@@ -45,9 +45,16 @@ class Engine:
 
     def results(self, episodes: Sequence[Episode]) -> Iterator[Sequence[Tensor]]:
         """[loss, *gradients] for one part of the batch after another. Their sum is the batch's."""
+        if self._learner._tasks_interact:
+            tensors = self._tensors()
+            program = self._program(tuple(map(self._shape, episodes)), episodes, tensors)
+            yield from (
+                [task_gradient(self._learner, *episodes)] if program is None else program.results(tensors, episodes)
+            )
+            return
         groups = defaultdict(list)
         for episode in episodes:
-            groups[tuple([(tensor.shape, tensor.dtype) for tensor in episode])].append(episode)
+            groups[self._shape(episode)].append(episode)
         for shape, group in groups.items():
             tensors = self._tensors()
             # Groups of a mixed batch vary in number, so they go task by task and share one program per shape.
@@ -67,6 +74,10 @@ class Engine:
                 raise FewstepError(f"This run took the {state['path']} path and keeps to it. Choose the engine 'auto'.")
             self.path, self._shapes, self._resumed = state["path"], list(state["shapes"]), True
 
+    def _shape(self, episode: Episode) -> Hashable:
+        shape, classes = tuple([(tensor.shape, tensor.dtype) for tensor in episode]), self._learner._classes(episode)
+        return shape if classes is None else (*shape, classes)
+
     def _tensors(self) -> list[Tensor]:
         """`tensors_of(learner).values()` at a tenth of the cost, which shows beside a compiled step."""
         parameters = (tensor for module in self._modules for tensor in module._parameters.values())
@@ -74,6 +85,8 @@ class Engine:
         return list({id(tensor): tensor for tensor in (*parameters, *buffers) if tensor is not None}.values())
 
     def _program(self, shape: Hashable, episodes: Sequence[Episode], tensors: Sequence[Tensor]) -> Program | None:
+        if self.path is None and not self._learner._compiles_by_default:
+            self.path = "plain"
         if self.path == "plain":
             return None
         layout = [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors]

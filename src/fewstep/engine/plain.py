@@ -11,11 +11,14 @@ def trainable(learner: nn.Module) -> list[nn.Parameter]:
     return [weight for weight in learner.parameters() if weight.requires_grad]
 
 
-def task_gradient(learner: Learner, episode: Episode) -> list[Tensor]:
-    """The meta-loss, followed by its gradient for each trainable parameter: zero where one is unused."""
+def task_gradient(learner: Learner, *episodes: Episode) -> list[Tensor]:
+    """The meta-loss, followed by its gradient for each trainable parameter: zero where one is unused.
+
+    Several episodes are tasks that interact, and give the sums.
+    """
     weights = trainable(learner)
     with torch.enable_grad():
-        loss = learner.meta_loss(episode)
+        loss = learner.meta_loss(episodes[0]) if len(episodes) == 1 else learner._batch_loss(episodes)
         if not loss.requires_grad:
             return [loss, *map(torch.zeros_like, weights)]
         gradients = torch.autograd.grad(loss, weights, materialize_grads=True)

@@ -16,11 +16,15 @@ class Program:
     def __init__(self, function: Callable[..., Sequence[Tensor]], plan: Plan, threads: int) -> None:
         self._function = function
         self._width = plan.width
+        self._whole = plan.whole
         self._threads = threads
         self._pool = ThreadPoolExecutor(plan.workers, "fewstep") if plan.workers > 1 else None
 
     def results(self, tensors: Sequence[Tensor], episodes: Sequence[Episode]) -> Iterator[Sequence[Tensor]]:
         """[loss, *gradients] summed over each chunk of the episodes, in their order."""
+        if self._whole:
+            with torch.no_grad():
+                return iter([self._function(*tensors, *(part for episode in episodes for part in joined([episode])))])
 
         def run(start: int) -> Sequence[Tensor]:
             if self._pool is not None and torch.get_num_threads() != self._threads:

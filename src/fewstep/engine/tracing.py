@@ -18,6 +18,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fewstep.data.episode import Episode
+from fewstep.data.labels import assuming
 from fewstep.engine.plain import task_gradient
 from fewstep.engine.rewrites import FasterForms
 from fewstep.learners.base import Learner
@@ -38,18 +39,20 @@ def settings(modules: Iterable[nn.Module]) -> list[Hashable]:
     return [(id(value), value._version) if type(value) is Tensor else value for value in values]
 
 
-def trace_task(learner: Learner, episode: Episode) -> GraphModule:
-    """(the learner's parameters and buffers, one episode's four tensors) → `task_gradient`.
+def trace_task(learner: Learner, *episodes: Episode) -> GraphModule:
+    """(the learner's parameters and buffers, each episode's four tensors) → `task_gradient`.
 
     The tensors hold no values while tracing, so a model that branches on its data raises and is never half recorded.
     """
     try:
-        return _trace(learner, episode, FasterForms())
+        return _trace(learner, episodes, FasterForms())
     except (RuntimeError, ValueError):  # their results are channels-last, which a model's `.view` may not take
-        return _trace(learner, episode, contextlib.nullcontext())
+        return _trace(learner, episodes, contextlib.nullcontext())
 
 
-def _trace(learner: Learner, episode: Episode, forms: contextlib.AbstractContextManager[object]) -> GraphModule:
+def _trace(
+    learner: Learner, episodes: Sequence[Episode], forms: contextlib.AbstractContextManager[object]
+) -> GraphModule:
     tensors = tensors_of(learner)
     facts = {}
 
@@ -60,12 +63,13 @@ def _trace(learner: Learner, episode: Episode, forms: contextlib.AbstractContext
         }
         versions = [value._version for value in inputs]
         with holding(learner, leaves), forms:
-            results = task_gradient(learner, Episode(*inputs[len(tensors) :]))
+            starts = range(len(tensors), len(inputs), 4)
+            results = task_gradient(learner, *(Episode(*inputs[start : start + 4]) for start in starts))
         facts[WRITES_INPUTS] = versions != [value._version for value in inputs]
         return results
 
-    with _without_side_effects(learner):
-        graph = _record(traced, graph_inputs(learner, episode))
+    with _without_side_effects(learner), assuming(learner._classes(episodes[0])):
+        graph = _record(traced, graph_inputs(learner, *episodes))
     constants = [getattr(graph, node.target) for node in graph.graph.find_nodes(op="get_attr")]
     own = {tensor.untyped_storage().data_ptr() for tensor in tensors.values() if tensor.numel()}
     if any(isinstance(value, Tensor) and value.untyped_storage().data_ptr() in own for value in constants):
@@ -106,9 +110,11 @@ def _values(graph: GraphModule) -> list[Any]:
     return [value for value in values if isinstance(value, Tensor | torch.SymInt | torch.SymFloat)]
 
 
-def graph_inputs(learner: Learner, episode: Episode) -> list[Tensor]:
+def graph_inputs(learner: Learner, *episodes: Episode) -> list[Tensor]:
     # Fresh copies, because a trace takes one tensor given twice (support as query, say) for a single input.
-    examples = (tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in episode)
+    examples = (
+        tensor.detach().clone(memory_format=torch.contiguous_format) for episode in episodes for tensor in episode
+    )
     return [*(tensor.detach() for tensor in tensors_of(learner).values()), *examples]
 
 

@@ -1,25 +1,46 @@
-"""What the engine, the trainer and evaluation ask of a learner."""
+"""What the engine, the trainer and evaluation ask of a learner, and how every learner runs its model."""
 
 import abc
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
 
+import torch
 from torch import Tensor, nn
 
-from fewstep.data.episode import Episode
+from fewstep.data.episode import Episode, checked
+from fewstep.errors import FewstepError
+from fewstep.learners.features import Forward
+from fewstep.learners.functional import batch_norms, evaluating, holding, tensors_of
+from fewstep.learners.kernels import differentiable_kernels
+from fewstep.learners.normalization import BatchStatistics, Normalization, Statistics, queries_use_support
+from fewstep.learners.wrapping import check_model
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+Tensors = dict[str, Tensor]
+Optimizer = Literal["adam", "sgd"]
 
 
 class Learner(nn.Module, abc.ABC):
     """A model together with a way to adapt it."""
 
-    model: nn.Module
-    loss: Loss
-    normalization: str
+    _outer: tuple[Optimizer, float] = ("adam", 1e-3)  # the trainer's default optimiser and rate
+    _compiles_by_default = False  # a first-order pass spends its time in PyTorch's own kernels already
+    _tasks_interact = False  # a batch is computed whole, by `_batch_loss`
+    _labels_are_global = False  # a label names the same class in every training episode
+
+    def __init__(self, model: nn.Module, loss: Loss, normalization: Normalization) -> None:
+        super().__init__()
+        check_model(model, normalization)
+        if not callable(loss):
+            raise FewstepError(f"The loss must be a function, such as torch.nn.functional.mse_loss, not {loss!r}.")
+        self.model = model
+        self.loss = loss
+        self.normalization = normalization
 
     @abc.abstractmethod
     def meta_loss(self, episode: Episode) -> Tensor:
-        """The query loss after adapting to the support set, differentiable in `self.parameters()`."""
+        """The loss that training lowers, differentiable in `self.parameters()`."""
 
     @abc.abstractmethod
     def adapt(self, support_x: Tensor, support_y: Tensor, *, steps: int | None = None) -> nn.Module:
@@ -33,5 +54,82 @@ class Learner(nn.Module, abc.ABC):
     def _settings(self) -> dict[str, object]:
         """What decides the result besides the tensors, as JSON values. A checkpoint resumes only under the same."""
 
+    @abc.abstractmethod
+    def _extractor(self) -> Forward:
+        """The part of a forward pass that gives the features."""
+
     def forward(self, episode: Episode) -> Tensor:
         return self.meta_loss(episode)
+
+    def _batch_loss(self, episodes: Sequence[Episode]) -> Tensor:
+        """The sum of the tasks' losses."""
+        return torch.stack([self.meta_loss(episode) for episode in episodes]).sum()
+
+    def _episode(self, item: object) -> Episode:
+        """An item of the training data as an episode."""
+        return checked(item)
+
+    def _classes(self, episode: Episode) -> int | None:
+        """The number of classes, if the shape of a result depends on it."""
+        return None
+
+    def _features(self, extractor: Forward, support_x: Tensor, query_x: Tensor) -> tuple[Tensor, Tensor]:
+        """The support set's features and the queries', before any adapting and as in testing."""
+        with self._testing():
+            return self._run_both(self._scratch(), support_x, query_x, extractor)
+
+    def _run_both(self, tensors: Tensors, support_x: Tensor, query_x: Tensor, how: Forward) -> tuple[Tensor, Tensor]:
+        support, statistics = self._run(tensors, support_x, how=how)
+        given = statistics if queries_use_support(self.normalization, query_x) else None
+        return support, self._run(tensors, query_x, given, how=how)[0]
+
+    def _run(
+        self,
+        tensors: Tensors,
+        x: Tensor,
+        given: Statistics | None = None,
+        *,
+        how: Forward = nn.Module.__call__,
+        fused: bool = False,
+    ) -> tuple[Tensor, Statistics]:
+        x = x.clone()  # the model may start with an in-place layer, and the examples are used again
+        with holding(self.model, tensors):
+            if not self._steers_batch_norm():
+                return how(self.model, x), {}
+            with BatchStatistics(tensors, given, fused) as statistics:
+                return how(self.model, x), statistics.seen
+
+    def _steers_batch_norm(self) -> bool:
+        return self.normalization != "running" and bool(batch_norms(self.model))
+
+    def _loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        loss = self.loss(predictions, targets)
+        if loss.numel() != 1:
+            raise FewstepError(
+                f"The loss must be one number, not a tensor of shape {tuple(loss.shape)}. Take its mean."
+            )
+        return loss.reshape(())
+
+    def _scratch(self) -> Tensors:
+        """The model's tensors, copied so that a forward pass may write on them. Frozen weights are not copied."""
+        return {
+            name: tensor if isinstance(tensor, nn.Parameter) and not tensor.requires_grad else tensor.clone()
+            for name, tensor in tensors_of(self.model).items()
+        }
+
+    @contextlib.contextmanager
+    def _testing(self) -> Iterator[None]:
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            evaluating(self.modules()),
+            differentiable_kernels(self.model),
+        ):
+            yield
+
+
+def plain_settings(prefix: str, part: nn.Module | None) -> dict[str, object]:
+    """A preconditioner's or a head's kind and numbers."""
+    values = {} if part is None else vars(part)
+    own = {f"{prefix}.{k}": v for k, v in values.items() if isinstance(v, int | float | str) and k != "training"}
+    return {prefix: None if part is None else type(part).__name__, **own}

@@ -26,12 +26,14 @@ class BatchStatistics(TorchFunctionMode):
     """While active, `F.batch_norm` uses `given` statistics, or else each batch's own, which are kept in `seen`.
 
     Stored statistics are never updated. Catching the function, not the module, also serves BatchNorm's subclasses.
+    With `fused`, for a pass that is differentiated once, PyTorch's own faster kernel does the work and nothing is kept.
     """
 
-    def __init__(self, tensors: Mapping[str, Tensor], given: Statistics | None = None) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], given: Statistics | None = None, fused: bool = False) -> None:
         super().__init__()
         self._names = {id(tensor): name for name, tensor in tensors.items()}
         self._given = given
+        self._fused = fused
         self._calls: Counter[str] = Counter()
         self.seen: dict[str, list[Tensor]] = {}
 
@@ -51,6 +53,8 @@ class BatchStatistics(TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
+        if self._fused and x.numel() > x.shape[1]:
+            return F.batch_norm(x, None, None, weight, bias, training=True, eps=eps)
         # A layer is known by a tensor that it owns. Those that own none are told apart by the order of their calls.
         layer = self._names.get(id(running_mean)) or self._names.get(id(weight), "")
         per_channel = (-1, *[1] * (x.ndim - 2))

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
+from fewstep.heads.base import Rule
+from fewstep.learners.features import Extractor
 from fewstep.learners.functional import batch_norms, copy_with, evaluating, tensors_of
 from fewstep.learners.normalization import BatchStatistics, Statistics, queries_use_support
 
@@ -28,13 +30,43 @@ class Predictor(nn.Module):
         layers = batch_norms(self.model)
         with evaluating(layers):
             if not layers or self.normalization == "running":
-                return self.model(x)
+                return self._output(x)
             given = self._statistics() if queries_use_support(self.normalization, x) else None
             with BatchStatistics(tensors_of(self.model), given):
-                return self.model(x)
+                return self._output(x)
+
+    def _output(self, x: Tensor) -> Tensor:
+        return self.model(x)
 
     def _statistics(self) -> Statistics:
         statistics: dict[str, list[Tensor]] = {}
         for index, layer in enumerate(self._layers):
             statistics.setdefault(layer, []).append(getattr(self, f"statistics_{index}"))
         return statistics
+
+
+class HeadPredictor(Predictor):
+    """An extractor of its own, with a linear head fitted to one task."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(
+        self,
+        model: nn.Module,
+        tensors: Mapping[str, Tensor],
+        statistics: Statistics,
+        normalization: str,
+        extractor: Extractor,
+        rule: Rule,
+    ) -> None:
+        super().__init__(model, tensors, statistics, normalization)
+        if extractor.layer:
+            self.model.set_submodule(extractor.layer, nn.Identity())
+        self._extractor = extractor
+        self.register_buffer("weight", rule.weight.detach().clone())
+        self.register_buffer("bias", rule.bias.detach().clone())
+        self.eval()
+
+    def _output(self, x: Tensor) -> Tensor:
+        return Rule(self.weight, self.bias)(self._extractor(self.model, x))

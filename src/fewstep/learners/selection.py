@@ -32,13 +32,24 @@ def select(model: nn.Module, patterns: Patterns) -> set[str]:
     return chosen
 
 
+def output_module(model: nn.Module) -> str | None:
+    """The name of the last layer that holds a matrix."""
+    last = _last_with_matrix(model)
+    name = next((name for name, module in model.named_modules() if module is last), None)
+    # A parametrized layer keeps its matrix two modules further down.
+    return name and f".{name}".partition(".parametrizations.")[0].removeprefix(".")
+
+
 def output_layer(model: nn.Module) -> set[str]:
     """The parameters of the last layer that holds a matrix."""
-    for module in reversed(_in_order_of_use(model)):
-        if any(weight.ndim >= 2 for weight in module.parameters(recurse=False)):
-            own = {id(weight) for weight in module.parameters(recurse=False)}
-            return {name for name, weight in model.named_parameters() if id(weight) in own}
-    return set()
+    last = _last_with_matrix(model)
+    own = set() if last is None else {id(weight) for weight in last.parameters(recurse=False)}
+    return {name for name, weight in model.named_parameters() if id(weight) in own}
+
+
+def _last_with_matrix(model: nn.Module) -> nn.Module | None:
+    modules = reversed(_in_order_of_use(model))
+    return next((module for module in modules if any(w.ndim >= 2 for w in module.parameters(recurse=False))), None)
 
 
 def _in_order_of_use(model: nn.Module) -> list[nn.Module]:

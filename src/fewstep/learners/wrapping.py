@@ -26,18 +26,21 @@ def check_model(model: nn.Module, normalization: str) -> None:
             "normalization='running' needs stored statistics, but a BatchNorm layer has track_running_stats=False. "
             "Use normalization='support'."
         )
-    if normalization == "running" and any(map(_has_no_statistics, batch_norms(model))):
-        log.warning(
-            "normalization='running' uses stored BatchNorm statistics and never updates them, but this model's are "
-            "still 0 and 1, which normalise nothing. It suits pretrained models; otherwise use 'support'."
-        )
     for name, module in model.named_modules():
         if not isinstance(module, nn.RNNBase) and any(isinstance(v, nn.Parameter) for v in loose_values(module)):
             warnings.warn(
                 f"{name or 'The model'} keeps parameters in a plain list, tuple or dict. Used from there, they do not "
                 "adapt: use nn.ParameterList or nn.ParameterDict.",
-                stacklevel=3,
+                stacklevel=5,
             )
+
+
+def warn_without_statistics(model: nn.Module, normalization: str) -> None:
+    if normalization == "running" and any(map(_has_no_statistics, batch_norms(model))):
+        log.warning(
+            "normalization='running' uses stored BatchNorm statistics and never updates them, but this model's are "
+            "still 0 and 1, which normalise nothing. It suits pretrained models; otherwise use 'support'."
+        )
 
 
 def _has_no_statistics(layer: nn.Module) -> bool:

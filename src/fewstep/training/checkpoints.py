@@ -78,6 +78,10 @@ def check_version(path: Path, version: object) -> None:
         )
 
 
-def finite_or_null(record: Mapping[str, Any]) -> dict[str, Any]:
+def finite_or_null(record: Any) -> Any:
     """JSON has no NaN or infinity."""
-    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in record.items()}
+    if isinstance(record, Mapping):
+        return {key: finite_or_null(value) for key, value in record.items()}
+    if isinstance(record, list):
+        return list(map(finite_or_null, record))
+    return None if isinstance(record, float) and not math.isfinite(record) else record

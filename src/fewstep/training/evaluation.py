@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fewstep.data.episode import Episode, checked
 from fewstep.errors import FewstepError, check_count
+from fewstep.heads.base import Head, check_head
 from fewstep.learners.base import Learner
 
 DEFAULT_EPISODES = 600
@@ -32,8 +33,28 @@ class Score:
         return f"{self.metric} {self.mean:.4g} ± {self.ci95:.2g}"
 
 
+@dataclass(frozen=True)
+class TaskScores:
+    """One value for each task."""
+
+    metric: str
+    values: list[float]
+    normalization: str
+
+    def summary(self) -> Score:
+        values, count = torch.tensor(self.values, dtype=torch.float64), len(self.values)
+        ci95 = 1.96 * values.std().item() / math.sqrt(count) if count > 1 else math.nan
+        mean = values.mean().item()
+        return Score(metric=self.metric, mean=mean, ci95=ci95, episodes=count, normalization=self.normalization)
+
+
 def evaluate(
-    learner: Learner, tasks: Iterable[Episode], *, episodes: int | None = None, steps: int | None = None
+    learner: Learner,
+    tasks: Iterable[Episode],
+    *,
+    episodes: int | None = None,
+    steps: int | None = None,
+    fine_tuner: Head | None = None,
 ) -> Score:
     """Adapt to each task's support set and score its queries. Nothing about the learner changes.
 
@@ -42,8 +63,11 @@ def evaluate(
         tasks: held-out episodes.
         episodes: how many to take. By default all of a list, or 600 from a stream.
         steps: adaptation steps, 0 included. By default as many as in training.
+        fine_tuner: a head to fit to the learner's features, in place of its own way to adapt.
     """
-    return evaluate_steps(learner, take(tasks, episodes), [steps])[0]
+    chosen = take(tasks, episodes)
+    scores = score_steps(learner, chosen, [steps]) if fine_tuner is None else score_heads(learner, chosen, [fine_tuner])
+    return scores[0].summary()
 
 
 def take(tasks: Iterable[Episode], episodes: int | None) -> Iterable[Episode]:
@@ -56,23 +80,38 @@ def take(tasks: Iterable[Episode], episodes: int | None) -> Iterable[Episode]:
     )
 
 
-def evaluate_steps(learner: Learner, episodes: Iterable[Episode], steps: Sequence[int | None]) -> list[Score]:
-    """A score for each number of steps, from one adaptation per task."""
+def score_steps(learner: Learner, episodes: Iterable[Episode], steps: Sequence[int | None]) -> list[TaskScores]:
+    """Scores for each number of steps, from one adaptation per task."""
+    return _score(learner, episodes, lambda episode: learner._predictions(episode, steps))
+
+
+def score_heads(learner: Learner, episodes: Iterable[Episode], heads: Sequence[Head]) -> list[TaskScores]:
+    """Scores for each fine-tuner, from one pass through the extractor per task."""
+    for head in heads:
+        check_head(head)
+    extractor = learner._extractor()
+
+    @torch.no_grad()
+    def predict(episode: Episode) -> list[Tensor]:
+        support, query = learner._features(extractor, episode.support_x, episode.query_x)
+        return [head(support, episode.support_y, query) for head in heads]
+
+    return _score(learner, episodes, predict)
+
+
+def _score(
+    learner: Learner, episodes: Iterable[Episode], predict: Callable[[Episode], list[Tensor]]
+) -> list[TaskScores]:
     device = next(learner.parameters()).device
     rows = []
     for task in episodes:
         episode = checked(task).to(device)
-        measured = [_measure(learner, guess, episode.query_y) for guess in learner._predictions(episode, steps)]
+        measured = [_measure(learner, guess, episode.query_y) for guess in predict(episode)]
         metric = measured[0][0]
         rows.append([value for _, value in measured])
     if not rows:
         raise FewstepError("There are no tasks to evaluate on. A generator can be used once only: pass a list.")
-    values = torch.tensor(rows, dtype=torch.float64)
-    spread = (1.96 * values.std(0) / math.sqrt(len(rows))).tolist() if len(rows) > 1 else [math.nan] * len(steps)
-    return [
-        Score(metric=metric, mean=mean, ci95=ci95, episodes=len(rows), normalization=learner.normalization)
-        for mean, ci95 in zip(values.mean(0).tolist(), spread, strict=True)
-    ]
+    return [TaskScores(metric, list(values), learner.normalization) for values in zip(*rows, strict=True)]
 
 
 def improves(metric: str, mean: float, best: float | None) -> bool:

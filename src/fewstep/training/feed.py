@@ -1,7 +1,7 @@
 """Drawing batches from any iterable of episodes, and finding the same place again after a restart."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,19 +14,20 @@ from fewstep.errors import FewstepError
 class Feed:
     """Goes through the tasks, and through them again whenever they end. `position` counts those drawn."""
 
-    def __init__(self, tasks: Iterable[Episode]) -> None:
+    def __init__(self, tasks: Iterable[Any], as_episode: Callable[[object], Episode] = checked) -> None:
         if isinstance(tasks, Episode) or not (isinstance(tasks, Iterable) or hasattr(tasks, "__getitem__")):
             raise FewstepError(
                 f"tasks must be an iterable of episodes, such as a list, not one {type(tasks).__name__}."
             )
         self._tasks = tasks
+        self._as_episode = as_episode
         self._episodes = self._endless()
         self.position = 0
         self._passes = 0
         self._generator = ""  # the state of PyTorch's at the start of this pass
 
     def draw(self, count: int) -> list[Episode]:
-        batch = [checked(episode) for episode in itertools.islice(self._episodes, count)]
+        batch = [self._as_episode(episode) for episode in itertools.islice(self._episodes, count)]
         if len(batch) < count:
             raise FewstepError(
                 f"The tasks ran out after {self.position + len(batch)} episodes. "

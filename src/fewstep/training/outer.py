@@ -1,43 +1,72 @@
-"""The outer update: average the tasks' meta-gradients, clip, and take an Adam step."""
+"""The outer update: average the tasks' meta-gradients, clip, and take a step of Adam or SGD."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import get_args
 
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
+from torch.optim.sgd import sgd
 
 from fewstep.engine.plain import trainable
-from fewstep.errors import DivergenceError, FewstepError
-from fewstep.learners.base import Learner
+from fewstep.errors import DivergenceError, FewstepError, check_choice, check_rate
+from fewstep.learners.base import Learner, Optimizer
 from fewstep.preconditioners.base import Preconditioner
 
-_MOMENTS = ("exp_avg", "exp_avg_sq", "step")
+
+@dataclass(frozen=True)
+class OuterSettings:
+    optimizer: Optimizer
+    lr: float
+    preconditioner_lr: float
+    clip: float | None
+    momentum: float
+    weight_decay: float
+
+    def __post_init__(self) -> None:
+        check_choice("optimizer", self.optimizer, get_args(Optimizer))
+        if self.clip is not None and not self.clip > 0:
+            raise FewstepError(f"clip must be above 0, or None for no clipping, not {self.clip!r}.")
+        for name in ("lr", "preconditioner_lr", "momentum", "weight_decay"):
+            check_rate(name, getattr(self, name))
+        if self.momentum >= 1:
+            raise FewstepError(f"momentum must be below 1, not {self.momentum!r}.")
+        for name, value in vars(self).items():
+            object.__setattr__(self, name, value if value is None or name == "optimizer" else float(value))
 
 
 class OuterOptimizer:
-    """Adam with one rate for the model and one for the preconditioner.
+    """Adam or Nesterov's SGD, with one rate for the model and one for the preconditioner. Only the model decays.
 
-    It calls PyTorch's functional Adam, as `torch.optim.Adam` does, without the bookkeeping that would be a fifth of
+    It calls PyTorch's functional optimisers, as `torch.optim` does, without the bookkeeping that would be a fifth of
     a compiled step on a small model.
     """
 
-    def __init__(self, learner: Learner, lr: float, preconditioner_lr: float, clip: float | None) -> None:
+    def __init__(self, learner: Learner, settings: OuterSettings) -> None:
         self._weights: list[Tensor] = list(trainable(learner))
         if not self._weights:
             raise FewstepError("The learner has nothing to train: all of its parameters are frozen.")
         self._names = [name for name, weight in learner.named_parameters() if weight.requires_grad]
         self._frozen = [(weight, not weight.requires_grad) for weight in learner.parameters()]
-        self._clip = clip
+        self._settings = settings
+        self._clip = settings.clip
         self._gradients = [torch.zeros_like(weight) for weight in self._weights]
-        self._state = {moment: [torch.zeros_like(weight) for weight in self._weights] for moment in _MOMENTS[:2]}
-        self._state["step"] = [torch.zeros((), dtype=torch.float32, device=w.device) for w in self._weights]
+        moments = ("exp_avg", "exp_avg_sq") if settings.optimizer == "adam" else ("momentum",)
+        self._state = {moment: [torch.zeros_like(weight) for weight in self._weights] for moment in moments}
+        if settings.optimizer == "adam":
+            self._state["step"] = [torch.zeros((), dtype=torch.float32, device=w.device) for w in self._weights]
+        of_model = {id(weight) for weight in learner.model.parameters()}
+        self._decaying = [
+            i for i, weight in enumerate(self._weights) if settings.weight_decay and id(weight) in of_model
+        ]
         self._fused = all(w.device.type in ("cpu", "cuda") and w.is_floating_point() for w in self._weights)
 
         of_preconditioner = {id(w) for m in learner.modules() if isinstance(m, Preconditioner) for w in m.parameters()}
         columns = [self._weights, self._gradients, *self._state.values()]
         self._groups = []
-        for rate, wanted in ((lr, False), (preconditioner_lr, True)):
+        for rate, wanted in ((settings.lr, False), (settings.preconditioner_lr, True)):
             members = [i for i, weight in enumerate(self._weights) if (id(weight) in of_preconditioner) == wanted]
             if members:
                 self._groups.append((rate, [[column[i] for i in members] for column in columns]))
@@ -65,19 +94,41 @@ class OuterOptimizer:
                 raise DivergenceError(f"the meta-gradient of {name} is not finite")
             shrink = self._clip / norm if self._clip is not None and norm > self._clip else 1.0
             torch._foreach_mul_(self._gradients, shrink / tasks)
-            for rate, (weights, means, first, second, steps) in self._groups:
-                adam(
-                    *(weights, means, first, second, [], steps),
-                    fused=self._fused,
-                    amsgrad=False,
-                    beta1=0.9,
-                    beta2=0.999,
-                    lr=rate * factor,
-                    weight_decay=0.0,
-                    eps=1e-8,
-                    maximize=False,
-                )
+            for index in self._decaying:
+                self._gradients[index].add_(self._weights[index], alpha=self._settings.weight_decay)
+            for rate, columns in self._groups:
+                (self._adam if self._settings.optimizer == "adam" else self._sgd)(rate * factor, *columns)
         return mean_loss
+
+    def _adam(self, rate: float, *columns: list[Tensor]) -> None:
+        weights, gradients, first, second, steps = columns
+        adam(
+            *(weights, gradients, first, second, [], steps),
+            fused=self._fused,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=rate,
+            weight_decay=0.0,
+            eps=1e-8,
+            maximize=False,
+        )
+
+    def _sgd(self, rate: float, *columns: list[Tensor]) -> None:
+        weights, gradients, velocities = columns
+        momentum = self._settings.momentum
+        sgd(
+            weights,
+            gradients,
+            [*velocities],
+            foreach=True,
+            weight_decay=0.0,
+            momentum=momentum,
+            lr=rate,
+            dampening=0.0,
+            nesterov=momentum > 0,
+            maximize=False,
+        )
 
     def state_dict(self) -> dict[str, Tensor]:
         return {
@@ -90,7 +141,8 @@ class OuterOptimizer:
         own = self.state_dict()
         if own.keys() != saved.keys():
             raise FewstepError(
-                "The checkpoint was trained with other parameters frozen. Freeze the same, or choose another folder."
+                "The checkpoint was trained with other parameters frozen, or another optimizer. "
+                "Use the same, or choose another folder."
             )
         for key, tensor in own.items():
             tensor.copy_(saved[key])

@@ -15,6 +15,13 @@ def cosine_decay(iterations: int, *, every: int = 1) -> Schedule:
     return lambda done: 0.5 * (1 + math.cos(math.pi * min(done - done % every, iterations) / iterations))
 
 
+def linear_decay(iterations: int, *, every: int = 1) -> Schedule:
+    """Fall from 1 to 0 along a line over `iterations`, moving once in `every` iterations."""
+    check_count("iterations", iterations)
+    check_count("every", every)
+    return lambda done: 1 - min(done - done % every, iterations) / iterations
+
+
 def step_decay(factor: float, *, every: int) -> Schedule:
     """Multiply by `factor` once in `every` iterations."""
     check_rate("factor", factor)

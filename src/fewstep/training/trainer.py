@@ -6,24 +6,25 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from fewstep.data.episode import Episode
+from fewstep.data.stream import TaskStream
 from fewstep.engine.engine import Engine, EngineChoice
-from fewstep.errors import DivergenceError, FewstepError, check_choice, check_count, check_rate
+from fewstep.errors import DivergenceError, FewstepError, check_choice, check_count
 from fewstep.files import sole_writer
-from fewstep.learners.base import Learner
+from fewstep.learners.base import Learner, Optimizer
 from fewstep.training import checkpoints, randomness
 from fewstep.training.evaluation import Score, evaluate, take
 from fewstep.training.feed import Feed
 from fewstep.training.history import History
 from fewstep.training.interrupts import deferred_stop
 from fewstep.training.keeper import Keeper, Snapshot
-from fewstep.training.outer import OuterOptimizer
+from fewstep.training.outer import OuterOptimizer, OuterSettings
 from fewstep.training.schedules import Schedule
 
 log = logging.getLogger("fewstep")
@@ -33,18 +34,20 @@ ROWS_PER_VALIDATION = 20
 
 
 class Trainer:
-    """Meta-train a learner with Adam, on the compiled path where the model allows.
+    """Meta-train a learner, on the compiled path where that is faster and the model allows.
 
     Args:
         learner: what to train, in place.
         tasks: any iterable of episodes. One that ends is gone through again.
         batch_size: tasks per outer update.
         precision: "fp32", which computes in the model's own floating type.
-        lr: the outer rate of the model's weights.
+        optimizer: "adam", or "sgd" with Nesterov's `momentum`. By default Adam, and SGD for Reptile.
+        lr: the outer rate of the model's weights. By default 1e-3, and 1 for Reptile.
+        weight_decay: this multiple of the model's weights is added to their gradient, after clipping.
         preconditioner_lr: the outer rate of the preconditioner. By default `lr`.
         clip: the largest norm of the whole meta-gradient.
         schedule: maps the number of finished iterations to a factor on both rates.
-        engine: "auto" compiles if it can, and says so once if it cannot. "compiled" and "plain" insist.
+        engine: "auto" compiles MAML if it can, and says so once if it cannot. "compiled" and "plain" insist.
         chunk_size: the most tasks to compute at once. By default, as many as pay off and fit in memory.
         device: where to move the learner. Episodes follow it.
     """
@@ -52,12 +55,15 @@ class Trainer:
     def __init__(
         self,
         learner: Learner,
-        tasks: Iterable[Episode],
+        tasks: Iterable[Episode] | Iterable[Sequence[torch.Tensor]],
         batch_size: int = 4,
         precision: str = "fp32",
         *,
-        lr: float = 1e-3,
+        optimizer: Optimizer | None = None,
+        lr: float | None = None,
         preconditioner_lr: float | None = None,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
         clip: float | None = None,
         schedule: Schedule | None = None,
         engine: EngineChoice = "auto",
@@ -66,31 +72,29 @@ class Trainer:
     ) -> None:
         if not isinstance(learner, Learner):
             raise FewstepError(f"Trainer takes a learner, not a {type(learner).__name__}. Use fewstep.MAML(model).")
-        preconditioner_lr = lr if preconditioner_lr is None else preconditioner_lr
         check_count("batch_size", batch_size)
         check_choice("precision", precision, ["fp32"])
-        check_rate("lr", lr)
-        check_rate("preconditioner_lr", preconditioner_lr)
-        if clip is not None and not clip > 0:
-            raise FewstepError(f"clip must be above 0, or None for no clipping, not {clip!r}.")
+        if isinstance(tasks, TaskStream) and tasks._labels_are_global != learner._labels_are_global:
+            raise FewstepError(
+                "Classical training takes ImageSet.batches, in which a label always names the same class. "
+                "The other learners take tasks, in which labels are drawn afresh."
+            )
+        lr = learner._outer[1] if lr is None else lr
+        rates = lr, lr if preconditioner_lr is None else preconditioner_lr
+        outer = OuterSettings(optimizer or learner._outer[0], *rates, clip, momentum, weight_decay)
         self.learner = learner if device is None else learner.to(usable_device(device))
-        self._optimizer = OuterOptimizer(learner, lr, preconditioner_lr, clip)
+        self._optimizer = OuterOptimizer(learner, outer)
         self._engine = Engine(learner, engine, chunk_size)
         self._device = next(learner.parameters()).device
-        self._feed = Feed(tasks)
+        self._feed = Feed(tasks, learner._episode)
         self._batch_size = int(batch_size)
         self._schedule = schedule
         self._history = History()
         self._iteration = 0
         self._saved_in: Path | None = None
         # What a checkpoint must have been made with. A schedule is a function, and cannot be compared.
-        self._settings = {
-            "batch_size": int(batch_size),
-            "lr": float(lr),
-            "preconditioner_lr": float(preconditioner_lr),
-            "clip": None if clip is None else float(clip),
-            **learner._settings(),
-        }
+        self._settings = {"batch_size": int(batch_size), **dataclasses.asdict(outer), **learner._settings()}
+        self._has_buffers = next(learner.buffers(), None) is not None
 
     @property
     def iteration(self) -> int:
@@ -103,18 +107,21 @@ class Trainer:
         return self._engine.path
 
     def step(self) -> float:
-        """Make one outer update, and return the batch's mean query loss.
+        """Make one outer update, and return the batch's mean loss.
 
         Raises:
-            DivergenceError: the loss or the meta-gradient is not finite. The weights are left as they were.
+            DivergenceError: the loss or the meta-gradient is not finite. The learner is left as it was.
         """
         episodes = self._feed.draw(self._batch_size)
         if self._device.type != "cpu":
             episodes = [episode.to(self._device) for episode in episodes]
         factor = 1.0 if self._schedule is None else self._schedule(self._iteration)
+        before = [buffer.clone() for buffer in self.learner.buffers()] if self._has_buffers else []
         try:
             loss = self._optimizer.step(self._engine.results(episodes), len(episodes), factor)
         except DivergenceError as error:
+            for buffer, old in zip(self.learner.buffers(), before, strict=False):
+                buffer.detach().copy_(old)
             if all(tensor.isfinite().all() for episode in episodes for tensor in episode):
                 advice = "Lower the inner or the outer rate, or clip the meta-gradient."
             else:
@@ -154,9 +161,9 @@ class Trainer:
 
         def advance(keeper: Keeper | None) -> bool:
             """One update with its records. Returns whether a checkpoint is due."""
-            started = time.perf_counter()
+            started, cpu_started = time.perf_counter(), time.process_time()
             loss, score = self.step(), None
-            self._history.add_loss(loss)
+            self._history.add_loss(loss, time.perf_counter() - started, time.process_time() - cpu_started)
             due = self._iteration % validate_every == 0 or self._iteration == iterations
             if due and held_out is not None:
                 with randomness.set_apart(self._device):

@@ -1,0 +1,106 @@
+"""Ordinary training, with or without a regulariser that clusters the features."""
+
+import copy
+import warnings
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fewstep.data.episode import Episode, checked
+from fewstep.data.labels import class_count, holds_values
+from fewstep.errors import FewstepError, check_rate
+from fewstep.heads.base import Head
+from fewstep.heads.prototypes import Prototypes
+from fewstep.learners.base import Loss
+from fewstep.learners.fitting import FittingLearner
+from fewstep.learners.functional import batch_norms, evaluating, holding, tensors_of
+from fewstep.learners.normalization import Normalization
+from fewstep.learners.selection import output_module
+from fewstep.measures import _NoQuadrupleError
+
+
+class Classical(FittingLearner):
+    """Train a classifier over all training classes. To adapt, drop its output layer and fit a head to the features.
+
+        loss = cross-entropy + coefficient · regularizer(features, labels)
+
+    It trains on batches (x, y) in which a label names the same class every time, such as a DataLoader's or
+    `ImageSet.batches`. An episode counts as one batch: its support set and its queries together.
+
+    Args:
+        model: a classifier with an output per training class. Its features are what enters its last layer.
+        loss: maps (logits, labels) to one number.
+        regularizer: such as `measures.quadruple_fc` or `measures.quadruple_hv`.
+        coefficient: the regulariser's weight.
+        head: from `fewstep.heads`, by default prototypes. It is not trained.
+        normalization: where BatchNorm takes its statistics from in testing. Training is ordinary BatchNorm.
+
+    Reference: Goldblum et al. 2020, "Unraveling Meta-Learning: Understanding Feature Representations for Few-Shot
+    Tasks".
+    """
+
+    _labels_are_global = True
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Loss = F.cross_entropy,
+        *,
+        regularizer: Callable[[Tensor, Tensor], Tensor] | None = None,
+        coefficient: float = 0.1,
+        head: Head | None = None,
+        normalization: Normalization = "running",
+    ) -> None:
+        super().__init__(model, loss, normalization, Prototypes() if head is None else copy.deepcopy(head), None)
+        check_rate("coefficient", coefficient)
+        if regularizer is not None and not callable(regularizer):
+            raise FewstepError(
+                f"The regularizer must be a function, such as fewstep.measures.quadruple_fc, not {regularizer!r}."
+            )
+        self._layer = output_module(model)
+        if not self._layer:
+            raise FewstepError("The model must have layers that give features, and then an output layer of its own.")
+        self.head.requires_grad_(False)
+        self.regularizer = regularizer
+        self.coefficient = float(coefficient)
+
+    def meta_loss(self, episode: Episode | tuple[Tensor, Tensor]) -> Tensor:
+        """The training loss of a batch (x, y)."""
+        support_x, support_y, query_x, query_y = self._episode(episode)
+        x, labels = torch.cat([support_x, query_x]), torch.cat([support_y, query_y])
+        learning = self.training and torch.is_grad_enabled()
+        with (
+            holding(self.model, tensors_of(self.model) if learning else self._scratch()),
+            evaluating([] if learning else batch_norms(self.model)),
+        ):
+            features, logits = self._extractor().with_output(self.model, x)
+        if holds_values(labels) and class_count(labels) > logits.shape[-1]:
+            raise FewstepError(
+                f"A label is {int(labels.max())}, but the model has {logits.shape[-1]} outputs. "
+                "Give it one for each training class."
+            )
+        loss = self._loss(logits, labels)
+        if self.regularizer is None:
+            return loss
+        try:
+            return loss + self.coefficient * self.regularizer(features, labels)
+        except _NoQuadrupleError as error:  # such as a DataLoader's short last batch
+            warnings.warn(f"A batch is trained on without the regularizer. {error}", stacklevel=1)
+            return loss
+
+    def _episode(self, item: object) -> Episode:
+        if isinstance(item, tuple | list) and len(item) == 2:
+            x, y, *_ = checked((*item, *item))
+            # A batch of one is given twice, which leaves its mean loss as it is.
+            item = (x[:1], y[:1], x[1:], y[1:]) if len(x) > 1 else (x, y, x, y)
+        episode = checked(item)
+        if episode.support_y.is_floating_point():
+            raise FewstepError("Classical training needs class labels, and cannot do regression. Use the ridge head.")
+        return episode
+
+    def _settings(self) -> dict[str, object]:
+        given = self.regularizer
+        name = None if given is None else getattr(given, "__name__", type(given).__name__)
+        return super()._settings() | {"regularizer": name, "coefficient": self.coefficient}

@@ -1,0 +1,49 @@
+"""What the learners share that adapt by fitting a head to fixed features."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from fewstep.data.episode import Episode, check_examples, checked
+from fewstep.heads.base import Head, check_head
+from fewstep.learners.base import Learner, Loss, plain_settings
+from fewstep.learners.features import Extractor
+from fewstep.learners.normalization import Normalization
+from fewstep.learners.predictor import HeadPredictor
+
+
+class FittingLearner(Learner):
+    """Fits `head` to what enters the model's module `layer`, or with None to the model's output."""
+
+    def __init__(
+        self, model: nn.Module, loss: Loss, normalization: Normalization, head: Head, layer: str | None
+    ) -> None:
+        super().__init__(model, loss, normalization)
+        check_head(head)
+        self.head = head
+        self._layer = layer
+
+    def adapt(self, support_x: Tensor, support_y: Tensor, *, steps: int | None = None) -> nn.Module:
+        """Return a separate module that predicts for this task, which may have any number of classes.
+
+        The learner is unchanged, and no graph is kept. `steps` is ignored, since the model's weights do not move.
+        """
+        check_examples("support", support_x, support_y)
+        with self._testing():
+            tensors, extractor = self._scratch(), self._extractor()
+            features, statistics = self._run(tensors, support_x, how=extractor)
+            rule = self.head._fit(features, support_y)
+            return HeadPredictor(self.model, tensors, statistics, self.normalization, extractor, rule)
+
+    def _predictions(self, episode: Episode, steps: Sequence[int | None]) -> list[Tensor]:
+        support_x, support_y, query_x, _ = checked(episode)
+        support, query = self._features(self._extractor(), support_x, query_x)
+        with self._testing():
+            return [self.head(support, support_y, query)] * len(steps)
+
+    def _extractor(self) -> Extractor:
+        return Extractor(self._layer)
+
+    def _settings(self) -> dict[str, object]:
+        own = {"learner": type(self).__name__, "normalization": self.normalization}
+        return own | plain_settings("head", self.head)

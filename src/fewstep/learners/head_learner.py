@@ -1,0 +1,77 @@
+"""Meta-learning an extractor through a head that is solved for each task."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fewstep.data.episode import Episode, checked
+from fewstep.data.labels import class_count, holds_values
+from fewstep.errors import FewstepError
+from fewstep.heads.base import Head
+from fewstep.learners.base import Loss
+from fewstep.learners.fitting import FittingLearner
+from fewstep.learners.functional import batch_norms, evaluating, tensors_of
+from fewstep.learners.normalization import Normalization
+
+_REGRESSION_LOSSES = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
+
+
+class HeadLearner(FittingLearner):
+    """Fit a head to the support set's features, and train the extractor on the query loss, through that fit.
+
+    With `heads.Prototypes` this is ProtoNet, with `heads.Ridge` R2-D2, and with `heads.SVM` MetaOptNet.
+
+    Args:
+        model: maps one tensor of examples to their features. It is used as it is, not copied.
+        head: from `fewstep.heads`. The learner trains a copy of it.
+        loss: maps (predictions, targets) to one number.
+        normalization: "running" is ordinary BatchNorm: training normalises a task's examples together and updates the
+            stored statistics, which testing uses. "support" and "transductive" are as for `MAML`.
+
+    Example:
+        >>> from fewstep.heads import Prototypes
+        >>> learner = HeadLearner(nn.Flatten(), Prototypes())
+        >>> predictor = learner.adapt(torch.tensor([[0.0], [10.0]]), torch.tensor([0, 1]))
+        >>> predictor(torch.tensor([[8.0], [1.0]])).argmax(1).tolist()
+        [1, 0]
+    """
+
+    def __init__(
+        self, model: nn.Module, head: Head, loss: Loss = F.cross_entropy, *, normalization: Normalization = "running"
+    ) -> None:
+        super().__init__(model, loss, normalization, copy.deepcopy(head), layer=None)
+        if loss in _REGRESSION_LOSSES or isinstance(loss, nn.MSELoss | nn.L1Loss | nn.SmoothL1Loss | nn.HuberLoss):
+            head._require_regression()
+        if (weight := next(model.parameters(), None)) is not None and weight.is_floating_point():
+            self.head.to(weight.device, torch.promote_types(weight.dtype, torch.float32))
+
+    def meta_loss(self, episode: Episode) -> Tensor:
+        support_x, support_y, query_x, query_y = episode = checked(episode)
+        if holds_values(support_y):
+            self._classes(episode)
+        if not torch.is_grad_enabled():
+            return self._loss(self._predictions(episode, [None])[0], query_y)
+        tensors, extractor = tensors_of(self.model) if self.training else self._scratch(), self._extractor()
+        if self.normalization == "running" and support_x.shape[1:] == query_x.shape[1:]:
+            features = self._run(tensors, torch.cat([support_x, query_x]), how=extractor)[0]
+            support, query = features.split([len(support_x), len(query_x)])
+        else:
+            with evaluating(batch_norms(self.model) if self._steers_batch_norm() else []):
+                support, query = self._run_both(tensors, support_x, query_x, extractor)
+        return self._loss(self.head(support, support_y, query), query_y)
+
+    def _classes(self, episode: Episode) -> int | None:
+        if episode.support_y.is_floating_point():
+            self.head._require_regression()
+            if self.loss is F.cross_entropy:
+                raise FewstepError("The targets are real numbers, but the loss is cross-entropy. Give loss=F.mse_loss.")
+            return None
+        classes = class_count(episode.support_y)
+        if not (known := torch.isin(episode.query_y, episode.support_y) | (episode.query_y < 0)).all():
+            raise FewstepError(
+                f"A query has the label {int(episode.query_y[~known][0])}, and no support example does. "
+                "A head knows only the classes that it is fitted to."
+            )
+        return classes
