@@ -1,7 +1,9 @@
 """Oracles that share no code with the package, and small data."""
 
+import base64
 import copy
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -14,6 +16,8 @@ import fewstep
 
 ROOT = Path(__file__).parent.parent
 OMNIGLOT = Path(os.environ.get("FEWSTEP_TEST_OMNIGLOT", ROOT.parent / "shared" / "data" / "omniglot"))
+TINY = ["--engine", "plain", "--iterations", 4, "--validate-every", 2, "--validation-episodes", 2, "--test-episodes", 3]
+NAMES = [f"class{number:02}" for number in range(15)]
 
 needs_compiler = pytest.mark.skipif(not any(map(shutil.which, ("g++", "clang++"))), reason="no C++ compiler")
 
@@ -110,3 +114,14 @@ def write_classes(folder, names, images=8, size=16):
             pixels = pattern + random.integers(0, 50, pattern.shape)
             Image.fromarray(pixels.astype(np.uint8)).save(folder / name / f"{index}.png")
     return folder
+
+
+def pictures(run):
+    page = (run / "report.html").read_text(encoding="utf-8")
+    assert "http" not in page
+    found = re.findall(r'<img alt="([^"]*)" src="data:image/svg\+xml;base64,([^"]*)"', page)
+    return {heading: base64.b64decode(source).decode() for heading, source in found}
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}

@@ -1,6 +1,4 @@
-import base64
 import json
-import re
 import shutil
 import signal
 import subprocess
@@ -9,27 +7,13 @@ import time
 
 import pytest
 import torch
-from helpers import ROOT, needs_compiler, write_classes
+from helpers import NAMES, ROOT, TINY, contents, needs_compiler, pictures, write_classes
 from torch.testing import assert_close
 
 import fewstep
 from fewstep.training import checkpoints
 from fewstep.workflows.assembly import build_learner, load_data
 from fewstep.workflows.recipes import RECIPES, resolve
-
-TINY = ["--engine", "plain", "--iterations", 4, "--validate-every", 2, "--validation-episodes", 2, "--test-episodes", 3]
-NAMES = [f"class{number:02}" for number in range(15)]
-
-
-def pictures(run):
-    page = (run / "report.html").read_text(encoding="utf-8")
-    assert "http" not in page
-    found = re.findall(r'<img alt="([^"]*)" src="data:image/svg\+xml;base64,([^"]*)"', page)
-    return {heading: base64.b64decode(source).decode() for heading, source in found}
-
-
-def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
 @pytest.mark.parametrize("method", ["maml", "gap", "approx-gap"])
@@ -137,6 +121,15 @@ def test_a_result_that_is_not_finite_is_a_failure(fewstep_cli, tmp_path):
         (["train", "--width", "99999999"], "--width must be"),
         (["train", "--device", "cuda:99"], "cannot be used"),
         (["train", "--backbone", "conv4"], "--backbone mlp"),
+        (["train", "--method", "svm"], "cannot do regression. These can: maml"),
+        (["train", "--method", "classical-fc"], "cannot do regression"),
+        (["train", "omniglot", "--method", "reptile", "--train-ways", "20"], "--train-ways cannot differ"),
+        (["compare", "--methods", "maml", "protonet"], "cannot do regression"),
+        (["compare", "--methods", "maml", "MAML"], "has maml twice"),
+        (["compare", "--methods", "maml", "--seeds", "1", "1"], "has 1 twice"),
+        (["compare", "--methods", "maml", "--fine-tuner", "svm"], "cannot do regression"),
+        (["compare", "--methods", "maml", "--seeds", *map(str, range(1001))], "the limit is 1,000"),
+        (["diagnose", "nowhere"], "is not a run"),
         (["train", "--adapted", "tail"], "matches no parameter"),
         (["train", "--ways", "20"], "Sinusoids take neither"),
         (["train", "images"], "--data"),

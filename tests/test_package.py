@@ -7,9 +7,12 @@ import pytest
 from helpers import ROOT
 
 import fewstep
-from fewstep.learners import maml
+from fewstep import measures
+from fewstep.heads import ridge
+from fewstep.learners import head_learner, maml
 from fewstep.preconditioners import gap
 from fewstep.workflows.config import FIELDS, flag
+from fewstep.workflows.methods import METHODS
 from fewstep.workflows.recipes import RECIPES
 
 
@@ -26,7 +29,7 @@ def test_the_python_interface_loads_none_of_the_command_lines_libraries():
     assert {"rich", "matplotlib", "jinja2", "pooch", "pytest"}.isdisjoint(loaded)
 
 
-@pytest.mark.parametrize("module", [maml, gap])
+@pytest.mark.parametrize("module", [maml, gap, head_learner, ridge, measures])
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
     assert (failed, attempted > 0) == (0, True)
@@ -57,4 +60,5 @@ def test_the_manual_shows_the_tested_preconditioner():
 def test_the_manual_lists_every_flag_recipe_and_public_name():
     manual = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
     names = [*map(flag, FIELDS), *RECIPES, *fewstep.__all__, *fewstep.data.__all__, *fewstep.models.__all__]
+    names += [*fewstep.heads.__all__, *measures.__all__, *METHODS]
     assert [name for name in names if name not in manual] == []

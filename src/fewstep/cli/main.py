@@ -1,15 +1,21 @@
 """The `fewstep` command."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 from rich.console import Console
 
 from fewstep.cli.arguments import parse, settings
 from fewstep.cli.progress import messages, training_bar
+from fewstep.cli.tables import comparison_text, diagnosis_text
 from fewstep.errors import FewstepError
+from fewstep.training.checkpoints import finite_or_null
+from fewstep.training.evaluation import Score
+from fewstep.workflows.config import Config
 from fewstep.workflows.evaluate import evaluate_run
 from fewstep.workflows.recipes import RECIPES, resolve
 from fewstep.workflows.runs import REPORT
@@ -20,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with messages() as console:
         try:
             parsed = parse(arguments)
-            {"train": _train, "evaluate": _evaluate, "recipes": _recipes}[parsed.command](parsed, console)
+            _COMMANDS[parsed.command](parsed, console)
         except FewstepError as error:
             console.print(f"Error: {error}", style="red")
             return 1
@@ -33,32 +39,60 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _train(parsed: argparse.Namespace, console: Console) -> None:
-    from fewstep.workflows.train import train  # it brings matplotlib, which the other commands can do without
-
-    config = resolve(parsed.recipe, settings(parsed))
-    console.print(f"Training {config.method} on {config.dataset} for {config.iterations:,} iterations, in {parsed.out}")
+@contextlib.contextmanager
+def _watch(console: Console, config: Config, folder: Path) -> Iterator[Callable[[int, float, Score | None], None]]:
+    console.print(f"Training {config.method} on {config.dataset} for {config.iterations:,} iterations, in {folder}")
     try:
         with training_bar(console, config.iterations) as on_step:
-            result = train(config, parsed.out, on_step)
+            yield on_step
     except KeyboardInterrupt:
         console.print("Stopped. The same command resumes from the latest checkpoint.")
         raise
+
+
+# The commands that draw import their workflow late: it brings matplotlib, which the others can do without.
+def _train(parsed: argparse.Namespace, console: Console) -> None:
+    from fewstep.workflows.train import train
+
+    config = resolve(parsed.recipe, settings(parsed))
+    with _watch(console, config, parsed.out) as on_step:
+        result = train(config, parsed.out, on_step)
     print(result)
     print(f"report: {parsed.out / REPORT}")
 
 
 def _evaluate(parsed: argparse.Namespace, console: Console) -> None:
     with console.status("evaluating"):
-        result = evaluate_run(parsed.run, settings(parsed), parsed.split, parsed.checkpoint)
+        result = evaluate_run(parsed.run, settings(parsed), parsed.split, parsed.checkpoint, parsed.fine_tuner)
     print(json.dumps(result.record()) if parsed.json else result)
 
 
+def _diagnose(parsed: argparse.Namespace, console: Console) -> None:
+    from fewstep.workflows.diagnose import diagnose
+
+    with console.status("diagnosing"):
+        found = diagnose([run for run in (parsed.run, parsed.other) if run], settings(parsed), parsed.out)
+    text = diagnosis_text(found.diagnoses, found.cka, found.conditions)
+    print(json.dumps(finite_or_null(found.record())) if parsed.json else f"{text}\n\nreport: {found.report}")
+
+
+def _compare(parsed: argparse.Namespace, console: Console) -> None:
+    from fewstep.workflows.compare import compare, plan
+
+    planned = plan(parsed.recipe, settings(parsed), parsed.methods, parsed.seeds or [0, 1, 2])
+    comparison = compare(planned, parsed.out, parsed.fine_tuner, lambda config, run: _watch(console, config, run))
+    text = f"{comparison_text(comparison)}\nreport: {parsed.out / REPORT}"
+    print(json.dumps(finite_or_null(comparison.record())) if parsed.json else text)
+
+
 def _recipes(parsed: argparse.Namespace, console: Console) -> None:
-    if parsed.recipe is None:
+    if parsed.recipe is None and not settings(parsed):
         width = max(map(len, RECIPES))
         for name, recipe in RECIPES.items():
             print(f"{name:{width}}  {recipe.summary}")
         return
-    for name, value in dataclasses.asdict(resolve(parsed.recipe, {})).items():
+    for name, value in dataclasses.asdict(resolve(parsed.recipe, settings(parsed))).items():
         print(f"{name} = {json.dumps(value, ensure_ascii=False)}")  # these values are spelt alike in JSON and TOML
+
+
+_COMMANDS = {"train": _train, "evaluate": _evaluate, "diagnose": _diagnose, "compare": _compare, "recipes": _recipes}

@@ -1,28 +1,27 @@
-"""The report's pictures. They use no pyplot, so they need no screen and leave no global state."""
+"""The pictures of one run."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
 from fewstep.data.episode import Episode
 from fewstep.learners.base import Learner
+from fewstep.report.style import BLUE, GREY, ORANGE, log_scale, panels
 from fewstep.training.evaluation import Score
 
-BLUE, ORANGE, GREY = "#1f6fb2", "#d9590b", "#80868c"
 MOST_CLASSES, MOST_SHOTS, MOST_QUERIES = 10, 5, 5
 
 
 def learning_curves(history: Sequence[Mapping[str, Any]], metric: str, best: int) -> Figure:
-    figure, (training, validation) = _panels(2)
+    figure, (training, validation) = panels(2)
     training.plot([row["iteration"] for row in history], [row["loss"] for row in history], color=BLUE, marker=".", ms=3)
-    training.set(title="Training", xlabel="iteration", ylabel="query loss")
-    _log_scale(training)
+    training.set(title="Training", xlabel="iteration", ylabel="loss")
+    log_scale(training)
     rows = [row for row in history if "validation" in row]
     means, spreads = (np.array([row["validation"][key] for row in rows], dtype=float) for key in ("mean", "ci95"))
     validation.errorbar([row["iteration"] for row in rows], means, spreads, color=BLUE, marker="o", ms=4, capsize=2)
@@ -40,7 +39,7 @@ def learning_curves(history: Sequence[Mapping[str, Any]], metric: str, best: int
 
 
 def adaptation_curve(scores: Mapping[int, Score], trained_steps: int) -> Figure:
-    figure, (axes,) = _panels(1)
+    figure, (axes,) = panels(1)
     metric = next(iter(scores.values())).metric
     errors = [100 * (1 - score.mean) if metric == "accuracy" else score.mean for score in scores.values()]
     spreads = [score.ci95 * (100 if metric == "accuracy" else 1) for score in scores.values()]
@@ -48,14 +47,14 @@ def adaptation_curve(scores: Mapping[int, Score], trained_steps: int) -> Figure:
     axes.axvline(trained_steps, color=ORANGE, linestyle=":", label="steps in training")
     axes.set(xlabel="adaptation steps", ylabel="error, %" if metric == "accuracy" else metric.upper())
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    _log_scale(axes)
+    log_scale(axes)
     axes.legend()
     return figure
 
 
 def diagonals(by_layer: Mapping[str, Tensor], index: str) -> Figure:
-    figure, panels = _panels(len(by_layer))
-    for axes, (name, diagonal) in zip(panels, by_layer.items(), strict=True):
+    figure, made = panels(len(by_layer))
+    for axes, (name, diagonal) in zip(made, by_layer.items(), strict=True):
         axes.axhline(1, color=GREY, linestyle="--", linewidth=1)
         axes.plot(range(1, len(diagonal) + 1), diagonal.numpy(), color=BLUE, marker="o", ms=3, linewidth=1)
         axes.set(title=name, xlabel=index, ylabel="M")
@@ -64,22 +63,23 @@ def diagonals(by_layer: Mapping[str, Tensor], index: str) -> Figure:
     return figure
 
 
-def fitted_waves(learner: Learner, episodes: Sequence[Episode], steps: int) -> Figure:
-    figure, panels = _panels(len(episodes))
-    for axes, episode in zip(panels, episodes, strict=True):
+def fitted_waves(learner: Learner, episodes: Sequence[Episode], steps: int | None) -> Figure:
+    figure, made = panels(len(episodes))
+    for axes, episode in zip(made, episodes, strict=True):
         order = episode.query_x[:, 0].argsort()
         x, y = episode.query_x[order, 0].numpy(), episode.query_y[order, 0].numpy()
         before, after = (guess[order, 0].numpy() for guess in learner._predictions(episode, [0, steps]))
         axes.plot(x, y, color="black", linewidth=1, label="true wave")
-        axes.plot(x, before, color=GREY, linestyle="--", label="before adapting")
-        axes.plot(x, after, color=BLUE, linewidth=2, label=f"after {steps} steps")
+        if steps is not None:
+            axes.plot(x, before, color=GREY, linestyle="--", label="before adapting")
+        axes.plot(x, after, color=BLUE, linewidth=2, label="fitted" if steps is None else f"after {steps} steps")
         axes.scatter(episode.support_x.numpy(), episode.support_y.numpy(), 22, ORANGE, zorder=3, label="support set")
         axes.set(xlabel="x", ylabel="y")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(*made[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     return figure
 
 
-def example_episode(learner: Learner, episode: Episode, steps: int) -> Figure:
+def example_episode(learner: Learner, episode: Episode, steps: int | None) -> Figure:
     """A row per class: its support images, then its queries with the class that each was given."""
     guesses = learner._predictions(episode, [steps])[0].argmax(1)
     labels = episode.support_y.unique().tolist()[:MOST_CLASSES]
@@ -101,24 +101,3 @@ def example_episode(learner: Learner, episode: Episode, steps: int) -> Figure:
     grid[0, 0].set_title("Support", loc="left", fontsize=10)
     grid[0, shots + 1].set_title("Queries", loc="left", fontsize=10)
     return figure
-
-
-def _panels(count: int) -> tuple[Figure, list[Axes]]:
-    columns = min(count, 4)
-    rows = -(-count // columns)
-    figure = Figure(figsize=(6 if count == 1 else 10, 3.1 * rows), layout="constrained")
-    panels = [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
-    for axes in panels:
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.25)
-    return figure, panels
-
-
-def _log_scale(axes: Axes) -> None:
-    """Where the values span a range that calls for it, with plain numbers on the ticks."""
-    low, high = axes.dataLim.intervaly
-    if 0 < 5 * low < high < np.inf:
-        axes.set_yscale("log")
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,)))
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-        axes.yaxis.set_minor_formatter(NullFormatter())

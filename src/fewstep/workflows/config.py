@@ -8,7 +8,9 @@ from typing import Any, Literal, get_args, get_origin
 
 from fewstep.engine.engine import EngineChoice
 from fewstep.errors import FewstepError, check_choice, did_you_mean
+from fewstep.learners.base import Optimizer
 from fewstep.learners.normalization import Normalization
+from fewstep.workflows.methods import METHODS, FineTuner, MethodName
 
 
 def _field(default: Any, text: str, low: float = 0, high: float = math.inf) -> Any:
@@ -22,22 +24,26 @@ class Config:
     The upper limits are far above real use. They turn a slip of the finger into a message.
     """
 
-    dataset: Literal["sinusoid", "omniglot", "images"] = _field("sinusoid", "the kind of tasks")
-    data: str = _field("", "a folder or zip of images; Omniglot is downloaded without it")
+    dataset: Literal["sinusoid", "omniglot", "cifar-fs", "fc100", "images"] = _field("sinusoid", "the kind of tasks")
+    data: str = _field("", "a folder or zip of images, or a benchmark's files; those are downloaded without it")
     ways: int = _field(5, "classes per task", 2, 10_000)
     shots: int = _field(10, "support examples per class, or per wave", 1, 10_000)
     queries: int = _field(10, "query examples per class, or per wave, in training", 1, 10_000)
     test_queries: int = _field(100, "the same in validation and testing", 1, 10_000)
+    train_ways: int = _field(0, "classes per training task or classical batch; 0 for --ways", 0, 10_000)
+    train_shots: int = _field(0, "support examples in training; 0 for --shots", 0, 10_000)
     image_size: int = _field(28, "images are resized to this many pixels square", 1, 1024)
     channels: int = _field(1, "1 for grey, 3 for colour", 1, 3)
     invert: bool = _field(False, "swap dark and light")
     rotations: bool = _field(False, "each training class turned by 90°, 180° and 270° is three more classes")
     flips: bool = _field(False, "mirror half of the training images")
+    crop: int = _field(0, "pad training images by this many pixels, and crop them at random", 0, 1024)
+    jitter: float = _field(0.0, "how far the brightness, contrast and saturation of training images vary", 0, 1)
     split_seed: int = _field(0, "deals classes to the splits, where the data has no split of its own", 0, 2**63 - 1)
 
-    method: Literal["maml", "gap", "approx-gap"] = _field("gap", "how the model adapts")
-    backbone: Literal["mlp", "conv4"] = _field("mlp", "the model")
-    width: int = _field(40, "hidden units or channels per layer", 1, 8192)
+    method: MethodName = _field("gap", "how the model adapts")
+    backbone: Literal["mlp", "conv4", "r2d2", "resnet12"] = _field("mlp", "the model")
+    width: int = _field(40, "hidden units, or channels in the first block", 1, 8192)
     steps: int = _field(5, "inner steps in training", 0, 1000)
     test_steps: int = _field(10, "inner steps in validation and testing", 0, 10_000)
     inner_lr: float = _field(0.01, "the inner rate α")
@@ -48,20 +54,29 @@ class Config:
     gradient: Literal["exact", "detached"] = _field("exact", "the form of GAP's meta-gradient")
     tau: float = _field(0.01, "the damping τ of GAP's exact meta-gradient")
     mode: int = _field(1, "the unfolding mode of GAP and Approximate GAP", 1, 4)
+    logit_scale: float = _field(1.0, "where the learned factor on a head's logits starts", 1e-9, 10**9)
+    ridge_penalty: float = _field(1.0, "where the ridge head's learned λ starts", 1e-9, 10**9)
+    svm_c: float = _field(0.1, "the SVM head's cost C", 1e-9, 10**9)
+    head: FineTuner = _field("prototypes", "what the classical methods fit to each task")
+    coefficient: float = _field(0.0, "the weight of R_FC, of R_HV, or of weight clustering")
+    inner_batch: int = _field(10, "support examples per inner step of Reptile", 1, 100_000)
 
     iterations: int = _field(70_000, "outer updates in all; raise it to extend a run", 1, 10**9)
     batch_size: int = _field(4, "tasks per outer update", 1, 10_000)
+    optimizer: Optimizer = _field("adam", "the outer optimiser")
     lr: float = _field(1e-3, "the outer rate β₁ of the weights")
     preconditioner_lr: float = _field(1e-3, "the outer rate β₂ of the preconditioner")
+    momentum: float = _field(0.0, "Nesterov's momentum, for SGD", 0, 0.9999)
+    weight_decay: float = _field(0.0, "this multiple of the model's weights is added to their gradient")
     clip: float = _field(0.0, "the largest norm of the meta-gradient; 0 for no clipping")
-    schedule: Literal["constant", "cosine", "step"] = _field("constant", "how the outer rates fall")
+    schedule: Literal["constant", "cosine", "linear", "step"] = _field("constant", "how the outer rates fall")
     decay_every: int = _field(1, "the schedule moves once in this many iterations", 1)
     decay_factor: float = _field(0.8, "what the step schedule multiplies by", 0, 1)
     validate_every: int = _field(5000, "iterations between validations", 1)
     validation_episodes: int = _field(200, "tasks per validation", 2, 100_000)
     test_episodes: int = _field(600, "test tasks scored when training ends", 2, 10**6)
     seed: int = _field(0, "for the initial weights and the training tasks", 0, 2**63 - 1)
-    engine: EngineChoice = _field("auto", "auto compiles the meta-gradient if it can")
+    engine: EngineChoice = _field("auto", "auto compiles the meta-gradient of MAML's family if it can")
     chunk_size: int = _field(0, "the most tasks to compute at once; 0 chooses by speed and memory")
     device: str = _field("cpu", "such as cpu, cuda or cuda:1")
 
@@ -70,6 +85,13 @@ class Config:
             object.__setattr__(self, field.name, _typed(field, getattr(self, field.name)))
         if self.dataset == "sinusoid" and self.backbone != "mlp":
             raise FewstepError(f"The backbone {self.backbone} takes images, not sinusoids. Use --backbone mlp.")
+        if self.dataset == "sinusoid" and not METHODS[self.method].regresses:
+            able = ", ".join(name for name, method in METHODS.items() if method.regresses)
+            raise FewstepError(f"The method {self.method} classifies, and cannot do regression. These can: {able}.")
+        if self.train_ways == 1:
+            raise FewstepError("--train-ways must be at least 2, or 0 for as many as --ways.")
+        if self.train_ways not in (0, self.ways) and METHODS[self.method].takes_steps:
+            raise FewstepError(f"{self.method} has one output per class, so --train-ways cannot differ from --ways.")
         if self.schedule == "step" and self.decay_every == 1:
             raise FewstepError("The step schedule would shrink the rates at every iteration. Set --decay-every.")
 

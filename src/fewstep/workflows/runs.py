@@ -12,18 +12,21 @@ from fewstep.data import ImageSet
 from fewstep.data.stream import SPLITS
 from fewstep.errors import FewstepError, check_choice
 from fewstep.files import LOCK, PARTIAL, write_whole
-from fewstep.learners.maml import MAML
+from fewstep.learners.base import Learner
 from fewstep.training import checkpoints
-from fewstep.training.checkpoints import BEST, FORMAT_VERSION, LATEST
+from fewstep.training.checkpoints import BEST, FORMAT_VERSION, LATEST, METRICS
+from fewstep.training.trainer import usable_device
 from fewstep.version import __version__
 from fewstep.workflows.assembly import Data, build_learner
 from fewstep.workflows.config import FIELDS, Config, flag
+from fewstep.workflows.methods import METHODS
 
 log = logging.getLogger("fewstep")
 
 CONFIG = "config.json"
 SPLIT = "split.json"
 REPORT = "report.html"
+SCORES = "scores.json"
 
 Split = dict[str, dict[str, str]]  # "train", "val" and "test" → a class's name → the fingerprint of its images
 Which = Literal["best", "latest"]
@@ -53,18 +56,32 @@ class Run:
             raise FewstepError(f"{self.folder / SPLIT} lacks the classes of a split. Restore a copy.")
         return split
 
-    def learner(self, which: Which = "best") -> tuple[MAML, int]:
-        """The learner at a checkpoint, and its iteration. Until the first validation, the best is the latest."""
+    def history(self) -> list[dict[str, Any]]:
+        try:
+            return [dict(json.loads(line)) for line in (self.folder / METRICS).read_bytes().splitlines()]
+        except (ValueError, TypeError, RecursionError) as error:
+            raise FewstepError(
+                f"{self.folder / METRICS} is damaged. Its `fewstep train` command rewrites it."
+            ) from error
+
+    def checkpoint(self, which: Which) -> Path:
+        """Until the first validation, the best is the latest."""
         check_choice("checkpoint", which, ("best", "latest"))
         path = self.folder / (BEST if which == "best" and (self.folder / BEST).exists() else LATEST)
         if not path.exists():
             raise FewstepError(f"{self.folder} has no {path.name} yet. Run its `fewstep train` command again.")
-        checkpoint, learner = checkpoints.load(path), build_learner(self.config)
+        return path
+
+    def learner(self, which: Which = "best", device: str = "cpu") -> tuple[Learner, int]:
+        """The learner at a checkpoint, and its iteration."""
+        path = self.checkpoint(which)
+        classes = len(self.split()["train"]) if METHODS[self.config.method].family == "classical" else 0
+        checkpoint, learner = checkpoints.load(path), build_learner(self.config, classes)
         checkpoint.load_into(learner)
-        return learner, checkpoint.state["iteration"]
+        return learner.to(usable_device(device)), checkpoint.state["iteration"]
 
 
-def load_learner(run: str | os.PathLike[str], *, checkpoint: Which = "best") -> MAML:
+def load_learner(run: str | os.PathLike[str], *, checkpoint: Which = "best") -> Learner:
     """The learner of a run made by `fewstep train`, on the CPU, from its "best" or "latest" checkpoint."""
     return open_run(Path(run)).learner(checkpoint)[0]
 
@@ -113,8 +130,11 @@ def begin_run(folder: Path, data: Data) -> Run:
         raise FewstepError(
             f"{folder} was trained on other images than these. Give the same --data, or choose another --out."
         )
-    elif data.config.schedule == "cosine" and data.config.iterations > existing.config.iterations:
-        log.warning("The cosine schedule is stretched to the new length, so this differs from a fresh run of it.")
+    elif data.config.schedule in ("cosine", "linear") and data.config.iterations > existing.config.iterations:
+        log.warning(
+            "The %s schedule is stretched to the new length, so this differs from a fresh run of it.",
+            data.config.schedule,
+        )
     run = Run(folder, data.config, existing.engine if existing else None)
     run.save()
     if split is not None:

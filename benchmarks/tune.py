@@ -1,0 +1,80 @@
+"""Score settings on validation tasks. Test tasks are never drawn.
+
+    python benchmarks/tune.py GRID RESULTS.jsonl [--data RECIPE=PATH ...]
+
+Each line of GRID is a recipe and flags of `fewstep train`. A line that RESULTS already holds, or that another process
+has claimed, is skipped, so several processes can share a grid. docs/tuning.md has the results of benchmarks/grid.txt.
+"""
+
+import argparse
+import dataclasses
+import hashlib
+import json
+import shlex
+import time
+from pathlib import Path
+
+import torch
+
+import fewstep
+from fewstep.cli.arguments import parse, settings
+from fewstep.engine.allocator import keep_freed_memory
+from fewstep.training.evaluation import score_heads, take
+from fewstep.workflows.assembly import Data, build_trainer, load_data
+from fewstep.workflows.methods import FINE_TUNERS, METHODS
+from fewstep.workflows.recipes import resolve
+
+
+def trial(line: str, paths: dict[str, str], loaded: dict[str, Data]) -> dict[str, object]:
+    parsed = parse(["train", *shlex.split(line)])
+    config = resolve(
+        parsed.recipe, settings(parsed) | ({"data": paths[parsed.recipe]} if parsed.recipe in paths else {})
+    )
+    if parsed.recipe not in loaded:
+        loaded[parsed.recipe] = load_data(config)
+    data = dataclasses.replace(loaded[parsed.recipe], config=config)
+    trainer = build_trainer(config, data.tasks("train"), data.training_classes)
+    torch.manual_seed(config.seed)
+    started = time.process_time()
+    try:
+        trainer.fit(config.iterations)
+    except fewstep.DivergenceError:
+        return {"line": line, "mean": None}
+    record = {"line": line, "cpu_seconds": round(time.process_time() - started)}
+    tasks = list(take(data.tasks("val"), config.validation_episodes))
+    score = fewstep.evaluate(trainer.learner, tasks, steps=config.test_steps)
+    record |= {"mean": round(score.mean, 4), "ci95": round(score.ci95, 4)}
+    if METHODS[config.method].family == "classical":
+        scores = score_heads(trainer.learner, tasks, [build() for build in FINE_TUNERS.values()])
+        record |= {name: round(each.summary().mean, 4) for name, each in zip(FINE_TUNERS, scores, strict=True)}
+    return record
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("grid", type=Path)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--data", nargs="*", default=[], metavar="RECIPE=PATH")
+    arguments = parser.parse_args()
+    paths, loaded = dict(pair.split("=", 1) for pair in arguments.data), {}
+    claims = arguments.results.with_suffix(".claims")
+    claims.mkdir(exist_ok=True)
+    keep_freed_memory()
+
+    def claim(line: str) -> bool:
+        try:
+            (claims / hashlib.sha256(line.encode()).hexdigest()[:16]).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    # The grid is read again for each trial, so that lines can be added while it runs.
+    while line := next((x for x in arguments.grid.read_text().splitlines() if x.split("#")[0] and claim(x)), None):
+        record = json.dumps(trial(line, paths, loaded))
+        with arguments.results.open("a") as file:
+            print(record, file=file)
+        print(record, flush=True)
+
+
+if __name__ == "__main__":
+    main()

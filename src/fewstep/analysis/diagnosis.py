@@ -1,0 +1,86 @@
+"""Everything that is measured of one run."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fewstep.analysis.geometry import Clustering, Projection, Theorem
+from fewstep.analysis.travel import Travel
+from fewstep.training.evaluation import Score
+
+Row = tuple[str, list[str]]  # a label, and a cell for each run
+
+
+@dataclass(frozen=True)
+class Geometry:
+    classes: list[str]
+    examples: int
+    clustering: Clustering
+    theorem: Theorem
+    projection: Projection
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    run: str
+    method: str
+    iteration: int
+    scores: Mapping[str, Score]  # under "own" and under each fine-tuner
+    geometry: Geometry | None  # regression has no classes
+    travel: Travel | None  # a head moves no weight
+
+    def record(self) -> dict[str, Any]:
+        own, geometry, travel = self.scores["own"], self.geometry, self.travel
+        record = {"run": self.run, "method": self.method, "iteration": self.iteration, **dataclasses.asdict(own)}
+        record |= {field.name: None for kind in (Clustering, Theorem) for field in dataclasses.fields(kind)}
+        record |= {"classes": None, "examples": None, "vacuous": None}
+        if geometry is not None:
+            record |= dataclasses.asdict(geometry.clustering) | dataclasses.asdict(geometry.theorem)
+            record |= {"classes": len(geometry.classes), "examples": geometry.examples}
+            record["vacuous"] = geometry.theorem.pairs_with_a_bound == 0
+        record["fine_tuners"] = {k: {"mean": v.mean, "ci95": v.ci95} for k, v in self.scores.items() if k != "own"}
+        record["travel"] = 0.0 if travel is None else travel.distance.mean().item()
+        record["travel_filter_normalized"] = 0.0 if travel is None else travel.filter_normalized.mean().item()
+        return record
+
+
+def side_by_side(diagnoses: Sequence[Diagnosis], cka: float | None) -> dict[str, list[Row]]:
+    """The measurements in words, under their headings."""
+    records = [diagnosis.record() for diagnosis in diagnoses]
+
+    def row(label: str, key: str, form: str = ".3f") -> Row:
+        return label, [format(record[key], form) for record in records]
+
+    groups: dict[str, list[Row]] = {}
+    if diagnoses[0].geometry is not None:
+        groups["Clustering (lower is tighter)"] = [
+            row("R_FC, tables' scale (noise: 4)", "r_fc"),
+            row("R_HV, tables' scale (noise: 2)", "r_hv"),
+            row(f"R_FC, formula over {records[0]['classes']} classes", "r_fc_formula", ".2f"),
+            row("R_HV, formula (0 to 1)", "r_hv_formula"),
+        ]
+        groups["The one-shot theorem, two classes"] = [
+            row("ε (a bound needs under 0.03)", "epsilon"),
+            ("bound on accuracy", ["vacuous" if record["vacuous"] else f"{record['bound']:.2%}" for record in records]),
+            ("pairs with a bound", [f"{record['pairs_with_a_bound']} of {record['pairs']}" for record in records]),
+            row("measured accuracy", "one_shot_accuracy", ".2%"),
+        ]
+    metric = diagnoses[0].scores["own"].metric
+    groups[f"{'Accuracy' if metric == 'accuracy' else metric.upper()} by fine-tuner"] = [
+        (name, [str(diagnosis.scores[name]).removeprefix(f"{metric} ") for diagnosis in diagnoses])
+        for name in diagnoses[0].scores
+    ]
+    groups["Distance travelled in adapting"] = [
+        (
+            label,
+            [
+                "none: only a head" if d.travel is None else f"{r[key]:.3g}"
+                for d, r in zip(diagnoses, records, strict=True)
+            ],
+        )
+        for label, key in (("all weights", "travel"), ("filter-normalised", "travel_filter_normalized"))
+    ]
+    if cka is not None:
+        groups["Similarity of the features"] = [("linear CKA (0 to 1)", [f"{cka:.3f}", ""])]
+    return groups

@@ -1,0 +1,22 @@
+"""Results as aligned plain text."""
+
+from collections.abc import Sequence
+
+from fewstep.analysis.comparison import Comparison
+from fewstep.analysis.diagnosis import Diagnosis, side_by_side
+
+
+def comparison_text(comparison: Comparison) -> str:
+    return "\n\n".join([comparison.heading(), *map(_aligned, comparison.tables().values()), comparison.caveat()])
+
+
+def diagnosis_text(diagnoses: Sequence[Diagnosis], cka: float | None, conditions: str) -> str:
+    rows = [["", *(d.run for d in diagnoses)], ["", *(d.method for d in diagnoses)]]
+    for heading, group in side_by_side(diagnoses, cka).items():
+        rows += [[heading, *[""] * len(diagnoses)], *([f"  {label}", *cells] for label, cells in group)]
+    return f"{conditions}\n\n{_aligned(rows)}"
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

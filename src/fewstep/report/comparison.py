@@ -1,0 +1,71 @@
+"""The report of a comparison."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from fewstep.analysis.comparison import CLOCKS, Comparison
+from fewstep.report.page import Section, as_text, render
+from fewstep.report.style import BLUE, COLOURS, GREY, MARKERS, log_scale, metric_axis, panels
+
+
+def comparison_page(title: str, comparison: Comparison, settings: Mapping[str, Mapping[str, Any]]) -> str:
+    """`settings` has each method's configuration."""
+    tables = comparison.tables()
+    sections = [Section("Methods", "Small marks are single seeds.", _means(comparison), tables["Methods"])]
+    if "Paired differences" in tables:
+        caption = (
+            "Each is taken on the same task and seed, which removes much of the noise. Grey ones are within noise. The "
+            "times are those at which each method first validates as well as the weaker of the two does at its best."
+        )
+        sections.append(Section("Paired differences", caption, _differences(comparison), tables["Paired differences"]))
+    caption = "Means over the seeds. The time leaves out validating, and includes any compiling."
+    sections.append(Section("Validation against training time", caption, _curves(comparison)))
+    first = {name: value for name, value in next(iter(settings.values())).items() if name not in ("method", "seed")}
+    differing = [name for name in first if any(own[name] != first[name] for own in settings.values())]
+    if differing:
+        table = [["", *settings], *([name, *(as_text(own[name]) for own in settings.values())] for name in differing)]
+        sections.append(Section("Settings that differ", "The recipe's defaults for each method.", table=table))
+    shared = {name: value for name, value in first.items() if name not in differing}
+    return render(title, "", f"{comparison.heading()} {comparison.caveat()}", sections, shared)
+
+
+def _means(comparison: Comparison) -> Figure:
+    entries, (unit, label) = comparison.entries, metric_axis(comparison.metric)
+    figure, (axes,) = panels(1, height=1 + 0.36 * len(entries))
+    for place, entry in enumerate(entries):
+        mean, spread = unit * entry.estimate.mean, unit * entry.estimate.ci95
+        axes.errorbar(mean, place, xerr=spread, fmt="o", color=BLUE, capsize=3)
+        axes.plot(unit * entry.scores.mean(1), [place + 0.25] * len(entry.scores), "|", color="black", ms=5)
+    axes.set_yticks(range(len(entries)), [entry.method for entry in entries])
+    axes.set(xlabel=f"test {label}", ylim=(len(entries) - 0.4, -0.6))
+    return figure
+
+
+def _differences(comparison: Comparison) -> Figure:
+    pairs, (unit, label) = comparison.differences(), metric_axis(comparison.metric)
+    figure, (axes,) = panels(1, height=1 + 0.26 * len(pairs))
+    axes.axvline(0, color="black", linewidth=1)
+    for place, pair in enumerate(pairs):
+        colour = GREY if pair.better is None else BLUE
+        axes.errorbar(
+            unit * pair.estimate.mean, place, xerr=unit * pair.estimate.ci95, fmt="o", color=colour, capsize=3
+        )
+    axes.set_yticks(range(len(pairs)), [f"{pair.first.method} − {pair.second.method}" for pair in pairs])
+    axes.set(xlabel=f"difference in {label.replace('%', 'points')}", ylim=(len(pairs) - 0.4, -0.6))
+    return figure
+
+
+def _curves(comparison: Comparison) -> Figure:
+    figure, (axes,) = panels(1, height=3.6)
+    unit, label = metric_axis(comparison.metric)
+    for entry, colour, marker in zip(comparison.entries, COLOURS, MARKERS, strict=False):
+        seconds, scores = entry.clocks[CLOCKS[0]].mean(0), unit * entry.validation.mean(0)
+        axes.plot(seconds, scores, color=colour, marker=marker, ms=4, label=entry.method)
+    axes.set(xlabel="seconds of training", ylabel=f"validation {label}")
+    axes.set_xlim(left=0)
+    if comparison.metric != "accuracy":
+        log_scale(axes)
+    figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    return figure

@@ -1,0 +1,80 @@
+"""The sections that `diagnose` adds to a report."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from fewstep.analysis.diagnosis import Diagnosis, side_by_side
+from fewstep.report.page import Section
+from fewstep.report.style import COLOURS, MARKERS, literal, metric_axis, panels
+
+
+def diagnosis_sections(diagnoses: Sequence[Diagnosis], cka: float | None, conditions: str) -> list[Section]:
+    table = [["", *map(_name, diagnoses)]]
+    for heading, rows in side_by_side(diagnoses, cka).items():
+        table += [[heading], *([label, *cells] for label, cells in rows)]
+    sections = [Section("Diagnosis", conditions, table=table)]
+    if diagnoses[0].geometry is not None:
+        caption = (
+            "Linear discriminant analysis of a few held-out classes. The plane is fitted to half of their images, "
+            "and the points are the other half."
+        )
+        sections.append(Section("The features in two dimensions", caption, _planes(diagnoses)))
+    caption = "Own is the method's own way to adapt. The others fit a new head to its fixed features."
+    sections.append(Section("Fine-tuners", caption, _fine_tuners(diagnoses)))
+    if any(diagnosis.travel is not None for diagnosis in diagnoses):
+        caption = "From the start to the adapted weights, with each filter's change divided by its norm."
+        sections.append(Section("How far the weights travel", caption, _travel(diagnoses)))
+    return sections
+
+
+def _name(diagnosis: Diagnosis) -> str:
+    return f"{diagnosis.run} ({diagnosis.method})"
+
+
+def _planes(diagnoses: Sequence[Diagnosis]) -> Figure:
+    figure, made = panels(len(diagnoses), height=4.6)
+    names = []
+    for axes, diagnosis in zip(made, diagnoses, strict=True):
+        assert diagnosis.geometry is not None
+        projection = diagnosis.geometry.projection
+        names = diagnosis.geometry.classes[: int(projection.labels.max()) + 1]
+        for label in range(len(names)):
+            x, y = projection.points[projection.labels == label].T.numpy()
+            axes.scatter(x, y, 18, COLOURS[label], marker=MARKERS[label], alpha=0.7, linewidths=0)
+        axes.set(title=literal(_name(diagnosis)), xticks=[], yticks=[])
+        axes.set(xlabel="first discriminant", ylabel="second discriminant")
+    labels = [literal(name) for name in names]
+    columns = 5 if max(map(len, labels)) < 12 else 1 + len(made)
+    figure.legend(made[0].collections, labels, loc="outside lower center", ncols=columns, frameon=False, fontsize=8)
+    return figure
+
+
+def _fine_tuners(diagnoses: Sequence[Diagnosis]) -> Figure:
+    figure, (axes,) = panels(1)
+    names, (unit, label) = list(diagnoses[0].scores), metric_axis(diagnoses[0].scores["own"].metric)
+    marks = []
+    for index, diagnosis in enumerate(diagnoses):
+        means, spreads = unit * np.array([(score.mean, score.ci95) for score in diagnosis.scores.values()]).T
+        places = np.arange(len(names)) + 0.16 * (index - (len(diagnoses) - 1) / 2)
+        marks.append(axes.errorbar(places, means, spreads, fmt=MARKERS[index], color=COLOURS[index], capsize=3)[0])
+    axes.set_xticks(range(len(names)), names)
+    axes.set(ylabel=label, xlim=(-0.5, len(names) - 0.5))
+    figure.legend(marks, [literal(_name(d)) for d in diagnoses], loc="outside upper center", frameon=False)
+    return figure
+
+
+def _travel(diagnoses: Sequence[Diagnosis]) -> Figure:
+    figure, (axes,) = panels(1)
+    moved = {index: d.travel.filter_normalized.numpy() for index, d in enumerate(diagnoses) if d.travel is not None}
+    moved = {index: distances[np.isfinite(distances)].astype(float) for index, distances in moved.items()}
+    edges = np.histogram_bin_edges(np.concatenate(list(moved.values())), 30)
+    bars = [
+        axes.stairs(np.histogram(v, edges)[0], edges, fill=True, color=COLOURS[i], alpha=0.6) for i, v in moved.items()
+    ]
+    axes.set(xlabel="filter-normalised distance", ylabel="test tasks")
+    figure.legend(
+        bars, [literal(_name(diagnoses[index])) for index in moved], loc="outside upper center", frameon=False
+    )
+    return figure

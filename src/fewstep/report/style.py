@@ -1,0 +1,43 @@
+"""How the pictures look. They use no pyplot, so they need no screen and leave no global state."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+BLUE, ORANGE, GREY = "#1f6fb2", "#d9590b", "#80868c"
+COLOURS = (BLUE, ORANGE, "#1a9169", "#a4479e", "#b8960c", "#4ab3d9", "#c7283c", "#6b4a2b", "#7fae2b", "#2c2f73", GREY)
+MARKERS = "osD^vPX<>*h"
+
+
+def panels(count: int, height: float = 3.1) -> tuple[Figure, list[Axes]]:
+    columns = min(count, 4)
+    rows = -(-count // columns)
+    figure = Figure(figsize=(6 if count == 1 else 10, height * rows), layout="constrained")
+    made = [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+    for axes in made:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        axes.set_axisbelow(True)
+    return figure, made
+
+
+def log_scale(axes: Axes) -> None:
+    """Where the values span a range that calls for it, with plain numbers on the ticks."""
+    low, high = axes.dataLim.intervaly
+    if 0 < 5 * low < high < np.inf:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,)))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+
+
+def metric_axis(metric: str) -> tuple[int, str]:
+    """What to multiply a score by, and what to call the result."""
+    return (100, "accuracy, %") if metric == "accuracy" else (1, metric.upper())
+
+
+def literal(text: str, longest: int = 40) -> str:
+    """A user's name for something, which matplotlib must not read as mathematics."""
+    text = text.encode(errors="replace").decode()
+    return (text if len(text) <= longest else f"…{text[1 - longest :]}").replace("$", r"\$")

@@ -1,0 +1,130 @@
+"""`fewstep compare`: train methods × seeds, and score them all on the same test tasks."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fewstep.analysis.comparison import CLOCKS, Comparison, Entry
+from fewstep.data.stream import SPLITS
+from fewstep.errors import FewstepError
+from fewstep.files import LOCK, PARTIAL, sole_writer, write_whole
+from fewstep.report.comparison import comparison_page
+from fewstep.training.checkpoints import finite_or_null
+from fewstep.training.evaluation import TaskScores
+from fewstep.workflows.assembly import Data, build_learner, load_data
+from fewstep.workflows.config import Config
+from fewstep.workflows.methods import check_fine_tuner
+from fewstep.workflows.recipes import resolve
+from fewstep.workflows.reporting import DATASETS
+from fewstep.workflows.runs import CONFIG, REPORT, check_target, open_run
+from fewstep.workflows.scoring import OWN, test_scores
+from fewstep.workflows.train import OnStep, train
+
+RESULTS = "comparison.json"
+MAX_RUNS = 1000
+
+Watch = Callable[[Config, Path], contextlib.AbstractContextManager[OnStep]]
+
+
+def plan(
+    recipe: str | None, flags: Mapping[str, Any], methods: Sequence[str], seeds: Sequence[int]
+) -> dict[str, list[Config]]:
+    """For each method, a configuration per seed."""
+    if len(methods) * len(seeds) > MAX_RUNS:
+        raise FewstepError(f"That makes {len(methods) * len(seeds):,} runs, and the limit is {MAX_RUNS:,}.")
+    configs = [resolve(recipe, {**flags, "method": method}, quiet=index > 0) for index, method in enumerate(methods)]
+    _refuse_repeats("--methods", [config.method for config in configs])
+    _refuse_repeats("--seeds", seeds)
+    return {config.method: [config.updated({"seed": seed}) for seed in seeds] for config in configs}
+
+
+def compare(planned: Mapping[str, Sequence[Config]], folder: Path, fine_tuner: str | None, watch: Watch) -> Comparison:
+    """Make the runs that are missing or unfinished, seed by seed. Nothing is trained until all checks pass."""
+    configs = [config for of_seed in zip(*planned.values(), strict=True) for config in of_seed]
+    first = configs[0]
+    fine_tuner = fine_tuner and check_fine_tuner(fine_tuner, regression=first.dataset == "sinusoid")
+    _check_folder(folder)
+    for config in configs:
+        check_target(_place(folder, config), config)
+    images = load_data(first).images  # no method's defaults change how the images are read
+    for config, *_ in planned.values():
+        data = Data(config, images)
+        for split in SPLITS:
+            data.tasks(split)
+        build_learner(config, data.training_classes)
+
+    scores: dict[Config, TaskScores] = {}
+    with sole_writer(folder):
+        for config in configs:
+            place, data = _place(folder, config), Data(config, images)
+            with watch(config, place) as on_step:
+                train(config, place, on_step, data)
+                run = open_run(place)
+                learner, _ = run.learner("best", config.device)
+                (scores[config],) = test_scores(run, learner, data, [fine_tuner or OWN]).values()
+        comparison = Comparison(
+            metric=scores[first].metric,
+            seeds=[config.seed for config in planned[first.method]],
+            entries=[_entry(folder, of_method, scores) for of_method in planned.values()],
+            conditions=_conditions(first, fine_tuner),
+            normalizations={method: of_method[0].normalization for method, of_method in planned.items()},
+        )
+        settings = {method: dataclasses.asdict(of_method[0]) for method, of_method in planned.items()}
+        page = comparison_page(f"Methods compared on {DATASETS[first.dataset]}", comparison, settings)
+        write_whole(folder / RESULTS, (json.dumps(finite_or_null(comparison.record()), indent=2) + "\n").encode())
+        write_whole(folder / REPORT, page.encode(errors="replace"))
+    return comparison
+
+
+def _place(folder: Path, config: Config) -> Path:
+    return folder / f"{config.method}-seed{config.seed}"
+
+
+def _refuse_repeats(flag: str, values: Sequence[object]) -> None:
+    if repeated := [value for value in values if values.count(value) > 1]:
+        raise FewstepError(f"{flag} has {repeated[0]} twice. Give each once.")
+
+
+def _check_folder(folder: Path) -> None:
+    if (folder / CONFIG).exists():
+        raise FewstepError(f"{folder} is a run, not a comparison. Choose another --out.")
+    if folder.exists() and not (folder / RESULTS).exists():
+        ours = (LOCK, PARTIAL, ".DS_Store")
+        if folder.is_file() or any(file.is_file() and not file.name.endswith(ours) for file in folder.iterdir()):
+            raise FewstepError(f"{folder} exists and is not a comparison. Choose a new or empty folder with --out.")
+
+
+def _entry(folder: Path, configs: Sequence[Config], scores: Mapping[Config, TaskScores]) -> Entry:
+    histories = [open_run(_place(folder, config)).history() for config in configs]
+    validated = [{row["iteration"]: row for row in history if "validation" in row} for history in histories]
+    shared = sorted(set(validated[0]).intersection(*validated))  # a run that was extended has one more
+
+    def table(value: Callable[[dict[str, Any]], Any]) -> Any:
+        return _floats([value(rows[iteration]) for iteration in shared] for rows in validated)
+
+    return Entry(
+        configs[0].method,
+        scores=_floats(scores[config].values for config in configs),
+        validation=table(lambda row: row["validation"]["mean"]),
+        clocks={clock: table(lambda row: row.get(clock, row["seconds"])) for clock in CLOCKS},  # noqa: B023
+    )
+
+
+def _floats(rows: Iterable[Sequence[float | None]]) -> Any:
+    return np.array(list(rows), dtype=float)
+
+
+def _conditions(config: Config, fine_tuner: str | None) -> dict[str, Any]:
+    return {
+        "dataset": config.dataset,
+        "ways": None if config.dataset == "sinusoid" else config.ways,
+        "shots": config.shots,
+        "queries": config.test_queries,
+        "episodes": config.test_episodes,
+        "fine_tuner": fine_tuner,
+    }

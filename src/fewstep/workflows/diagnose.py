@@ -1,0 +1,101 @@
+"""`fewstep diagnose`: what a run's features look like on held-out classes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewstep import measures
+from fewstep.analysis import geometry
+from fewstep.analysis.diagnosis import Diagnosis, Geometry
+from fewstep.analysis.travel import travel
+from fewstep.engine.allocator import keep_freed_memory
+from fewstep.errors import FewstepError
+from fewstep.learners.base import Learner
+from fewstep.learners.stepping import SteppingLearner
+from fewstep.report.diagnosis import diagnosis_sections
+from fewstep.workflows.assembly import Data
+from fewstep.workflows.evaluate import Result, held_out_data, open_for_testing
+from fewstep.workflows.methods import fine_tuners_for
+from fewstep.workflows.reporting import write_report
+from fewstep.workflows.runs import REPORT, Run
+from fewstep.workflows.scoring import OWN, test_scores, test_tasks
+
+MOST_CLASSES, MOST_PER_CLASS, MOST_EXAMPLES = 500, 200, 4000
+TRAVEL_TASKS = 100
+_TEST_SETTINGS = ("data", "shots", "test_queries", "test_episodes")
+
+
+@dataclass(frozen=True)
+class Findings:
+    diagnoses: list[Diagnosis]
+    cka: float | None
+    conditions: str
+    report: Path
+
+    def record(self) -> dict[str, Any]:
+        records = [diagnosis.record() for diagnosis in self.diagnoses]
+        return records[0] if len(records) == 1 else {"runs": records, "cka": self.cka}
+
+
+def diagnose(folders: Sequence[Path], changes: Mapping[str, Any], report: Path | None = None) -> Findings:
+    """Measure one run, or two on the first one's test tasks, and add it all to the first one's report."""
+    keep_freed_memory()
+    report = report or folders[0] / REPORT
+    if report.suffix.lower() not in (".html", ".htm"):
+        raise FewstepError(f"The report is a web page, and {report} is not. Give --out a name that ends in .html.")
+    first = open_for_testing(folders[0], changes)
+    shared = {name: getattr(first.config, name) for name in _TEST_SETTINGS}
+    runs = [first, *(open_for_testing(folder, {**changes, **shared}, like=first) for folder in folders[1:])]
+    sets = [held_out_data(run, "test") for run in runs]
+    if len({None if data.images is None else tuple(data.images.split["test"]) for data in sets}) > 1:
+        raise FewstepError(
+            f"{folders[0]} and {folders[1]} hold out different classes. Diagnose each alone, or give other --data."
+        )
+    learners = [run.learner("best", run.config.device) for run in runs]
+    measured = [_measure(run, *loaded, data) for run, loaded, data in zip(runs, learners, sets, strict=True)]
+    diagnoses, features = [diagnosis for diagnosis, _ in measured], [features for _, features in measured]
+    cka = measures.cka(features[0], features[1]).item() if len(runs) == 2 else None
+    conditions = _conditions(first, diagnoses[0])
+    result = Result(diagnoses[0].scores[OWN], first.config, "test", learners[0][1], first.engine)
+    write_report(report, first, learners[0][0], sets[0], result, diagnosis_sections(diagnoses, cka, conditions))
+    return Findings(diagnoses, cka, conditions, report)
+
+
+def _measure(run: Run, learner: Learner, iteration: int, data: Data) -> tuple[Diagnosis, Tensor]:
+    scores = test_scores(run, learner, data, [OWN, *fine_tuners_for(regression=data.images is None)])
+    x, labels, classes = _examples(data)
+    features, shape, moved = geometry.features_of(learner, x), None, None
+    if not features.isfinite().all():
+        raise FewstepError(f"The features of {run.folder} are not finite. Train it again with a lower --lr.")
+    if classes:
+        tightness, theorem = geometry.clustering(features, labels), geometry.theorem(features, labels)
+        shape = Geometry(classes, len(x), tightness, theorem, geometry.discriminant_plane(features, labels))
+    if isinstance(learner, SteppingLearner):
+        moved = travel(learner, test_tasks(data, TRAVEL_TASKS), run.config.test_steps)
+    summaries = {name: each.summary() for name, each in scores.items()}
+    return Diagnosis(str(run.folder), run.config.method, iteration, summaries, shape, moved), features
+
+
+def _examples(data: Data) -> tuple[Tensor, Tensor, list[str]]:
+    """The same sample of held-out examples for every run, with their labels and the classes' names."""
+    if data.images is None:
+        x = torch.cat([episode.query_x for episode in test_tasks(data, 10)])
+        return x, x.new_zeros(0), []
+    pool, generator = data.images._pool("test"), torch.Generator().manual_seed(0)
+    names = list(pool.rows)
+    names = [names[index] for index in torch.randperm(len(names), generator=generator)[:MOST_CLASSES]]
+    each = min(MOST_PER_CLASS, max(20, MOST_EXAMPLES // len(names)))
+    rows = [pool.rows[name].start + torch.randperm(len(pool.rows[name]), generator=generator)[:each] for name in names]
+    labels = torch.cat([torch.full_like(part, number) for number, part in enumerate(rows)])
+    return pool.scaled(pool.pixels[torch.cat(rows).numpy()]), labels, names
+
+
+def _conditions(run: Run, diagnosis: Diagnosis) -> str:
+    config, shape = run.config, diagnosis.geometry
+    ways = "" if shape is None else f"{config.ways}-way "
+    tasks = f"Scores are on {config.test_episodes} {ways}{config.shots}-shot test tasks, with 95% intervals."
+    return tasks if shape is None else f"{shape.examples:,} images of {len(shape.classes)} held-out classes. {tasks}"

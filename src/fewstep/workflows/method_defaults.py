@@ -1,0 +1,69 @@
+"""What a recipe changes for each method. docs/tuning.md says how the values were chosen."""
+
+from typing import Any
+
+Settings = dict[str, Any]
+Defaults = dict[str, Settings]  # by method. One that is absent takes the recipe as it is
+
+
+def _heads(shared: Settings, protonet: Settings, ridge: Settings, svm: Settings) -> Defaults:
+    shared = {"normalization": "running", **shared}
+    return {"protonet": shared | protonet, "ridge": shared | ridge, "svm": shared | svm}
+
+
+def _classical(shared: Settings, fc: float, hv: float) -> Defaults:
+    shared = {"normalization": "running", "batch_size": 1, "train_shots": 1, "queries": 1, **shared}
+    return {
+        "classical": shared,
+        "classical-fc": shared | {"coefficient": fc},
+        "classical-hv": shared | {"coefficient": hv},
+    }
+
+
+def _reptile(shared: Settings, wc: float) -> Defaults:
+    shared = {"optimizer": "sgd", "lr": 1.0, "schedule": "linear", "decay_every": 1, "clip": 0.0, **shared}
+    return {"reptile": shared, "reptile-wc": shared | {"coefficient": wc}}
+
+
+SINUSOID: Defaults = {
+    "ridge": {"ridge_penalty": 0.1},
+    **_reptile({"train_shots": 50, "queries": 10, "inner_lr": 0.01, "test_steps": 30}, wc=0.01),
+}
+
+OMNIGLOT: Defaults = {
+    **_heads({"batch_size": 1, "train_ways": 20, "lr": 5e-3}, {}, {"logit_scale": 10.0}, {"logit_scale": 5.0}),
+    **_classical({"rotations": False, "train_ways": 120, "lr": 1e-2}, fc=0.3, hv=1.0),
+    **_reptile({"train_shots": 10, "queries": 1, "steps": 5, "inner_lr": 3e-3, "test_steps": 20}, wc=0.01),
+}
+
+CIFAR: Defaults = {
+    **_heads(
+        {"batch_size": 1, "train_ways": 20, "lr": 3e-3},
+        {"logit_scale": 0.02},
+        {"logit_scale": 10.0, "ridge_penalty": 50.0},
+        {"logit_scale": 10.0},
+    ),
+    **_classical({"train_ways": 60, "lr": 3e-3, "head": "ridge"}, fc=0.3, hv=1.0),
+    **_reptile(
+        {"batch_size": 3, "train_shots": 8, "queries": 1, "steps": 4, "inner_lr": 1e-3, "test_steps": 20}, wc=0.01
+    ),
+}
+
+# These ask for no more classes, and no more images of each, than the recipe does with MAML.
+IMAGES: Defaults = {
+    **_heads({"lr": 3e-3}, {"logit_scale": 0.1}, {"logit_scale": 10.0, "ridge_penalty": 10.0}, {"logit_scale": 10.0}),
+    **_classical({"train_ways": 60, "lr": 3e-3, "head": "ridge"}, fc=0.3, hv=1.0),
+    **_reptile({"train_shots": 5, "queries": 1, "steps": 4, "inner_lr": 3e-3, "test_steps": 20}, wc=0.01),
+}
+
+
+def imagenet(train_shots: int) -> Defaults:
+    """The authors' own settings, on the recipe's backbone and iterations, with a cosine for their stepped rates."""
+    sgd = {"optimizer": "sgd", "momentum": 0.9, "weight_decay": 5e-4, "schedule": "cosine", "crop": 8, "jitter": 0.4}
+    episodes = {"lr": 0.1, "batch_size": 8, "train_shots": train_shots, "queries": 6}
+    reptile = {"batch_size": 5, "train_shots": 15, "queries": 1, "steps": 8, "inner_lr": 1e-3, "test_steps": 50}
+    return {
+        **_heads(sgd | episodes, {"logit_scale": 1 / 3200}, {"ridge_penalty": 50.0}, {}),  # 3,200 features
+        **_classical(sgd | {"lr": 0.01, "train_ways": 32, "head": "ridge"}, fc=1.0, hv=1.0),
+        **_reptile(reptile, wc=1e-4),
+    }

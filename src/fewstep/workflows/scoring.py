@@ -1,0 +1,56 @@
+"""A run's score on each test task, kept in its folder so that no command measures the same thing twice."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+from collections.abc import Sequence
+
+from fewstep.data.episode import Episode
+from fewstep.errors import FewstepError
+from fewstep.files import write_whole
+from fewstep.learners.base import Learner
+from fewstep.training.evaluation import TaskScores, score_heads, score_steps
+from fewstep.version import __version__
+from fewstep.workflows.assembly import Data
+from fewstep.workflows.methods import FINE_TUNERS
+from fewstep.workflows.runs import SCORES, Run
+
+OWN = "own"
+
+
+def test_tasks(data: Data, most: int | None = None) -> "itertools.islice[Episode]":
+    return itertools.islice(data.tasks("test"), min(data.config.test_episodes, most or data.config.test_episodes))
+
+
+def test_scores(run: Run, learner: Learner, data: Data, ways_to_adapt: Sequence[str]) -> dict[str, TaskScores]:
+    """Scores of the best checkpoint, which `learner` holds, under "own" or a fine-tuner's name."""
+    key, kept = _key(run, data), {}
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # then they are measured again
+        saved = json.loads((run.folder / SCORES).read_bytes())
+        if saved["key"] == key:
+            kept = {
+                name: TaskScores(scores["metric"], [float(value) for value in scores["values"]], learner.normalization)
+                for name, scores in saved["scores"].items()
+            }
+    missing = [name for name in ways_to_adapt if name not in kept]
+    if OWN in missing:
+        (kept[OWN],) = score_steps(learner, test_tasks(data), [run.config.test_steps])
+    if tuners := [name for name in missing if name != OWN]:
+        heads = [FINE_TUNERS[name]() for name in tuners]
+        kept |= zip(tuners, score_heads(learner, test_tasks(data), heads), strict=True)
+    if missing:
+        # As text, since JSON has no NaN.
+        scores = {name: {"metric": each.metric, "values": list(map(repr, each.values))} for name, each in kept.items()}
+        with contextlib.suppress(FewstepError):  # a run that cannot be written to costs time only
+            write_whole(run.folder / SCORES, json.dumps({"key": key, "scores": scores}).encode())
+    return {name: kept[name] for name in ways_to_adapt}
+
+
+def _key(run: Run, data: Data) -> str:
+    config, images = data.config, data.images
+    classes = None if images is None else [images._fingerprints()[name] for name in images.split["test"]]
+    tasks = (config.ways, config.shots, config.test_queries, config.test_episodes, classes)
+    own = (run.config.test_steps, run.config.normalization, run.config.head, run.config.inner_lr)
+    weights = hashlib.sha256(run.checkpoint("best").read_bytes()).hexdigest()
+    return hashlib.sha256(repr((__version__, weights, own, tasks)).encode()).hexdigest()
