@@ -22,7 +22,7 @@ from fewstep.engine.allocator import keep_freed_memory
 from fewstep.training.evaluation import score_heads, take
 from fewstep.workflows.assembly import Data, build_trainer, load_data
 from fewstep.workflows.methods import FINE_TUNERS, METHODS
-from fewstep.workflows.recipes import resolve
+from fewstep.workflows.resolving import resolve
 
 
 def trial(line: str, paths: dict[str, str], loaded: dict[str, Data]) -> dict[str, object]:

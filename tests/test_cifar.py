@@ -7,6 +7,7 @@ import tarfile
 
 import numpy as np
 import pytest
+from helpers import write_classes
 from PIL import Image
 from torch.testing import assert_close
 
@@ -14,7 +15,7 @@ import fewstep
 from fewstep.data import ImageSet, cifar, cifar_files
 from fewstep.data.pickles import load_record
 from fewstep.data.published import published_split
-from fewstep.workflows.recipes import resolve
+from fewstep.workflows.resolving import resolve
 
 SPLIT = published_split("cifar-fs")
 NAMES = sorted(name for names in SPLIT.values() for name in names)
@@ -110,6 +111,13 @@ def test_the_splits(tmp_path):
     assert resolve(None, {"data": str(tmp_path)}).dataset == "fc100"
     with pytest.raises(fewstep.FewstepError, match="Use the recipe fc100"):
         ImageSet.cifar_fs(tmp_path)
+
+
+def test_class_folders_win_over_packed_files_beside_them(tmp_path):
+    official(write_classes(tmp_path, ["cat", "dog"]))
+    (tmp_path / "meta").write_text("my notes")
+    assert ImageSet.read(tmp_path, held_out=1).split["train"] == []
+    assert resolve(None, {"data": str(tmp_path)}).dataset == "images"
 
 
 def test_the_download_is_checked_and_kept(tmp_path, monkeypatch, serve):

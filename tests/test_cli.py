@@ -13,7 +13,8 @@ from torch.testing import assert_close
 import fewstep
 from fewstep.training import checkpoints
 from fewstep.workflows.assembly import build_learner, load_data
-from fewstep.workflows.recipes import RECIPES, resolve
+from fewstep.workflows.recipes import RECIPES
+from fewstep.workflows.resolving import resolve
 
 
 @pytest.mark.parametrize("method", ["maml", "gap", "approx-gap"])

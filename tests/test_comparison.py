@@ -18,13 +18,15 @@ def test_with_one_source_of_variation_the_interval_is_the_textbooks():
         assert vars(estimate(table)) == pytest.approx({"mean": 7 / 3, "ci95": expected}, rel=1e-4)
 
 
-@pytest.mark.parametrize(("seeds", "tasks", "both"), [(1, 0.1, 0.1), (0.1, 1, 1), (0, 1, 1), (0, 0, 1)])
+@pytest.mark.parametrize(
+    ("seeds", "tasks", "both"), [(1, 0.1, 0.1), (0.1, 1, 1), (0.1, 0.5, 0.6), (0.2, 1, 0.3), (0, 0, 1)]
+)
 def test_the_interval_covers_the_truth(seeds, tasks, both):
     normal = np.random.default_rng(0).normal
     tables = (
         seeds * normal(size=(3, 1)) + tasks * normal(size=100) + both * normal(size=(3, 100)) for _ in range(1000)
     )
-    assert 0.92 < np.mean([not estimate(table).excludes_zero for table in tables]) < 0.985
+    assert 0.935 < np.mean([not estimate(table).excludes_zero for table in tables]) < 0.997
 
 
 def comparison(metric, **scores):

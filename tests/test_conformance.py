@@ -52,6 +52,7 @@ CHECKS = [pytest.param(c, marks=needs_compiler if c is testing.check_compiled_pa
 
 
 @pytest.mark.filterwarnings("ignore:A batch is trained on without the regularizer")
+@pytest.mark.filterwarnings("ignore:Weight clustering does nothing on one task")
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("name", LEARNERS)
 def test_conformance(name, check, request):

@@ -80,6 +80,31 @@ def test_a_fine_tuner_is_fitted_to_what_enters_the_output_layer(build):
     )
 
 
+class Backwards(nn.Module):
+    """Its output layer is registered first, and only a real input can go through it."""
+
+    def __init__(self):
+        super().__init__()
+        self.last, self.first = nn.Linear(8, 3), nn.Linear(4, 8)
+
+    def forward(self, x):
+        return self.last(self.first(x[None] if x.dim() == 1 else x))
+
+
+class Cosine(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.classes = nn.Linear(4, 8), nn.Parameter(torch.randn(8, 3))
+
+    def forward(self, x):
+        return F.normalize(self.first(x)) @ self.classes
+
+
+def test_the_output_layer_is_the_last_to_run():
+    learner, (x, y, query, _) = fewstep.Classical(Backwards()), classification((4,))
+    assert_close(learner.adapt(x, y)(query), Prototypes()(learner.model.first(x), y, learner.model.first(query)))
+
+
 def classical(outputs=3, **options):
     return fewstep.Classical(nn.Sequential(body(), nn.Linear(8, outputs)), **options)
 
@@ -95,6 +120,12 @@ def test_a_batch_without_a_quadruple_is_not_regularised_and_says_so():
     [
         (lambda task: classical(2).meta_loss(task), "one for each training class"),
         (lambda task: classical().meta_loss(regression(4)), "cannot do regression"),
+        (lambda task: fewstep.evaluate(fewstep.MAML(Cosine()), [task], fine_tuner=Ridge()), "a module of its own"),
+        (
+            lambda task: fewstep.HeadLearner(body(), SVM()).meta_loss(task._replace(support_y=task.support_y + 1)),
+            "from 0 to 2",
+        ),
+        (lambda task: classical(regularizer=measures.r_hv), "quadruple_hv"),
         (lambda task: classical(regularizer="fc"), "must be a function"),
         (lambda task: fewstep.Classical(nn.Linear(4, 3)), "layers that give features"),
         (lambda task: fewstep.HeadLearner(body(), SVM()).meta_loss(regression(4)), "cannot do regression"),

@@ -15,7 +15,8 @@ from fewstep.cli.main import main
 from fewstep.workflows import scoring
 from fewstep.workflows.assembly import build_learner, load_data
 from fewstep.workflows.methods import FINE_TUNERS, METHODS
-from fewstep.workflows.recipes import RECIPES, resolve
+from fewstep.workflows.recipes import RECIPES
+from fewstep.workflows.resolving import resolve
 
 SMALL = ["--image-size", 16, "--width", 4, "--test-steps", 2, *TINY]
 HOSTILE = [f"<b>$\\{name}$" for name in NAMES]
@@ -169,3 +170,53 @@ def test_compare_leaves_other_folders_alone(fewstep_cli, trained, tmp_path):
         before = contents(folder)
         assert message in fewstep_cli("compare", "--methods", "ridge", "--out", folder, *TINY)[2]
         assert contents(folder) == before
+
+
+def test_a_printed_recipe_leaves_another_method_its_defaults(fewstep_cli, tmp_path, caplog):
+    file = tmp_path / "mine.toml"
+    for recipe, printed_for in (("omniglot", "gap"), ("mini-imagenet-paper-1shot", "svm")):
+        text = fewstep_cli("recipes", recipe, "--method", printed_for)[1].replace("\nseed = 0", "\nseed = 7")
+        file.write_text(text)
+        for method in METHODS:
+            assert resolve(str(file), {"method": method}) == resolve(recipe, {"method": method, "seed": 7})
+    file.write_text(fewstep_cli("recipes", "omniglot")[1].replace('"gap"', '"reptile"'))
+    assert "fewstep recipes omniglot --method reptile" in fewstep_cli("recipes", file)[2]
+
+
+def test_defaults_grow_with_the_test_tasks():
+    def resolved(method, **flags):
+        config = resolve("omniglot", {"method": method, **flags})
+        return config.train_ways, config.train_shots, config.inner_batch
+
+    assert resolved("protonet", ways=60) == (60, 0, 10)
+    assert resolved("protonet", ways=60, train_ways=7) == (7, 0, 10)
+    assert resolved("reptile", ways=20, shots=12) == (0, 12, 20)
+    assert resolved("classical", ways=200, shots=5) == resolved("classical")
+
+
+def test_flags_without_effect_are_named(fewstep_cli, tmp_path):
+    flags = ["--coefficient", 0, "--momentum", 0.9, "--svm-c", 1, "--ridge-penalty", 2, *TINY]
+    err = fewstep_cli("train", "--method", "ridge", "--out", tmp_path / "a", *flags)[2]
+    assert "No effect with ridge: --coefficient, --momentum, --svm-c." in err
+    err = fewstep_cli("compare", "--methods", "ridge", "reptile-wc", "--seeds", 0, "--out", tmp_path / "b", *flags)[2]
+    assert "reptile-wc: --svm-c." in err
+    assert "reptile-wc trains without its regulariser" in err
+
+
+def test_the_report_stays_that_of_the_runs_own_test(fewstep_cli, tmp_path):
+    def summary():
+        return (tmp_path / "report.html").read_text(encoding="utf-8").partition("<h2>")[0]
+
+    command = ["train", "--method", "ridge", "--out", tmp_path, *TINY]
+    fewstep_cli(*command)
+    before = summary()
+    assert "2-shot test tasks" in fewstep_cli("diagnose", tmp_path, "--shots", 2)[1]
+    assert summary() == before
+    assert "6 tasks" in fewstep_cli(*command, "--test-episodes", 6)[1]
+    assert "over 6 held-out tasks" in summary()
+
+
+def test_compare_goes_on_past_a_run_that_diverges(as_json, tmp_path):
+    record = as_json("compare", "--methods", "maml", "ridge", "--seeds", 0, "--inner-lr", 1e6, "--out", tmp_path, *TINY)
+    assert [method["mean"] is None for method in record["methods"]] == [True, False]
+    assert (record["differences"][0]["better"], record["differences"][0]["within_noise"]) == (None, False)

@@ -61,13 +61,26 @@ def test_training_is_the_plain_loop(c):
     assert_close(learner.model.state_dict(), expected.state_dict())
 
 
+def test_a_loop_of_ones_own_is_the_trainers():
+    model, episodes = net(), [classification((1, 4, 4)) for _ in range(3)]
+    own, other = (fewstep.Reptile(copy.deepcopy(model), clustering=5.0) for _ in range(2))
+    loss = own.meta_loss(*episodes)
+    loss.backward()
+    torch.optim.SGD(own.parameters(), lr=1).step()
+    assert fewstep.Trainer(other, episodes, 3).step() == pytest.approx(loss.item())
+    assert_close(own.state_dict(), other.state_dict())
+    fewstep.Trainer(other, episodes, 3, optimizer="adam").step()
+    assert (other.model[0].weight - own.model[0].weight).abs().max() <= 1e-3
+
+
 def test_weight_clustering_needs_two_tasks_and_not_their_order():
     model, episodes = net(), [classification((1, 4, 4)) for _ in range(3)]
 
     def weights(episodes, batch_size, c):
         return nn.utils.parameters_to_vector(trained(model, episodes, batch_size, clustering=c).parameters())
 
-    assert weights(episodes, 1, 5.0).equal(weights(episodes, 1, 0.0))
+    with pytest.warns(UserWarning, match="nothing on one task"):
+        assert weights(episodes, 1, 5.0).equal(weights(episodes, 1, 0.0))
     assert (weights(episodes, 3, 5.0) - weights(episodes, 3, 0.0)).norm() > 0.01
     assert_close(weights(episodes, 3, 5.0), weights(episodes[::-1], 3, 5.0))
 

@@ -20,8 +20,8 @@ __all__ = ["cka", "epsilon", "one_shot_bound", "quadruple_fc", "quadruple_hv", "
 _FLOOR = 1e-7  # of a ratio's numerator, is the least denominator: classes with one mean score 10⁷, not infinity
 
 
-class _NoQuadrupleError(FewstepError):
-    pass
+class _TooFewError(FewstepError):
+    """The examples are too few to measure."""
 
 
 def r_fc(features: Tensor, labels: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ def r_fc(features: Tensor, labels: Tensor) -> Tensor:
     features = _checked(features, labels)
     _, numbers, counts = labels.unique(return_inverse=True, return_counts=True)
     if len(counts) < 2:
-        raise FewstepError("R_FC needs examples of at least two classes.")
+        raise _TooFewError("R_FC needs examples of at least two classes.")
     means = features.new_zeros(len(counts), features.shape[1]).index_add(0, numbers, features) / counts[:, None]
     within = (_squared(features - means[numbers]) / counts[numbers]).sum()
     return _ratio(len(counts) * within, _squared(means - means.mean(0)).sum())
@@ -119,7 +119,7 @@ def _over_quadruples(measure: Callable[..., Tensor], features: Tensor, labels: T
         sums.append(torch.where(usable, measure(*(features.index_select(0, order[row]) for row in rows)), 0).sum())
         counts.append(usable.sum())
     if holds_values(labels) and not counts[0]:
-        raise _NoQuadrupleError(
+        raise _TooFewError(
             "There is no quadruple to measure: it takes two classes with at least two examples each. "
             "Draw batches in which classes come in pairs."
         )

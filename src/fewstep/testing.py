@@ -117,7 +117,7 @@ def check_meta_gradient(build: Build) -> None:
 def check_degenerate_gradients(build: Build) -> None:
     """Zero and rank-one inner gradients give a finite loss and a finite meta-gradient."""
     full = _episode()
-    rank_one = Episode(full.support_x[1:2], full.support_y[1:2], full.query_x[1::_WAYS], full.query_y[1::_WAYS])
+    rank_one = Episode(full.support_x[:1], full.support_y[:1], full.query_x[::_WAYS], full.query_y[::_WAYS])
     for episode, silence_head in ((rank_one, False), (full, True)):
         model = _dense_net()
         if silence_head:  # no gradient then reaches the layers before it

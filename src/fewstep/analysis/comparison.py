@@ -111,7 +111,7 @@ class Comparison:
     def heading(self) -> str:
         ways, shots, episodes, tuner = (self.conditions[key] for key in ("ways", "shots", "episodes", "fine_tuner"))
         shape = f"{ways}-way {shots}-shot" if ways else f"{shots}-shot"
-        under = f", under the fine-tuner {tuner}" if tuner else ""
+        under = f", under the fine-tuner {tuner}. Validation is by each method's own way to adapt" if tuner else ""
         return f"The same {episodes} {shape} test tasks for every run{under}."
 
     def caveat(self) -> str:
@@ -132,4 +132,6 @@ class Comparison:
 
 
 def _duration(seconds: float) -> str:
+    if math.isnan(seconds):
+        return "unknown"
     return f"{seconds:.3g} s" if seconds < 600 else f"{seconds / 60:.0f} min"

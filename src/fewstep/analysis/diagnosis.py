@@ -70,7 +70,7 @@ def side_by_side(diagnoses: Sequence[Diagnosis], cka: float | None) -> dict[str,
     groups[f"{'Accuracy' if metric == 'accuracy' else metric.upper()} by fine-tuner"] = [
         (name, [str(diagnosis.scores[name]).removeprefix(f"{metric} ") for diagnosis in diagnoses])
         for name in diagnoses[0].scores
-    ]
+    ] + [row("BatchNorm mode", "normalization", "")]
     groups["Distance travelled in adapting"] = [
         (
             label,

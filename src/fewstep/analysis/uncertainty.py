@@ -1,5 +1,6 @@
 """Intervals that count the variation between seeds as well as between tasks."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -21,7 +22,8 @@ def estimate(table: ArrayLike) -> Estimate:
     """The mean of scores (seeds, tasks), with a 95% interval for what new seeds would score on new tasks.
 
     Every seed has the same tasks, so the spread of the seeds' means misses the luck of the tasks, whose variance is
-    added. Student's t is taken at Satterthwaite's degrees of freedom. With one seed only the tasks can count.
+    added. Each part takes Student's t at its own degrees of freedom (Banerjee's interval), since pooling them is too
+    bold where few seeds agree by luck. With one seed only the tasks can count.
     """
     scores = np.asarray(table, dtype=float)
     seeds, tasks = scores.shape
@@ -34,13 +36,10 @@ def estimate(table: ArrayLike) -> Estimate:
         residual = ((scores - by_seed[:, None] - by_task + mean) ** 2).sum() / ((seeds - 1) * (tasks - 1))
         shared = max(0.0, parts[0][0] - residual / (seeds * tasks))
         parts = [(shared, tasks - 1), (by_seed.var(ddof=1) / seeds, seeds - 1)]
-    variance = sum(part for part, _ in parts)
-    if variance < 1e-150:
-        return Estimate(mean, 0.0)
-    freedom = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts)
-    return Estimate(mean, student_975(freedom) * math.sqrt(variance))
+    return Estimate(mean, math.sqrt(sum(student_975(degrees) ** 2 * variance for variance, degrees in parts)))
 
 
+@functools.cache
 def student_975(freedom: float) -> float:
     """The 97.5% point of Student's t. With t = √ν·tan θ, the density of θ is proportional to cos^(ν−1) θ."""
     edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 20_001)

@@ -17,7 +17,8 @@ from fewstep.training.checkpoints import finite_or_null
 from fewstep.training.evaluation import Score
 from fewstep.workflows.config import Config
 from fewstep.workflows.evaluate import evaluate_run
-from fewstep.workflows.recipes import RECIPES, resolve
+from fewstep.workflows.recipes import RECIPES
+from fewstep.workflows.resolving import resolve, warn_of_idle_settings
 from fewstep.workflows.runs import REPORT
 
 
@@ -55,6 +56,7 @@ def _train(parsed: argparse.Namespace, console: Console) -> None:
     from fewstep.workflows.train import train
 
     config = resolve(parsed.recipe, settings(parsed))
+    warn_of_idle_settings([config], settings(parsed))
     with _watch(console, config, parsed.out) as on_step:
         result = train(config, parsed.out, on_step)
     print(result)
@@ -91,6 +93,8 @@ def _recipes(parsed: argparse.Namespace, console: Console) -> None:
         for name, recipe in RECIPES.items():
             print(f"{name:{width}}  {recipe.summary}")
         return
+    if str(parsed.recipe).lower() in RECIPES:
+        print(f'recipe = "{parsed.recipe.lower()}"')
     for name, value in dataclasses.asdict(resolve(parsed.recipe, settings(parsed))).items():
         print(f"{name} = {json.dumps(value, ensure_ascii=False)}")  # these values are spelt alike in JSON and TOML
 

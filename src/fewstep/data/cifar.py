@@ -9,7 +9,7 @@ from typing import Literal, TypeVar
 from fewstep.data import cifar_files
 from fewstep.data.cifar_files import ARCHIVE, Pixels
 from fewstep.data.published import fetch, published_split
-from fewstep.data.sources import ImageFile, by_folder, list_images
+from fewstep.data.sources import SUFFIXES, ImageFile, by_folder, list_images
 from fewstep.data.stream import SPLITS, Split
 from fewstep.errors import FewstepError
 from fewstep.files import cache_folder
@@ -24,9 +24,12 @@ BENCHMARKS: tuple[Benchmark, ...] = ("cifar-fs", "fc100")
 
 
 def find(path: Path) -> Benchmark | None:
-    """The benchmark that the packed files at `path` suit. Class folders are not looked at."""
-    if cifar_files.find_whole(path):
-        return "cifar-fs"
+    """The benchmark that the packed files at `path` suit, unless there are class folders beside them."""
+    benchmark = "cifar-fs" if cifar_files.find_whole(path) else _of_split_files(path)
+    return None if benchmark and any(file.suffix.lower() in SUFFIXES for file in path.glob("*/**/*")) else benchmark
+
+
+def _of_split_files(path: Path) -> Benchmark | None:
     return next((benchmark for benchmark in BENCHMARKS if cifar_files.find_split(path, benchmark)), None)
 
 
@@ -39,7 +42,7 @@ def read(path: Path, benchmark: Benchmark) -> tuple[Classes, dict[Split, list[st
         return _named({part: cifar_files.read_split(folder, benchmark, part) for part in SPLITS}, split, names)
     if whole := cifar_files.find_whole(path):
         classes = {_spelt(name): pixels for name, pixels in cifar_files.read_whole(whole).items()}
-    elif other := find(path):
+    elif other := _of_split_files(path):
         raise FewstepError(f"{path} holds the files of {other}, not of {benchmark}. Use the recipe {other}.")
     else:
         classes = _pooled((parts[-1], files) for parts, files in by_folder(list_images(path)).items() if parts)

@@ -17,12 +17,12 @@ from fewstep.learners.base import Loss
 from fewstep.learners.fitting import FittingLearner
 from fewstep.learners.functional import batch_norms, evaluating, holding, tensors_of
 from fewstep.learners.normalization import Normalization
-from fewstep.learners.selection import output_module
-from fewstep.measures import _NoQuadrupleError
+from fewstep.learners.selection import output_modules
+from fewstep.measures import _TooFewError, r_hv
 
 
 class Classical(FittingLearner):
-    """Train a classifier over all training classes. To adapt, drop its output layer and fit a head to the features.
+    """Train a classifier over all training classes. To adapt, fit a head in the place of its output layer.
 
         loss = cross-entropy + coefficient · regularizer(features, labels)
 
@@ -53,14 +53,15 @@ class Classical(FittingLearner):
         head: Head | None = None,
         normalization: Normalization = "running",
     ) -> None:
-        super().__init__(model, loss, normalization, Prototypes() if head is None else copy.deepcopy(head), None)
+        super().__init__(model, loss, normalization, Prototypes() if head is None else copy.deepcopy(head))
         check_rate("coefficient", coefficient)
-        if regularizer is not None and not callable(regularizer):
+        if id(regularizer) == id(r_hv) or not (regularizer is None or callable(regularizer)):
             raise FewstepError(
-                f"The regularizer must be a function, such as fewstep.measures.quadruple_fc, not {regularizer!r}."
+                "The regularizer must be a function of (features, labels), such as fewstep.measures.quadruple_fc or "
+                f"quadruple_hv, not {regularizer!r}."
             )
-        self._layer = output_module(model)
-        if not self._layer:
+        self._layers = output_modules(model)
+        if self._layers == ("",):
             raise FewstepError("The model must have layers that give features, and then an output layer of its own.")
         self.head.requires_grad_(False)
         self.regularizer = regularizer
@@ -86,7 +87,7 @@ class Classical(FittingLearner):
             return loss
         try:
             return loss + self.coefficient * self.regularizer(features, labels)
-        except _NoQuadrupleError as error:  # such as a DataLoader's short last batch
+        except _TooFewError as error:  # such as a DataLoader's short last batch
             warnings.warn(f"A batch is trained on without the regularizer. {error}", stacklevel=1)
             return loss
 

@@ -1,7 +1,7 @@
 """Taking the features out of an unchanged model."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -11,39 +11,26 @@ from fewstep.errors import FewstepError
 Forward = Callable[[nn.Module, Tensor], Tensor]
 
 
-class _ReachedError(Exception):
-    """Ends a forward pass early."""
-
-
 @dataclass(frozen=True)
 class Extractor:
-    """(model, examples) → (examples, features): what enters the module `layer`, or with None the model's output."""
+    """(model, examples) → (examples, features): what enters the last of `layers` to run, or with none the output."""
 
-    layer: str | None = None
+    layers: tuple[str, ...] = ()
 
     def __call__(self, model: nn.Module, x: Tensor) -> Tensor:
-        if self.layer is None:
-            return _flat([model(x)], x)
-        with self._watching(model, stop=True) as seen, contextlib.suppress(_ReachedError):
-            model(x)
-        return _flat(seen, x)
+        return self.with_output(model, x)[0]
 
     def with_output(self, model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
-        with self._watching(model, stop=False) as seen:
-            output = model(x)
-        return _flat(seen, x), output
-
-    @contextlib.contextmanager
-    def _watching(self, model: nn.Module, stop: bool) -> Iterator[list[Tensor]]:
         seen: list[Tensor] = []
 
         def note(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            seen.extend(inputs[:1])
-            if stop:
-                raise _ReachedError
+            seen[:] = inputs[:1]
 
-        with model.get_submodule(self.layer or "").register_forward_pre_hook(note):
-            yield seen
+        with contextlib.ExitStack() as hooks:
+            for name in self.layers:
+                hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(note))
+            output = model(x)
+        return _flat(seen if self.layers else [output], x), output
 
 
 def _flat(seen: list[Tensor], x: Tensor) -> Tensor:

@@ -13,15 +13,14 @@ from fewstep.learners.predictor import HeadPredictor
 
 
 class FittingLearner(Learner):
-    """Fits `head` to what enters the model's module `layer`, or with None to the model's output."""
+    """Fits `head` to the model's output, unless a subclass names `_layers` whose input it takes."""
 
-    def __init__(
-        self, model: nn.Module, loss: Loss, normalization: Normalization, head: Head, layer: str | None
-    ) -> None:
+    _layers: tuple[str, ...] = ()
+
+    def __init__(self, model: nn.Module, loss: Loss, normalization: Normalization, head: Head) -> None:
         super().__init__(model, loss, normalization)
         check_head(head)
         self.head = head
-        self._layer = layer
 
     def adapt(self, support_x: Tensor, support_y: Tensor, *, steps: int | None = None) -> nn.Module:
         """Return a separate module that predicts for this task, which may have any number of classes.
@@ -42,7 +41,7 @@ class FittingLearner(Learner):
             return [self.head(support, support_y, query)] * len(steps)
 
     def _extractor(self) -> Extractor:
-        return Extractor(self._layer)
+        return Extractor(self._layers)
 
     def _settings(self) -> dict[str, object]:
         own = {"learner": type(self).__name__, "normalization": self.normalization}

@@ -41,7 +41,7 @@ class HeadLearner(FittingLearner):
     def __init__(
         self, model: nn.Module, head: Head, loss: Loss = F.cross_entropy, *, normalization: Normalization = "running"
     ) -> None:
-        super().__init__(model, loss, normalization, copy.deepcopy(head), layer=None)
+        super().__init__(model, loss, normalization, copy.deepcopy(head))
         if loss in _REGRESSION_LOSSES or isinstance(loss, nn.MSELoss | nn.L1Loss | nn.SmoothL1Loss | nn.HuberLoss):
             head._require_regression()
         if (weight := next(model.parameters(), None)) is not None and weight.is_floating_point():
@@ -69,6 +69,11 @@ class HeadLearner(FittingLearner):
                 raise FewstepError("The targets are real numbers, but the loss is cross-entropy. Give loss=F.mse_loss.")
             return None
         classes = class_count(episode.support_y)
+        if len(present := episode.support_y.unique()) < classes:
+            raise FewstepError(
+                f"A support set has {len(present)} classes, so its labels must run from 0 to {len(present) - 1}, "
+                f"not to {classes - 1}. Number each task's classes afresh."
+            )
         if not (known := torch.isin(episode.query_y, episode.support_y) | (episode.query_y < 0)).all():
             raise FewstepError(
                 f"A query has the label {int(episode.query_y[~known][0])}, and no support example does. "

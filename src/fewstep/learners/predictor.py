@@ -61,8 +61,6 @@ class HeadPredictor(Predictor):
         rule: Rule,
     ) -> None:
         super().__init__(model, tensors, statistics, normalization)
-        if extractor.layer:
-            self.model.set_submodule(extractor.layer, nn.Identity())
         self._extractor = extractor
         self.register_buffer("weight", rule.weight.detach().clone())
         self.register_buffer("bias", rule.bias.detach().clone())

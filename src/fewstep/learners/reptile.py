@@ -1,6 +1,7 @@
 """Reptile, and weight clustering."""
 
 import itertools
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -55,7 +56,7 @@ class Reptile(SteppingLearner):
     References: Nichol et al. 2018, "On First-Order Meta-Learning Algorithms"; Goldblum et al. 2020.
     """
 
-    _outer = ("sgd", 1.0)
+    _outer = "sgd", 1.0
     _tasks_interact = True
     adam_steps: Tensor
 
@@ -81,13 +82,21 @@ class Reptile(SteppingLearner):
         for index, name in enumerate(self._adapted):
             self.adam_squares.register_buffer(str(index), torch.zeros_like(model.get_parameter(name)))
 
-    def meta_loss(self, episode: Episode) -> Tensor:
+    def meta_loss(self, episode: Episode, *others: Episode) -> Tensor:
+        """The mean over one or more tasks, which run in lockstep. Weight clustering needs a whole batch in one call."""
+        episodes = [episode, *others]
         if not torch.is_grad_enabled():
-            return self._loss(self._predictions(episode, [None])[0], checked(episode).query_y)
-        return self._batch_loss([episode])
+            losses = [self._loss(self._predictions(each, [None])[0], checked(each).query_y) for each in episodes]
+            return torch.stack(losses).mean()
+        return self._batch_loss(episodes) / len(episodes)
 
     def _batch_loss(self, episodes: Sequence[Episode]) -> Tensor:
         episodes = [checked(episode) for episode in episodes]
+        if self.clustering and len(episodes) == 1:
+            warnings.warn(
+                "Weight clustering does nothing on one task. Raise the batch size, or call meta_loss(*episodes).",
+                stacklevel=1,
+            )
         with torch.no_grad(), evaluating(batch_norms(self.model)), differentiable_kernels(self.model):
             copies = [self._copy(episode.support_x, episode.support_y) for episode in episodes]
             for step in range(self.steps):

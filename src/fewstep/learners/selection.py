@@ -32,12 +32,22 @@ def select(model: nn.Module, patterns: Patterns) -> set[str]:
     return chosen
 
 
-def output_module(model: nn.Module) -> str | None:
-    """The name of the last layer that holds a matrix."""
-    last = _last_with_matrix(model)
-    name = next((name for name, module in model.named_modules() if module is last), None)
+def output_modules(model: nn.Module) -> tuple[str, ...]:
+    """The name of the last layer that holds a matrix, or of all that do if only a forward pass can tell."""
+    order = _traced_order(model)
     # A parametrized layer keeps its matrix two modules further down.
-    return name and f".{name}".partition(".parametrizations.")[0].removeprefix(".")
+    names = {
+        module: f".{name}".partition(".parametrizations.")[0].removeprefix(".")
+        for name, module in model.named_modules()
+        if _holds_matrix(module)
+    }
+    last = [names[module] for module in order if module in names][-1:] if order else list(names.values())
+    if not last or (last == [""] and len(set(names.values())) > 1):
+        raise FewstepError(
+            "The features are what enters the model's output layer, but it has none that is a module of its own. "
+            "End it in a module such as nn.Linear, called as layer(features)."
+        )
+    return tuple(dict.fromkeys(last))
 
 
 def output_layer(model: nn.Module) -> set[str]:
@@ -48,17 +58,22 @@ def output_layer(model: nn.Module) -> set[str]:
 
 
 def _last_with_matrix(model: nn.Module) -> nn.Module | None:
-    modules = reversed(_in_order_of_use(model))
-    return next((module for module in modules if any(w.ndim >= 2 for w in module.parameters(recurse=False))), None)
+    """If the order of use cannot be read, registration gives it."""
+    order = _traced_order(model)
+    return next(filter(_holds_matrix, reversed(list(model.modules()) if order is None else order)), None)
 
 
-def _in_order_of_use(model: nn.Module) -> list[nn.Module]:
-    """There is no input yet, so `forward` is read symbolically. If it cannot be, registration gives the order."""
+def _holds_matrix(module: nn.Module) -> bool:
+    return any(weight.ndim >= 2 for weight in module.parameters(recurse=False))
+
+
+def _traced_order(model: nn.Module) -> list[nn.Module] | None:
+    """The modules in order of use. There is no input yet, so `forward` is read symbolically."""
     try:
         with torch.random.fork_rng(devices=[]):
             graph = torch.fx.Tracer().trace(copy_with(model, tensors_of(model)))
     except Exception:  # control flow, or anything else that needs real tensors
-        return list(model.modules())
+        return None
     used: list[nn.Module] = []
     for node in graph.nodes:
         if node.op == "call_module":

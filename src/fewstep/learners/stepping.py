@@ -11,7 +11,7 @@ from fewstep.learners.base import Learner, Loss, Tensors
 from fewstep.learners.features import Extractor
 from fewstep.learners.normalization import Normalization, Statistics, queries_use_support
 from fewstep.learners.predictor import Predictor
-from fewstep.learners.selection import output_module
+from fewstep.learners.selection import output_modules
 from fewstep.learners.wrapping import warn_without_statistics
 
 
@@ -49,7 +49,7 @@ class SteppingLearner(Learner):
         return [predictions[count] for count in wanted]
 
     def _extractor(self) -> Extractor:
-        return Extractor(output_module(self.model))
+        return Extractor(output_modules(self.model))
 
     def _path(self, x: Tensor, y: Tensor, steps: Sequence[int | None]) -> Iterator[Tensors]:
         """The weights after each of the distinct step counts, in ascending order."""

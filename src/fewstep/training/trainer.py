@@ -79,9 +79,11 @@ class Trainer:
                 "Classical training takes ImageSet.batches, in which a label always names the same class. "
                 "The other learners take tasks, in which labels are drawn afresh."
             )
-        lr = learner._outer[1] if lr is None else lr
+        optimizer = optimizer or learner._outer[0]
+        if lr is None:
+            lr = learner._outer[1] if optimizer == learner._outer[0] else Learner._outer[1]
         rates = lr, lr if preconditioner_lr is None else preconditioner_lr
-        outer = OuterSettings(optimizer or learner._outer[0], *rates, clip, momentum, weight_decay)
+        outer = OuterSettings(optimizer, *rates, clip, momentum, weight_decay)
         self.learner = learner if device is None else learner.to(usable_device(device))
         self._optimizer = OuterOptimizer(learner, outer)
         self._engine = Engine(learner, engine, chunk_size)

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import json
+import logging
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ import numpy as np
 
 from fewstep.analysis.comparison import CLOCKS, Comparison, Entry
 from fewstep.data.stream import SPLITS
-from fewstep.errors import FewstepError
+from fewstep.errors import DivergenceError, FewstepError
 from fewstep.files import LOCK, PARTIAL, sole_writer, write_whole
 from fewstep.report.comparison import comparison_page
 from fewstep.training.checkpoints import finite_or_null
@@ -19,11 +21,13 @@ from fewstep.training.evaluation import TaskScores
 from fewstep.workflows.assembly import Data, build_learner, load_data
 from fewstep.workflows.config import Config
 from fewstep.workflows.methods import check_fine_tuner
-from fewstep.workflows.recipes import resolve
 from fewstep.workflows.reporting import DATASETS
+from fewstep.workflows.resolving import resolve, warn_of_idle_settings
 from fewstep.workflows.runs import CONFIG, REPORT, check_target, open_run
 from fewstep.workflows.scoring import OWN, test_scores
 from fewstep.workflows.train import OnStep, train
+
+log = logging.getLogger("fewstep")
 
 RESULTS = "comparison.json"
 MAX_RUNS = 1000
@@ -40,6 +44,7 @@ def plan(
     configs = [resolve(recipe, {**flags, "method": method}, quiet=index > 0) for index, method in enumerate(methods)]
     _refuse_repeats("--methods", [config.method for config in configs])
     _refuse_repeats("--seeds", seeds)
+    warn_of_idle_settings(configs, flags)
     return {config.method: [config.updated({"seed": seed}) for seed in seeds] for config in configs}
 
 
@@ -63,10 +68,7 @@ def compare(planned: Mapping[str, Sequence[Config]], folder: Path, fine_tuner: s
         for config in configs:
             place, data = _place(folder, config), Data(config, images)
             with watch(config, place) as on_step:
-                train(config, place, on_step, data)
-                run = open_run(place)
-                learner, _ = run.learner("best", config.device)
-                (scores[config],) = test_scores(run, learner, data, [fine_tuner or OWN]).values()
+                scores[config] = _train_and_score(place, data, fine_tuner, on_step)
         comparison = Comparison(
             metric=scores[first].metric,
             seeds=[config.seed for config in planned[first.method]],
@@ -79,6 +81,18 @@ def compare(planned: Mapping[str, Sequence[Config]], folder: Path, fine_tuner: s
         write_whole(folder / RESULTS, (json.dumps(finite_or_null(comparison.record()), indent=2) + "\n").encode())
         write_whole(folder / REPORT, page.encode(errors="replace"))
     return comparison
+
+
+def _train_and_score(place: Path, data: Data, fine_tuner: str | None, on_step: OnStep) -> TaskScores:
+    config = data.config
+    try:
+        train(config, place, on_step, data)
+    except DivergenceError as error:
+        log.warning("%s diverged, and the others go on. %s", place, error)
+        metric = "mse" if data.images is None else "accuracy"
+        return TaskScores(metric, [math.nan] * config.test_episodes, config.normalization)
+    run = open_run(place)
+    return test_scores(run, run.learner("best", config.device)[0], data, [fine_tuner or OWN])[fine_tuner or OWN]
 
 
 def _place(folder: Path, config: Config) -> Path:
@@ -105,7 +119,8 @@ def _entry(folder: Path, configs: Sequence[Config], scores: Mapping[Config, Task
     shared = sorted(set(validated[0]).intersection(*validated))  # a run that was extended has one more
 
     def table(value: Callable[[dict[str, Any]], Any]) -> Any:
-        return _floats([value(rows[iteration]) for iteration in shared] for rows in validated)
+        """Not finite if a run diverged before its first validation."""
+        return _floats([value(rows[iteration]) for iteration in shared] or [None] for rows in validated)
 
     return Entry(
         configs[0].method,

@@ -60,8 +60,12 @@ def diagnose(folders: Sequence[Path], changes: Mapping[str, Any], report: Path |
     diagnoses, features = [diagnosis for diagnosis, _ in measured], [features for _, features in measured]
     cka = measures.cka(features[0], features[1]).item() if len(runs) == 2 else None
     conditions = _conditions(first, diagnoses[0])
-    result = Result(diagnoses[0].scores[OWN], first.config, "test", learners[0][1], first.engine)
-    write_report(report, first, learners[0][0], sets[0], result, diagnosis_sections(diagnoses, cka, conditions))
+    # The rest of the report stays that of the run's own test, whatever was changed for this one.
+    own = open_for_testing(folders[0], {name: changes[name] for name in ("data", "device") if name in changes})
+    (learner, iteration), data = learners[0], Data(own.config, sets[0].images)
+    score = diagnoses[0].scores[OWN] if own == first else test_scores(own, learner, data, [OWN])[OWN].summary()
+    result = Result(score, own.config, "test", iteration, own.engine)
+    write_report(report, own, learner, data, result, diagnosis_sections(diagnoses, cka, conditions))
     return Findings(diagnoses, cka, conditions, report)
 
 

@@ -11,6 +11,7 @@ from fewstep.data.stream import Split
 from fewstep.engine.allocator import keep_freed_memory
 from fewstep.errors import FewstepError
 from fewstep.heads import GradientSteps
+from fewstep.learners.wrapping import warn_without_statistics
 from fewstep.training.checkpoints import finite_or_null
 from fewstep.training.evaluation import Score, evaluate
 from fewstep.workflows.assembly import Data, load_data
@@ -80,11 +81,13 @@ def evaluate_run(
             head.steps = changes.get("test_steps", head.steps)
             config = config.updated({"test_steps": head.steps})
     learner, iteration = run.learner(which, config.device)
+    if not METHODS[config.method].takes_steps:  # the other learners say so themselves
+        warn_without_statistics(learner.model, config.normalization)
     tasks = held_out_data(run, split).tasks(split)
     score = evaluate(learner, tasks, episodes=config.test_episodes, steps=config.test_steps, fine_tuner=head)
     result = Result(score, config, split, iteration, run.engine, fine_tuner)
     if "test_steps" in changes and result.steps is None:
-        log.warning("--steps has no effect here: the head is solved outright.")
+        log.warning("--steps has no effect on a head. For gradient steps on fixed features, add --fine-tuner steps.")
     return result
 
 

@@ -22,11 +22,12 @@ def _classical(shared: Settings, fc: float, hv: float) -> Defaults:
 
 def _reptile(shared: Settings, wc: float) -> Defaults:
     shared = {"optimizer": "sgd", "lr": 1.0, "schedule": "linear", "decay_every": 1, "clip": 0.0, **shared}
+    shared["inner_batch"] = 10
     return {"reptile": shared, "reptile-wc": shared | {"coefficient": wc}}
 
 
 SINUSOID: Defaults = {
-    "ridge": {"ridge_penalty": 0.1},
+    "ridge": {"ridge_penalty": 0.01},
     **_reptile({"train_shots": 50, "queries": 10, "inner_lr": 0.01, "test_steps": 30}, wc=0.01),
 }
 
@@ -36,16 +37,17 @@ OMNIGLOT: Defaults = {
     **_reptile({"train_shots": 10, "queries": 1, "steps": 5, "inner_lr": 3e-3, "test_steps": 20}, wc=0.01),
 }
 
+# Each method sees 120 images in an iteration.
 CIFAR: Defaults = {
     **_heads(
-        {"batch_size": 1, "train_ways": 20, "lr": 3e-3},
-        {"logit_scale": 0.02},
-        {"logit_scale": 10.0, "ridge_penalty": 50.0},
-        {"logit_scale": 10.0},
+        {"batch_size": 1, "train_ways": 12, "train_shots": 5, "lr": 3e-3, "logit_scale": 10.0},
+        protonet={"logit_scale": 0.005},
+        ridge={"ridge_penalty": 50.0},
+        svm={},
     ),
-    **_classical({"train_ways": 60, "lr": 3e-3, "head": "ridge"}, fc=0.3, hv=1.0),
+    **_classical({"train_ways": 60, "lr": 3e-3, "head": "ridge"}, fc=0.03, hv=0.1),
     **_reptile(
-        {"batch_size": 3, "train_shots": 8, "queries": 1, "steps": 4, "inner_lr": 1e-3, "test_steps": 20}, wc=0.01
+        {"batch_size": 2, "train_shots": 8, "queries": 1, "steps": 6, "inner_lr": 3e-3, "test_steps": 20}, wc=0.03
     ),
 }
 

@@ -24,12 +24,27 @@ MethodName = Literal[
 FineTuner = Literal["svm", "ridge", "prototypes", "steps"]
 Family = Literal["maml", "head", "classical", "reptile"]
 
+_STEPS = ("steps", "test_steps", "inner_lr")
+_FAMILY_SETTINGS: dict[Family, tuple[str, ...]] = {
+    "maml": (*_STEPS, "first_order", "adapted"),
+    "head": ("logit_scale",),
+    "classical": ("head",),
+    "reptile": (*_STEPS, "inner_batch"),
+}
+_PRECONDITIONER = ("preconditioned", "preconditioner_lr", "mode")
+
 
 @dataclass(frozen=True)
 class Method:
     title: str
     family: Family
     regresses: bool
+    own_settings: tuple[str, ...] = ()
+
+    @property
+    def settings(self) -> tuple[str, ...]:
+        """The fields of the configuration that it reads, and that some other method does not."""
+        return _FAMILY_SETTINGS[self.family] + self.own_settings
 
     @property
     def takes_steps(self) -> bool:
@@ -38,16 +53,16 @@ class Method:
 
 METHODS: dict[str, Method] = {
     "maml": Method("MAML", "maml", regresses=True),
-    "gap": Method("GAP", "maml", regresses=True),
-    "approx-gap": Method("Approximate GAP", "maml", regresses=True),
+    "gap": Method("GAP", "maml", regresses=True, own_settings=(*_PRECONDITIONER, "gradient", "tau")),
+    "approx-gap": Method("Approximate GAP", "maml", regresses=True, own_settings=_PRECONDITIONER),
     "protonet": Method("ProtoNet", "head", regresses=False),
-    "ridge": Method("R2-D2 (ridge head)", "head", regresses=True),
-    "svm": Method("MetaOptNet (SVM head)", "head", regresses=False),
+    "ridge": Method("R2-D2 (ridge head)", "head", regresses=True, own_settings=("ridge_penalty",)),
+    "svm": Method("MetaOptNet (SVM head)", "head", regresses=False, own_settings=("svm_c",)),
     "classical": Method("Classical training", "classical", regresses=False),
-    "classical-fc": Method("Classical training with R_FC", "classical", regresses=False),
-    "classical-hv": Method("Classical training with R_HV", "classical", regresses=False),
+    "classical-fc": Method("Classical training with R_FC", "classical", regresses=False, own_settings=("coefficient",)),
+    "classical-hv": Method("Classical training with R_HV", "classical", regresses=False, own_settings=("coefficient",)),
     "reptile": Method("Reptile", "reptile", regresses=True),
-    "reptile-wc": Method("Reptile with weight clustering", "reptile", regresses=True),
+    "reptile-wc": Method("Reptile with weight clustering", "reptile", regresses=True, own_settings=("coefficient",)),
 }
 
 # Extractors give features of any size. These normalise them, so that one setting is fair to all.

@@ -1,21 +1,11 @@
-"""Named configurations, and recipe files."""
+"""Named configurations."""
 
 import dataclasses
-import logging
-import tomllib
-from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from fewstep.data import cifar, omniglot
-from fewstep.errors import FewstepError, check_choice
 from fewstep.workflows import method_defaults
 from fewstep.workflows.config import Config
-
-log = logging.getLogger("fewstep")
-
-MAX_RECIPE_BYTES = 100_000
 
 
 @dataclass(frozen=True)
@@ -76,13 +66,13 @@ _CIFAR_FS = Config(
     width=16,
     steps=1,
     test_steps=4,
-    inner_lr=0.01,
+    inner_lr=0.05,
     iterations=3000,
     lr=2e-3,
     preconditioner_lr=1e-2,
     clip=10.0,
     schedule="cosine",
-    validate_every=500,
+    validate_every=300,
     validation_episodes=100,
 )
 
@@ -136,46 +126,3 @@ RECIPES = {
     "tiered-imagenet-paper-1shot": _imagenet_paper("tiered-ImageNet", 1, iterations=130_000, **_TIERED),
     "tiered-imagenet-paper-5shot": _imagenet_paper("tiered-ImageNet", 5, iterations=200_000, **_TIERED),
 }
-
-
-def resolve(recipe: str | None, flags: Mapping[str, Any], quiet: bool = False) -> Config:
-    """The configuration for a recipe's name or a TOML file, with the method's defaults and then the flags over it."""
-    changes = dict(flags)
-    if recipe is not None and recipe.lower() not in RECIPES and (Path(recipe).suffix or Path(recipe).is_file()):
-        recipe, from_file = _read(Path(recipe))
-        changes = from_file | changes
-    name = _default(changes) if recipe is None else str(recipe).lower()
-    check_choice("recipe", name, RECIPES)
-    if recipe is None and changes.get("data") and "dataset" not in changes and not quiet:
-        log.info("Using the recipe %s, which suits this data.", name)
-    chosen = RECIPES[name]
-    method = Config(dataset="images").updated({"method": changes.get("method", chosen.config.method)}).method
-    config = chosen.config.updated(chosen.methods.get(method, {}) | changes)
-    if config.dataset == "sinusoid" and (config.data or "ways" in flags or config.ways != _SINUSOID.ways):
-        raise FewstepError("Sinusoids take neither --data nor --ways. For images, use the recipe omniglot or images.")
-    return dataclasses.replace(config, data=str(Path(config.data).expanduser().absolute())) if config.data else config
-
-
-def _default(changes: Mapping[str, Any]) -> str:
-    if "dataset" in changes:
-        return str(changes["dataset"]).lower()
-    if not changes.get("data"):
-        return "sinusoid"
-    path = Path(str(changes["data"])).expanduser()
-    return "omniglot" if omniglot.find(path) else cifar.find(path) or "images"
-
-
-def _read(path: Path) -> tuple[str | None, dict[str, Any]]:
-    """The recipe that a file starts from, if it names one, and its settings."""
-    if path.stat().st_size > MAX_RECIPE_BYTES:
-        raise FewstepError(f"{path} is over {MAX_RECIPE_BYTES:,} bytes, too large for a recipe. Data goes in --data.")
-    try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (ValueError, RecursionError) as error:
-        raise FewstepError(f'{path} is not TOML in UTF-8: {error}. A line reads like: method = "gap"') from None
-    settings = {key.lower().replace("-", "_"): value for key, value in table.items()}
-    if len(settings) < len(table):
-        raise FewstepError(f"{path} gives a setting twice, in two spellings. Keep one.")
-    if isinstance(data := settings.get("data"), str) and data:
-        settings["data"] = str(path.parent / Path(data).expanduser())
-    return settings.pop("recipe", None), settings

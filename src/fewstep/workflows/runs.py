@@ -32,7 +32,7 @@ Split = dict[str, dict[str, str]]  # "train", "val" and "test" → a class's nam
 Which = Literal["best", "latest"]
 
 # The data is compared by its contents, so it may move, and a run may go on on another device.
-_FREE_TO_CHANGE = ("iterations", "data", "device")
+_FREE_TO_CHANGE = ("iterations", "data", "device", "test_episodes")
 
 
 @dataclass(frozen=True)

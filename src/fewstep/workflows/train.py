@@ -31,6 +31,9 @@ def train(config: Config, folder: Path, on_step: OnStep, data: Data | None = Non
     tasks = {split: data.tasks(split) for split in SPLITS}
     trainer = build_trainer(config, tasks["train"], data.training_classes)
     with sole_writer(folder):
+        before = check_target(folder, config)
+        if before is not None and before.config.test_episodes != config.test_episodes:
+            (folder / REPORT).unlink(missing_ok=True)
         run, trained = begin_run(folder, data), False
 
         def after_step(iteration: int, loss: float, score: Score | None) -> None:
@@ -60,14 +63,14 @@ def train(config: Config, folder: Path, on_step: OnStep, data: Data | None = Non
                 f"{error} The flags are --inner-lr, --lr and --clip, with a new --out. "
                 f"{folder} keeps its last good checkpoint, from iteration {kept}."
             ) from None
-        return _conclude(run, data)
+        return _conclude(run, data, trained)
 
 
-def _conclude(run: Run, data: Data) -> Result:
+def _conclude(run: Run, data: Data, trained: bool) -> Result:
     config = run.config
     learner, iteration = run.learner("best", config.device)
     result = Result(test_scores(run, learner, data, [OWN])[OWN].summary(), config, "test", iteration, run.engine)
-    if not (run.folder / REPORT).exists():
+    if trained or not (run.folder / REPORT).exists():
         write_report(run.folder / REPORT, run, learner, data, result)
     if not math.isfinite(result.score.mean):
         raise DivergenceError(

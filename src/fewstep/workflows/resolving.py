@@ -1,0 +1,100 @@
+"""From a recipe or a recipe file, a method and flags to one configuration."""
+
+import dataclasses
+import logging
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fewstep.data import cifar, omniglot
+from fewstep.errors import FewstepError, check_choice
+from fewstep.workflows.config import Config, flag
+from fewstep.workflows.method_defaults import Settings
+from fewstep.workflows.methods import METHODS
+from fewstep.workflows.recipes import RECIPES
+
+log = logging.getLogger("fewstep")
+
+MAX_RECIPE_BYTES = 100_000
+
+
+def resolve(recipe: str | None, flags: Mapping[str, Any], quiet: bool = False) -> Config:
+    """The configuration for a recipe's name or a TOML file, with the method's defaults and then the flags over it."""
+    from_file: dict[str, Any] = {}
+    if recipe is not None and recipe.lower() not in RECIPES and (Path(recipe).suffix or Path(recipe).is_file()):
+        recipe, from_file = _read(Path(recipe))
+    changes = from_file | dict(flags)
+    name = _default(changes) if recipe is None else str(recipe).lower()
+    check_choice("recipe", name, RECIPES)
+    if recipe is None and changes.get("data") and "dataset" not in changes and not quiet:
+        log.info("Using the recipe %s, which suits this data.", name)
+    chosen = RECIPES[name]
+    method = _method(changes.get("method", chosen.config.method))
+    changes = _for_method(from_file, name, method) | dict(flags)
+    defaults = chosen.methods.get(method, {})
+    config = chosen.config.updated(defaults | changes)
+    if METHODS[method].family != "classical":  # a default may make training tasks larger than test tasks, not smaller
+        floors = {"train_ways": config.ways, "train_shots": config.shots, "inner_batch": config.ways}
+        config = config.updated({k: max(v, defaults[k]) for k, v in floors.items() if k in defaults.keys() - changes})
+    if config.dataset == "sinusoid" and (config.data or "ways" in flags or config.ways != Config.ways):
+        raise FewstepError("Sinusoids take neither --data nor --ways. For images, use the recipe omniglot or images.")
+    return dataclasses.replace(config, data=str(Path(config.data).expanduser().absolute())) if config.data else config
+
+
+def warn_of_idle_settings(configs: Sequence[Config], flags: Mapping[str, Any]) -> None:
+    """Name the flags that none of these runs reads, and a regulariser that is switched off."""
+    read = {name for config in configs for name in METHODS[config.method].settings}
+    read |= {"momentum" for config in configs if config.optimizer == "sgd"}
+    optional = {name for method in METHODS.values() for name in method.settings} | {"momentum"}
+    if idle := [flag(name) for name in flags if name in optional - read]:
+        log.warning("No effect with %s: %s.", ", ".join(config.method for config in configs), ", ".join(idle))
+    for config in configs:
+        if "coefficient" in METHODS[config.method].settings and not config.coefficient:
+            log.warning("--coefficient is 0, so %s trains without its regulariser.", config.method)
+
+
+def _for_method(from_file: Settings, name: str, method: str) -> Settings:
+    """A printed recipe spells out one method's defaults, which must not pass to another unnoticed."""
+    recipe, own = RECIPES[name], _method(from_file.get("method", method))
+    base = dataclasses.asdict(recipe.config)
+    if own != method:
+        theirs = base | recipe.methods.get(own, {})
+        return {key: value for key, value in from_file.items() if key not in theirs or value != theirs[key]}
+    if stale := [
+        key for key, value in recipe.methods.get(method, {}).items() if from_file.get(key) == base[key] != value
+    ]:
+        log.warning(
+            "The file sets %s as for %s. `fewstep recipes %s --method %s` prints this method's defaults.",
+            *(", ".join(stale), recipe.config.method, name, method),
+        )
+    return from_file
+
+
+def _method(name: object) -> str:
+    return Config(dataset="images").updated({"method": name}).method
+
+
+def _default(changes: Mapping[str, Any]) -> str:
+    if "dataset" in changes:
+        return str(changes["dataset"]).lower()
+    if not changes.get("data"):
+        return "sinusoid"
+    path = Path(str(changes["data"])).expanduser()
+    return "omniglot" if omniglot.find(path) else cifar.find(path) or "images"
+
+
+def _read(path: Path) -> tuple[str | None, dict[str, Any]]:
+    """The recipe that a file starts from, if it names one, and its settings."""
+    if path.stat().st_size > MAX_RECIPE_BYTES:
+        raise FewstepError(f"{path} is over {MAX_RECIPE_BYTES:,} bytes, too large for a recipe. Data goes in --data.")
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise FewstepError(f'{path} is not TOML in UTF-8: {error}. A line reads like: method = "gap"') from None
+    settings = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    if len(settings) < len(table):
+        raise FewstepError(f"{path} gives a setting twice, in two spellings. Keep one.")
+    if isinstance(data := settings.get("data"), str) and data:
+        settings["data"] = str(path.parent / Path(data).expanduser())
+    return settings.pop("recipe", None), settings
