@@ -35,7 +35,7 @@ def test_docstring_examples(module):
     assert (failed, attempted > 0) == (0, True)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/methods.md"])
 def test_the_manuals_python_runs(page, tmp_path, monkeypatch):
     """As written, but for three plain iterations of each fit."""
     fit = fewstep.Trainer.fit
