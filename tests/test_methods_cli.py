@@ -65,6 +65,8 @@ def test_a_run_of_each_method_reopens(method, trained, as_json):
     expected = fewstep.evaluate(learner, tasks, episodes=3, fine_tuner=FINE_TUNERS["svm"]())
     assert as_json("evaluate", run, "--fine-tuner", "SVM").items() >= vars(expected).items()
     assert "An example episode" in pictures(run)
+    page = (run / "report.html").read_text(encoding="utf-8")
+    assert ("<dt>svm_c<" in page, "<dt>tau<" in page, "<dt>lr<" in page) == (method == "svm", False, True)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -123,6 +125,7 @@ def test_diagnose_two_runs(trained, as_json, fewstep_cli, tmp_path):
     assert [(run["method"], run["travel"] > 0) for run in both["runs"]] == [("reptile", True), ("ridge", False)]
     assert 0 < both["cka"] < 1
     assert "How far the weights travel" in pictures(tmp_path)
+    assert "<th>reptile (reptile)</th><th>ridge (ridge)</th>" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert (reptile / "report.html").read_bytes() == before
     assert as_json("diagnose", ridge, ridge, "--out", tmp_path / "report.html")["cka"] == pytest.approx(1)
     assert "ends in .html" in fewstep_cli("diagnose", ridge, "--out", ridge / "config.json")[2]
@@ -153,6 +156,7 @@ def test_compare_resumes_and_agrees_with_evaluate(as_json, fewstep_cli, tmp_path
     assert record["differences"][0]["mean"] == pytest.approx(np.subtract(*means).mean())
     assert all(method["training_seconds"] > 0 for method in record["methods"])
     assert list(pictures(tmp_path)) == ["Methods", "Paired differences", "Validation against training time"]
+    assert "<td>inner_lr</td><td></td><td>0.01</td>" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
     tuned = as_json(*command, "--seeds", 4, "--fine-tuner", "ridge")["methods"][1]["mean"]
     assert tuned == as_json("evaluate", tmp_path / "maml-seed4", "--fine-tuner", "ridge")["mean"] != means[1][0]

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 from fewstep.analysis.geometry import Clustering, Projection, Theorem
@@ -43,6 +44,12 @@ class Diagnosis:
         record["travel"] = 0.0 if travel is None else travel.distance.mean().item()
         record["travel_filter_normalized"] = 0.0 if travel is None else travel.filter_normalized.mean().item()
         return record
+
+
+def run_names(diagnoses: Sequence[Diagnosis]) -> list[str]:
+    """The names of the runs' folders, or their paths where the names are the same."""
+    names = [PurePath(diagnosis.run).name or diagnosis.run for diagnosis in diagnoses]
+    return names if len(set(names)) == len(names) else [diagnosis.run for diagnosis in diagnoses]
 
 
 def side_by_side(diagnoses: Sequence[Diagnosis], cka: float | None) -> dict[str, list[Row]]:

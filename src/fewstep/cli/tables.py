@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fewstep.analysis.comparison import Comparison
-from fewstep.analysis.diagnosis import Diagnosis, side_by_side
+from fewstep.analysis.diagnosis import Diagnosis, run_names, side_by_side
 
 
 def comparison_text(comparison: Comparison) -> str:
@@ -11,7 +11,7 @@ def comparison_text(comparison: Comparison) -> str:
 
 
 def diagnosis_text(diagnoses: Sequence[Diagnosis], cka: float | None, conditions: str) -> str:
-    rows = [["", *(d.run for d in diagnoses)], ["", *(d.method for d in diagnoses)]]
+    rows = [["", *run_names(diagnoses)], ["", *(d.method for d in diagnoses)]]
     for heading, group in side_by_side(diagnoses, cka).items():
         rows += [[heading, *[""] * len(diagnoses)], *([f"  {label}", *cells] for label, cells in group)]
     return f"{conditions}\n\n{_aligned(rows)}"

@@ -11,7 +11,7 @@ from fewstep.report.style import BLUE, COLOURS, GREY, MARKERS, log_scale, metric
 
 
 def comparison_page(title: str, comparison: Comparison, settings: Mapping[str, Mapping[str, Any]]) -> str:
-    """`settings` has each method's configuration."""
+    """`settings` has those that each method reads."""
     tables = comparison.tables()
     sections = [Section("Methods", "Small marks are single seeds.", _means(comparison), tables["Methods"])]
     if "Paired differences" in tables:
@@ -22,12 +22,12 @@ def comparison_page(title: str, comparison: Comparison, settings: Mapping[str, M
         sections.append(Section("Paired differences", caption, _differences(comparison), tables["Paired differences"]))
     caption = "Means over the seeds. The time leaves out validating, and includes any compiling."
     sections.append(Section("Validation against training time", caption, _curves(comparison)))
-    first = {name: value for name, value in next(iter(settings.values())).items() if name not in ("method", "seed")}
-    differing = [name for name in first if any(own[name] != first[name] for own in settings.values())]
-    if differing:
-        table = [["", *settings], *([name, *(as_text(own[name]) for own in settings.values())] for name in differing)]
-        sections.append(Section("Settings that differ", "The recipe's defaults for each method.", table=table))
-    shared = {name: value for name, value in first.items() if name not in differing}
+    names = dict.fromkeys(name for own in settings.values() for name in own if name not in ("method", "seed"))
+    cells = {name: [as_text(own.get(name, "")) for own in settings.values()] for name in names}
+    if differing := [[name, *row] for name, row in cells.items() if len(set(row)) > 1]:
+        caption = "The recipe's defaults for each method. A cell is empty where the method has no such setting."
+        sections.append(Section("Settings that differ", caption, table=[["", *settings], *differing]))
+    shared = {name: row[0] for name, row in cells.items() if len(set(row)) == 1}
     return render(title, "", f"{comparison.heading()} {comparison.caveat()}", sections, shared)
 
 

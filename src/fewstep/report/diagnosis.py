@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from fewstep.analysis.diagnosis import Diagnosis, side_by_side
+from fewstep.analysis.diagnosis import Diagnosis, run_names, side_by_side
 from fewstep.report.page import Section
 from fewstep.report.style import COLOURS, MARKERS, literal, metric_axis, panels
 
 
 def diagnosis_sections(diagnoses: Sequence[Diagnosis], cka: float | None, conditions: str) -> list[Section]:
-    table = [["", *map(_name, diagnoses)]]
+    table = [["", *_names(diagnoses)]]
     for heading, rows in side_by_side(diagnoses, cka).items():
         table += [[heading], *([label, *cells] for label, cells in rows)]
     sections = [Section("Diagnosis", conditions, table=table)]
@@ -29,21 +29,21 @@ def diagnosis_sections(diagnoses: Sequence[Diagnosis], cka: float | None, condit
     return sections
 
 
-def _name(diagnosis: Diagnosis) -> str:
-    return f"{diagnosis.run} ({diagnosis.method})"
+def _names(diagnoses: Sequence[Diagnosis]) -> list[str]:
+    return [f"{name} ({each.method})" for name, each in zip(run_names(diagnoses), diagnoses, strict=True)]
 
 
 def _planes(diagnoses: Sequence[Diagnosis]) -> Figure:
     figure, made = panels(len(diagnoses), height=4.6)
     names = []
-    for axes, diagnosis in zip(made, diagnoses, strict=True):
+    for axes, diagnosis, title in zip(made, diagnoses, _names(diagnoses), strict=True):
         assert diagnosis.geometry is not None
         projection = diagnosis.geometry.projection
         names = diagnosis.geometry.classes[: int(projection.labels.max()) + 1]
         for label in range(len(names)):
             x, y = projection.points[projection.labels == label].T.numpy()
             axes.scatter(x, y, 18, COLOURS[label], marker=MARKERS[label], alpha=0.7, linewidths=0)
-        axes.set(title=literal(_name(diagnosis)), xticks=[], yticks=[])
+        axes.set(title=literal(title), xticks=[], yticks=[])
         axes.set(xlabel="first discriminant", ylabel="second discriminant")
     labels = [literal(name) for name in names]
     columns = 5 if max(map(len, labels)) < 12 else 1 + len(made)
@@ -61,7 +61,7 @@ def _fine_tuners(diagnoses: Sequence[Diagnosis]) -> Figure:
         marks.append(axes.errorbar(places, means, spreads, fmt=MARKERS[index], color=COLOURS[index], capsize=3)[0])
     axes.set_xticks(range(len(names)), names)
     axes.set(ylabel=label, xlim=(-0.5, len(names) - 0.5))
-    figure.legend(marks, [literal(_name(d)) for d in diagnoses], loc="outside upper center", frameon=False)
+    figure.legend(marks, [literal(name) for name in _names(diagnoses)], loc="outside upper center", frameon=False)
     return figure
 
 
@@ -74,7 +74,6 @@ def _travel(diagnoses: Sequence[Diagnosis]) -> Figure:
         axes.stairs(np.histogram(v, edges)[0], edges, fill=True, color=COLOURS[i], alpha=0.6) for i, v in moved.items()
     ]
     axes.set(xlabel="filter-normalised distance", ylabel="test tasks")
-    figure.legend(
-        bars, [literal(_name(diagnoses[index])) for index in moved], loc="outside upper center", frameon=False
-    )
+    names = _names(diagnoses)
+    figure.legend(bars, [literal(names[index]) for index in moved], loc="outside upper center", frameon=False)
     return figure

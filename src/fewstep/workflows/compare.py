@@ -1,7 +1,6 @@
 """`fewstep compare`: train methods × seeds, and score them all on the same test tasks."""
 
 import contextlib
-import dataclasses
 import json
 import logging
 import math
@@ -76,7 +75,7 @@ def compare(planned: Mapping[str, Sequence[Config]], folder: Path, fine_tuner: s
             conditions=_conditions(first, fine_tuner),
             normalizations={method: of_method[0].normalization for method, of_method in planned.items()},
         )
-        settings = {method: dataclasses.asdict(of_method[0]) for method, of_method in planned.items()}
+        settings = {method: of_method[0].in_effect() for method, of_method in planned.items()}
         page = comparison_page(f"Methods compared on {DATASETS[first.dataset]}", comparison, settings)
         write_whole(folder / RESULTS, (json.dumps(finite_or_null(comparison.record()), indent=2) + "\n").encode())
         write_whole(folder / REPORT, page.encode(errors="replace"))

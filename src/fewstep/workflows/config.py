@@ -103,6 +103,12 @@ class Config:
                 )
         return dataclasses.replace(self, **changes)
 
+    def in_effect(self) -> dict[str, Any]:
+        """The settings, less those that only another method or optimiser reads."""
+        optional = {name for method in METHODS.values() for name in method.settings}
+        idle = optional - set(METHODS[self.method].settings) | (set() if self.optimizer == "sgd" else {"momentum"})
+        return {name: value for name, value in dataclasses.asdict(self).items() if name not in idle}
+
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 

@@ -35,7 +35,7 @@ def write_report(
         title=f"{METHODS[config.method].title} on {DATASETS[config.dataset]}",
         score=result.score,
         result=result.record(),
-        settings=dataclasses.asdict(config),
+        settings=config.in_effect(),
         history=run.history(),
         by_steps=_by_steps(learner, data, config.test_steps),
         learner=learner.cpu(),

@@ -44,10 +44,8 @@ def resolve(recipe: str | None, flags: Mapping[str, Any], quiet: bool = False) -
 
 def warn_of_idle_settings(configs: Sequence[Config], flags: Mapping[str, Any]) -> None:
     """Name the flags that none of these runs reads, and a regulariser that is switched off."""
-    read = {name for config in configs for name in METHODS[config.method].settings}
-    read |= {"momentum" for config in configs if config.optimizer == "sgd"}
-    optional = {name for method in METHODS.values() for name in method.settings} | {"momentum"}
-    if idle := [flag(name) for name in flags if name in optional - read]:
+    read = {name for config in configs for name in config.in_effect()}
+    if idle := [flag(name) for name in flags if name not in read]:
         log.warning("No effect with %s: %s.", ", ".join(config.method for config in configs), ", ".join(idle))
     for config in configs:
         if "coefficient" in METHODS[config.method].settings and not config.coefficient:
