@@ -32,9 +32,9 @@ SINUSOID: Defaults = {
 }
 
 OMNIGLOT: Defaults = {
-    **_heads({"batch_size": 1, "train_ways": 20, "lr": 5e-3}, {}, {"logit_scale": 10.0}, {"logit_scale": 5.0}),
+    **_heads({"batch_size": 1, "train_ways": 20, "lr": 1e-2}, {}, {"logit_scale": 10.0}, {"logit_scale": 5.0}),
     **_classical({"rotations": False, "train_ways": 120, "lr": 1e-2}, fc=0.3, hv=1.0),
-    **_reptile({"train_shots": 10, "queries": 1, "steps": 5, "inner_lr": 3e-3, "test_steps": 20}, wc=0.01),
+    **_reptile({"train_shots": 10, "queries": 1, "steps": 5, "inner_lr": 1e-2, "test_steps": 20}, wc=0.01),
 }
 
 # Each method sees 120 images in an iteration.
