@@ -20,7 +20,8 @@ import fewstep
 from fewstep.cli.arguments import parse, settings
 from fewstep.engine.allocator import keep_freed_memory
 from fewstep.training.evaluation import score_heads, take
-from fewstep.workflows.assembly import Data, build_trainer, load_data
+from fewstep.workflows.assembly import build_trainer
+from fewstep.workflows.datasets import Data, load_data
 from fewstep.workflows.methods import FINE_TUNERS, METHODS
 from fewstep.workflows.resolving import resolve
 
@@ -33,7 +34,7 @@ def trial(line: str, paths: dict[str, str], loaded: dict[str, Data]) -> dict[str
     if parsed.recipe not in loaded:
         loaded[parsed.recipe] = load_data(config)
     data = dataclasses.replace(loaded[parsed.recipe], config=config)
-    trainer = build_trainer(config, data.tasks("train"), data.training_classes)
+    trainer = build_trainer(config, data.tasks("train"), data.layout)
     torch.manual_seed(config.seed)
     started = time.process_time()
     try:

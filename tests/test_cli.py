@@ -12,7 +12,8 @@ from torch.testing import assert_close
 
 import fewstep
 from fewstep.training import checkpoints
-from fewstep.workflows.assembly import build_learner, load_data
+from fewstep.workflows.assembly import build_learner
+from fewstep.workflows.datasets import Layout, load_data
 from fewstep.workflows.recipes import RECIPES
 from fewstep.workflows.resolving import resolve
 
@@ -154,7 +155,7 @@ def test_each_recipe_builds_and_prints_as_a_file_that_reads_back(name, fewstep_c
     (tmp_path / "mine.toml").write_text(fewstep_cli("recipes", name)[1])
     config = resolve(str(tmp_path / "mine.toml"), {})
     assert config == RECIPES[name].config
-    assert build_learner(config).preconditioner.learned()
+    assert build_learner(config, Layout()).preconditioner.learned()
 
 
 def test_a_recipe_file_as_people_type_it(tmp_path):

@@ -13,7 +13,8 @@ import fewstep
 from fewstep.analysis import geometry
 from fewstep.cli.main import main
 from fewstep.workflows import scoring
-from fewstep.workflows.assembly import build_learner, load_data
+from fewstep.workflows.assembly import build_learner
+from fewstep.workflows.datasets import Layout, load_data
 from fewstep.workflows.methods import FINE_TUNERS, METHODS
 from fewstep.workflows.recipes import RECIPES
 from fewstep.workflows.resolving import resolve
@@ -77,7 +78,7 @@ def test_every_recipe_has_defaults_for_every_method_that_suits_it(recipe):
             assert name in RECIPES[recipe].methods
             assert (config.coefficient > 0) == name.endswith(("-fc", "-hv", "-wc"))
             with torch.device("meta"):
-                build_learner(config, 64)
+                build_learner(config, Layout(64))
 
 
 def test_reptile_wc_with_no_coefficient_is_reptile(fewstep_cli, tmp_path):

@@ -12,7 +12,7 @@ from PIL import Image
 
 import fewstep
 from fewstep.data import ImageSet, omniglot
-from fewstep.workflows.assembly import load_data
+from fewstep.workflows.datasets import load_data
 from fewstep.workflows.resolving import resolve
 
 NAMES = list(itertools.chain(*omniglot.vinyals_split().values()))

@@ -4,6 +4,7 @@ The public names are those in `__all__` here and in the modules `data`, `heads`,
 """
 
 from fewstep import data, heads, measures, models
+from fewstep.adapted.model import Model, Prediction, load
 from fewstep.data.episode import Episode
 from fewstep.errors import DivergenceError, FewstepError
 from fewstep.learners.classical import Classical
@@ -18,6 +19,7 @@ from fewstep.training.evaluation import Score, evaluate
 from fewstep.training.schedules import cosine_decay, linear_decay, step_decay
 from fewstep.training.trainer import Trainer
 from fewstep.version import __version__
+from fewstep.workflows.adapt import adapt
 from fewstep.workflows.runs import load_learner
 
 __all__ = [
@@ -29,16 +31,20 @@ __all__ = [
     "Episode",
     "FewstepError",
     "HeadLearner",
+    "Model",
     "Preconditioner",
+    "Prediction",
     "Reptile",
     "Score",
     "Trainer",
     "__version__",
+    "adapt",
     "cosine_decay",
     "data",
     "evaluate",
     "heads",
     "linear_decay",
+    "load",
     "load_learner",
     "load_weights",
     "measures",

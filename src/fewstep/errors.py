@@ -1,9 +1,10 @@
 """The errors that fewstep raises on purpose, and checks that raise them."""
 
+import contextlib
 import difflib
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 
 class FewstepError(ValueError):
@@ -12,6 +13,19 @@ class FewstepError(ValueError):
 
 class DivergenceError(FewstepError):
     """A loss or a gradient stopped being finite."""
+
+
+class WriteError(FewstepError):
+    """A file could not be written."""
+
+
+@contextlib.contextmanager
+def missing_extra(extra: str, what: str) -> Iterator[None]:
+    """Around the imports of an optional dependency."""
+    try:
+        yield
+    except ImportError as error:
+        raise FewstepError(f"{what} needs {error.name}. Install it with: pip install 'fewstep[{extra}]'") from None
 
 
 def check_count(name: str, value: object, minimum: int = 1) -> None:

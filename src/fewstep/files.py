@@ -10,14 +10,14 @@ from typing import BinaryIO
 import filelock
 import platformdirs
 
-from fewstep.errors import FewstepError
+from fewstep.errors import FewstepError, WriteError
 
 PARTIAL = ".partial"
 LOCK = ".lock"
 
 
 def cache_folder() -> Path:
-    """Where downloads and decoded images are kept. All of it can be deleted."""
+    """Where downloads, decoded images and frozen features are kept. All of it can be deleted."""
     return Path(os.environ.get("FEWSTEP_CACHE") or platformdirs.user_cache_dir("fewstep"))
 
 
@@ -33,7 +33,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise FewstepError(
+        raise WriteError(
             f"Could not write {path}: {error.strerror or error}. What was saved before is intact. "
             "Free some space or check the folder's permissions, then try again."
         ) from error
@@ -45,6 +45,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_whole(path: Path, contents: bytes) -> None:
     with replacing(path) as file:
         file.write(contents)
+
+
+def check_free(path: Path, overwrite: bool) -> None:
+    if path.is_dir():
+        raise FewstepError(f"{path} exists, and is a folder. Give --out the name of a new file.")
+    if path.exists() and not overwrite:
+        raise FewstepError(f"{path} exists. Choose another --out, or replace it with --overwrite.")
 
 
 @contextlib.contextmanager

@@ -7,12 +7,13 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from fewstep.errors import FewstepError, did_you_mean
 from fewstep.version import __version__
+from fewstep.workflows.adapters import HEADS
 from fewstep.workflows.config import FIELDS, flag
 from fewstep.workflows.methods import FINE_TUNERS
 
 # The flags of `evaluate` that change a field of the run's configuration: (field, help).
 _TEST_FLAGS = {
-    "--data": ("data", "where the run's images are now, or other images"),
+    "--data": ("data", "where the run's data is now, or other data"),
     "--shots": ("shots", "support examples per class, or per wave"),
     "--queries": ("test_queries", "query examples per class, or per wave"),
     "--steps": ("test_steps", "adaptation steps, 0 included"),
@@ -20,6 +21,8 @@ _TEST_FLAGS = {
     "--normalization": ("normalization", "where BatchNorm takes its statistics from"),
     "--device": ("device", "such as cpu (the default) or cuda"),
 }
+
+_COLUMNS = ("target", "task", "ignore", "categorical")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -88,6 +91,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     for command in (evaluate, diagnose, compare):
         command.add_argument("--json", action="store_true", help="print one JSON object")
 
+    _add_shipping(commands)
     recipes = commands.add_parser("recipes", help="list the recipes, or print one as TOML")
     recipes.add_argument("recipe", nargs="?", metavar="RECIPE")
     _add_field(recipes, ["--method"], "method", "print it with this method's defaults")
@@ -105,6 +109,51 @@ def settings(parsed: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in vars(parsed).items() if name in FIELDS}
 
 
+def _add_shipping(commands: Any) -> None:
+    adapt = commands.add_parser(
+        "adapt",
+        help="fit a run or a pretrained backbone to your labelled examples",
+        description="Fit a model to labelled examples, estimate how good it is, and save it as one file.",
+    )
+    adapt.add_argument(
+        "source", metavar="RUN_OR_BACKBONE", help="a run, a hub name such as facebook/dinov2-small, or a folder"
+    )
+    adapt.add_argument(
+        "support", type=Path, metavar="SUPPORT", help="class folders, a zip of them, a manifest or a table"
+    )
+    adapt.add_argument("--out", type=Path, required=True, metavar="MODEL", help="the file to write")
+    adapt.add_argument("--method", metavar="|".join(HEADS), help="a head; by default a run's own way, or else auto")
+    adapt.add_argument("--steps", type=int, metavar="N", help="gradient steps; by default the run's --test-steps")
+    adapt.add_argument("--image-size", type=int, metavar="N", help="for a backbone; default: 224")
+    adapt.add_argument(
+        "--target", default="", metavar="COLUMN", help="the column of answers, if it is not the usual one"
+    )
+    adapt.add_argument("--json", action="store_true", help="print one JSON object")
+
+    predict = commands.add_parser(
+        "predict",
+        help="predict with an adapted model, as CSV",
+        description="Write CSV to stdout. An input that cannot be read is named, and makes the exit status 1.",
+    )
+    export = commands.add_parser(
+        "export",
+        help="write an adapted model as ONNX or torch.export",
+        description="Write a file that runs without fewstep.",
+    )
+    for command in (predict, export):
+        command.add_argument("model", type=Path, metavar="MODEL", help="a file made by `fewstep adapt`")
+    predict.add_argument("inputs", nargs="+", metavar="INPUT", help="images, folders, zips, manifests or tables")
+    predict.add_argument("--probabilities", action="store_true", help="add a column for each class")
+    predict.add_argument(
+        "--verbatim", action="store_true", help="put no apostrophe before text that starts like a formula"
+    )
+    export.add_argument("--out", type=Path, required=True, metavar="FILE.onnx|FILE.pt2", help="the file to write")
+    for command in (adapt, predict):
+        command.add_argument("--device", default="cpu", metavar="NAME", help="such as cpu (the default) or cuda")
+    for command in (adapt, export):
+        command.add_argument("--overwrite", action="store_true", help="replace an existing --out")
+
+
 def _add_recipe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "recipe", nargs="?", metavar="RECIPE", help="a recipe's name or a TOML file (default: sinusoid)"
@@ -113,13 +162,14 @@ def _add_recipe(parser: argparse.ArgumentParser) -> None:
 
 def _add_field(parser: argparse.ArgumentParser, options: list[str], name: str, text: str) -> None:
     kind: Any = FIELDS[name].type
+    word = "PATH" if name == "data" else "COLUMN" if name in _COLUMNS else "NAME"
     how: dict[str, Any]
     if kind is bool:
         how = {"action": argparse.BooleanOptionalAction}
     elif get_origin(kind) is tuple:
-        how = {"nargs": "+", "action": "extend", "metavar": "PATTERN"}
+        how = {"nargs": "+", "action": "extend", "metavar": "COLUMN" if name in _COLUMNS else "PATTERN"}
     elif get_origin(kind) is Literal:
         how = {"metavar": "|".join(get_args(kind))}
     else:
-        how = {"type": kind, "metavar": {int: "N", float: "X", str: "PATH" if name == "data" else "NAME"}[kind]}
+        how = {"type": kind, "metavar": {int: "N", float: "X", str: word}[kind]}
     parser.add_argument(*options, dest=name, default=argparse.SUPPRESS, help=text, **how)

@@ -3,18 +3,26 @@
 import argparse
 import contextlib
 import dataclasses
+import io
 import json
+import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from rich.console import Console
 
+from fewstep.adapted.model import load
 from fewstep.cli.arguments import parse, settings
+from fewstep.cli.predictions import summary_text, write_csv
 from fewstep.cli.progress import messages, training_bar
-from fewstep.cli.tables import comparison_text, diagnosis_text
+from fewstep.cli.tables import aligned, comparison_text, diagnosis_text
 from fewstep.errors import FewstepError
+from fewstep.files import check_free
 from fewstep.training.checkpoints import finite_or_null
 from fewstep.training.evaluation import Score
+from fewstep.training.trainer import usable_device
+from fewstep.workflows.adapt import adapt
 from fewstep.workflows.config import Config
 from fewstep.workflows.evaluate import evaluate_run
 from fewstep.workflows.recipes import RECIPES
@@ -24,6 +32,8 @@ from fewstep.workflows.runs import REPORT
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 1 for a mistake, 130 for Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names may be in any script, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     with messages() as console:
         try:
             parsed = parse(arguments)
@@ -31,6 +41,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except FewstepError as error:
             console.print(f"Error: {error}", style="red")
             return 1
+        except BrokenPipeError:  # the reader, such as `head`, has had enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
         except OSError as error:
             where = f"{error.filename}: " if error.filename else ""
             console.print(f"Error: {where}{error.strerror or error}. Check the path and its permissions.", style="red")
@@ -53,6 +66,7 @@ def _watch(console: Console, config: Config, folder: Path) -> Iterator[Callable[
 
 # The commands that draw import their workflow late: it brings matplotlib, which the others can do without.
 def _train(parsed: argparse.Namespace, console: Console) -> None:
+    from fewstep.report.table_sections import baselines_table
     from fewstep.workflows.train import train
 
     config = resolve(parsed.recipe, settings(parsed))
@@ -60,6 +74,8 @@ def _train(parsed: argparse.Namespace, console: Console) -> None:
     with _watch(console, config, parsed.out) as on_step:
         result = train(config, parsed.out, on_step)
     print(result)
+    if result.baselines:
+        print(f"\n{aligned(baselines_table(result.score, result.baselines))}\n")
     print(f"report: {parsed.out / REPORT}")
 
 
@@ -87,6 +103,34 @@ def _compare(parsed: argparse.Namespace, console: Console) -> None:
     print(json.dumps(finite_or_null(comparison.record())) if parsed.json else text)
 
 
+def _adapt(parsed: argparse.Namespace, console: Console) -> None:
+    check_free(parsed.out, parsed.overwrite)
+    if parsed.out.resolve() == parsed.support.resolve():
+        raise FewstepError(f"{parsed.out} holds the examples. Choose another --out.")
+    options = {name: getattr(parsed, name) for name in ("method", "steps", "image_size", "target", "device")}
+    with console.status("adapting"):
+        model = adapt(parsed.source, parsed.support, **options)
+    model.save(parsed.out, overwrite=parsed.overwrite)
+    print(json.dumps(model.summary) if parsed.json else f"{summary_text(model.summary)}\nmodel: {parsed.out}")
+
+
+def _predict(parsed: argparse.Namespace, console: Console) -> None:
+    model = load(parsed.model).to(usable_device(parsed.device))
+    if model.classes is not None and not model.summary["calibrated"]:
+        console.print("The probabilities are not calibrated: the model was adapted to too few examples for that.")
+    written, failed = write_csv(
+        model, model._predictions(parsed.inputs), sys.stdout, parsed.probabilities, parsed.verbatim
+    )
+    if failed:
+        raise FewstepError(f"{failed:,} input(s), named above, could not be read. {written:,} were predicted.")
+
+
+def _export(parsed: argparse.Namespace, console: Console) -> None:
+    with console.status("exporting"):
+        load(parsed.model).export(parsed.out, overwrite=parsed.overwrite)
+    print(f"exported: {parsed.out}")
+
+
 def _recipes(parsed: argparse.Namespace, console: Console) -> None:
     if parsed.recipe is None and not settings(parsed):
         width = max(map(len, RECIPES))
@@ -99,4 +143,13 @@ def _recipes(parsed: argparse.Namespace, console: Console) -> None:
         print(f"{name} = {json.dumps(value, ensure_ascii=False)}")  # these values are spelt alike in JSON and TOML
 
 
-_COMMANDS = {"train": _train, "evaluate": _evaluate, "diagnose": _diagnose, "compare": _compare, "recipes": _recipes}
+_COMMANDS = {
+    "train": _train,
+    "evaluate": _evaluate,
+    "diagnose": _diagnose,
+    "compare": _compare,
+    "adapt": _adapt,
+    "predict": _predict,
+    "export": _export,
+    "recipes": _recipes,
+}

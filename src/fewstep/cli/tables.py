@@ -7,16 +7,16 @@ from fewstep.analysis.diagnosis import Diagnosis, run_names, side_by_side
 
 
 def comparison_text(comparison: Comparison) -> str:
-    return "\n\n".join([comparison.heading(), *map(_aligned, comparison.tables().values()), comparison.caveat()])
+    return "\n\n".join([comparison.heading(), *map(aligned, comparison.tables().values()), comparison.caveat()])
 
 
 def diagnosis_text(diagnoses: Sequence[Diagnosis], cka: float | None, conditions: str) -> str:
     rows = [["", *run_names(diagnoses)], ["", *(d.method for d in diagnoses)]]
     for heading, group in side_by_side(diagnoses, cka).items():
         rows += [[heading, *[""] * len(diagnoses)], *([f"  {label}", *cells] for label, cells in group)]
-    return f"{conditions}\n\n{_aligned(rows)}"
+    return f"{conditions}\n\n{aligned(rows)}"
 
 
-def _aligned(rows: Sequence[Sequence[str]]) -> str:
+def aligned(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

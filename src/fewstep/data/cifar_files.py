@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewstep.data.pickles import load_record, text
-from fewstep.errors import FewstepError
+from fewstep.errors import FewstepError, missing_extra
 
 Pixels = NDArray[np.uint8]  # (images, height, width, 3)
 
@@ -99,10 +99,8 @@ def _read_archive(path: Path) -> dict[str, dict[str, Any]]:
 
 
 def _read_hdf5(path: Path) -> dict[str, Pixels]:
-    try:
+    with missing_extra("benchmarks", f"Reading {path}"):
         import h5py
-    except ImportError:
-        raise FewstepError(f"Reading {path} needs h5py: pip install 'fewstep[benchmarks]'") from None
 
     def members(group: Any, kind: type) -> dict[str, Any]:
         """Those in this file itself: a link could lead to any other."""

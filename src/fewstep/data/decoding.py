@@ -1,18 +1,16 @@
-"""Turning image files into one array of pixels, once."""
+"""Turning image files into pixels."""
 
-import contextlib
-import hashlib
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from fewstep.data.caching import cached_array
 from fewstep.data.sources import ImageFile
 from fewstep.errors import FewstepError
-from fewstep.files import cache_folder, replacing
 
 _VERSION = 1  # part of the cache's key: raise it when `_decode` gives other pixels
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF")
@@ -20,24 +18,24 @@ MAX_PIXELS = 150_000_000
 
 
 def decode_all(files: Sequence[ImageFile], size: int, channels: int) -> NDArray[np.uint8]:
-    """(files, channels, size, size), from the cache when no file has changed."""
-    key = repr((_VERSION, size, channels, [file.stamp for file in files]))
-    cached = cache_folder() / "images" / f"{hashlib.sha256(key.encode()).hexdigest()}.npy"
-    with contextlib.suppress(OSError, ValueError, EOFError):
-        return np.load(cached, mmap_mode="r", allow_pickle=False)
-    pixels = np.empty((len(files), channels, size, size), np.uint8)
-    for index, file in enumerate(files):
-        try:
-            pixels[index] = _decode(file.read(), size, channels)
-        except Exception as error:  # each of Pillow's decoders, and zipfile, fails in its own way
-            cause = "it is not an image" if isinstance(error, UnidentifiedImageError) else str(error).rstrip(".")
-            raise FewstepError(f"Cannot read {file.location}: {cause}. Replace the file or remove it.") from error
-    with (
-        contextlib.suppress(FewstepError),
-        replacing(cached) as stream,
-    ):  # a cache that cannot be written costs time only
-        np.save(stream, pixels)
-    return pixels
+    """(files, channels, size, size) in the cache, and so of any size. It is decoded again when a file has changed."""
+
+    def parts() -> Iterator[NDArray[np.uint8]]:
+        return (decode(file, size, channels)[None] for file in files)
+
+    return cached_array("images", (_VERSION, size, channels, [file.stamp for file in files]), len(files), parts)
+
+
+def decode(file: ImageFile, size: int, channels: int) -> NDArray[np.uint8]:
+    try:
+        return _decode(file.read(), size, channels)
+    except Exception as error:  # each of Pillow's decoders, and zipfile, fails in its own way
+        cause = str(getattr(error, "strerror", None) or error).rstrip(".")
+        if isinstance(error, UnidentifiedImageError):
+            cause = "it is not an image"
+        elif isinstance(error, Image.DecompressionBombError):
+            cause = f"it has over {MAX_PIXELS:,} pixels, the limit"
+        raise FewstepError(f"Cannot read {file.location}: {cause}. Replace the file or remove it.") from error
 
 
 def resize_all(pixels: NDArray[np.uint8], size: int, channels: int) -> NDArray[np.uint8]:
@@ -52,6 +50,10 @@ def _decode(contents: bytes, size: int, channels: int) -> NDArray[np.uint8]:
         image: Image.Image = Image.open(io.BytesIO(contents), formats=_FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise FewstepError(f"it has {image.width} × {image.height} pixels, and the limit is {MAX_PIXELS:,}")
+    return prepare(image, size, channels)
+
+
+def prepare(image: Image.Image, size: int, channels: int) -> NDArray[np.uint8]:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))

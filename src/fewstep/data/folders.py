@@ -1,13 +1,12 @@
-"""Plain class folders, and how their classes are split."""
+"""Plain class folders, and the split that they give."""
 
-import hashlib
 import logging
 import os
 from collections import defaultdict
 from pathlib import Path
 
-from fewstep.data.sources import SUFFIXES, ImageFile, by_folder, list_images
-from fewstep.data.stream import SPLITS, Split
+from fewstep.data.sources import SUFFIXES, ImageFile, by_folder, list_images, warn_of_empty
+from fewstep.data.stream import Split
 from fewstep.errors import FewstepError
 
 log = logging.getLogger("fewstep")
@@ -15,9 +14,17 @@ log = logging.getLogger("fewstep")
 _SPLIT_FOLDERS: dict[str, Split] = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
-def list_classes(path: Path) -> tuple[dict[str, list[ImageFile]], dict[Split, list[str]]]:
-    """The files of each class, and the classes that top-level train, val and test folders assign, if any."""
-    folders = by_folder(list_images(path))
+def list_classes(path: Path, strict: bool = False) -> tuple[dict[str, list[ImageFile]], dict[Split, list[str]]]:
+    """The files of each class, and the classes that top-level train, val and test folders assign, if any.
+
+    With `strict`, every class folder counts and none is split off: an empty one is an error.
+    """
+    empty: list[str] = []
+    folders = by_folder(list_images(path, empty.append if strict else warn_of_empty))
+    if empty:
+        raise FewstepError(
+            f"The class folder {empty[0]} holds no images ({', '.join(SUFFIXES)}). Add some, or remove it."
+        )
     if not folders:
         raise FewstepError(f"{path} holds no images ({', '.join(SUFFIXES)}). Give a folder with one folder per class.")
     # A zip usually wraps its contents in one more folder.
@@ -43,25 +50,9 @@ def list_classes(path: Path) -> tuple[dict[str, list[ImageFile]], dict[Split, li
     for (top, *rest), files in folders.items():
         classes["/".join(rest)] += files
         assigned[_SPLIT_FOLDERS[top.lower()]].append("/".join(rest))
-    if len(classes) < len(folders):
+    if strict:
+        log.warning("%s has train, val or test folders, and the images of all are used.", path)
+    elif len(classes) < len(folders):
         log.warning("The split folders of %s share classes, so the classes are pooled and split afresh.", path)
         return dict(classes), {}
     return dict(classes), dict(assigned)
-
-
-def split_classes(
-    names: list[str], assigned: dict[Split, list[str]], seed: int, at_least: int
-) -> dict[Split, list[str]]:
-    """Keep what is `assigned`, and fill an absent val or test split from the training classes.
-
-    Each takes a fifth of them, or `at_least`. The order comes from hashes, so no library's version changes it.
-    """
-    pool = assigned.get("train", []) if assigned else names
-    pool = sorted(pool, key=lambda name: hashlib.sha256(os.fsencode(f"{seed}/{name}")).digest())
-    share = max(at_least, len(pool) // 5)
-    split = dict(assigned)
-    for held_out in ("test", "val"):
-        if held_out not in split:
-            split[held_out], pool = pool[:share], pool[share:]
-    split["train"] = pool
-    return {part: sorted(split[part]) for part in SPLITS}

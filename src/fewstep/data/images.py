@@ -1,7 +1,6 @@
 """Labelled images with their classes split three ways."""
 
 import hashlib
-import itertools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,15 +9,18 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fewstep.data import cifar, folders, omniglot
+from fewstep.data import cifar, folders, manifest, omniglot
+from fewstep.data.class_tasks import ClassBatches
 from fewstep.data.decoding import decode_all, resize_all
-from fewstep.data.image_tasks import SPLIT_WORDS, ImageBatches, ImageTasks, Pool
+from fewstep.data.groups import Groups, deal
+from fewstep.data.image_pool import ImagePool
 from fewstep.data.sources import ImageFile
 from fewstep.data.stream import Split, TaskStream
-from fewstep.errors import FewstepError, check_choice, check_count
+from fewstep.data.table_files import is_table, open_table
+from fewstep.errors import FewstepError, check_count
 
 
-class ImageSet:
+class ImageSet(Groups):
     """Decoded images by class. Build one with `read` or a benchmark's name, and draw `tasks` from it.
 
     Attributes:
@@ -37,17 +39,14 @@ class ImageSet:
         check_count("The image size", size)
         if channels not in (1, 3):
             raise FewstepError(f"channels must be 1 (grey) or 3 (colour), not {channels!r}.")
-        self.split = {part: list(names) for part, names in split.items()}
         names = sorted(classes)
-        ends = itertools.accumulate(len(classes[name]) for name in names)
-        self._rows = {name: range(end - len(classes[name]), end) for name, end in zip(names, ends, strict=True)}
+        super().__init__({name: len(classes[name]) for name in names}, split)
         arrays = [resize_all(part, size, channels) for name in names if isinstance(part := classes[name], np.ndarray)]
         if arrays:
-            self._pixels = np.ascontiguousarray(np.concatenate(arrays))
+            self._values = np.ascontiguousarray(np.concatenate(arrays))
         else:
-            self._pixels = decode_all([file for name in names for file in classes[name]], size, channels)
+            self._values = decode_all([file for name in names for file in classes[name]], size, channels)
         self._invert = invert
-        self._hashes: dict[str, str] = {}
         self._split_is_given = split_is_given
 
     @classmethod
@@ -60,12 +59,17 @@ class ImageSet:
         invert: bool = False,
         split_seed: int = 0,
         held_out: int = 5,
+        target: str = "",
     ) -> Self:
-        """Read a folder of class folders, a zip of one, Omniglot's folders or zips, or CIFAR-100's packed files.
+        """Read a folder of class folders, a zip of one, a manifest, Omniglot's files, or CIFAR-100's packed files.
 
         A benchmark has its own split, and so has a folder with train, val and test folders. Otherwise `split_seed`
-        sets aside a fifth of the classes, and at least `held_out`, for validation, and as many for testing.
+        sets aside a fifth of the classes, and at least `held_out`, for validation, and as many for testing. `target`
+        names a manifest's column of labels, where that is not clear.
         """
+        if is_table(Path(path)):
+            listed = manifest.list_classes(open_table(Path(path), [target] if target else []), target)
+            return cls(listed, deal(listed, {}, split_seed, held_out), size, channels, invert, split_is_given=False)
         if found := omniglot.find(Path(path)):
             return cls(omniglot.list_characters(found), omniglot.vinyals_split(), size, channels, invert)
         if (benchmark := cifar.find(Path(path))) and (
@@ -73,7 +77,7 @@ class ImageSet:
         ):
             return images
         classes, assigned = folders.list_classes(Path(path))
-        split = folders.split_classes(list(classes), assigned, split_seed, held_out)
+        split = deal(classes, assigned, split_seed, held_out)
         return cls(classes, split, size, channels, invert, split_is_given="test" in assigned)
 
     @classmethod
@@ -103,17 +107,17 @@ class ImageSet:
         flips: bool = False,
         crop: int = 0,
         jitter: float = 0.0,
+        uneven: bool = False,
     ) -> TaskStream:
         """An endless stream of episodes, with `shots` and `queries` images per class and pixels in [0, 1].
 
         With `rotations`, each class turned by 90°, 180° and 270° is three more classes. With `flips`, half of the
         images are mirrored left to right. `crop` pads by so many pixels and cuts at random. `jitter` is how far
-        brightness, contrast and saturation vary.
+        brightness, contrast and saturation vary. With `uneven`, a class with too few images for its queries repeats
+        them.
         """
         pool = self._pool(split, rotations=rotations, flips=flips, crop=crop, jitter=jitter)
-        check_count("ways", ways, minimum=2)
-        self._check_classes(split, pool, ways)
-        return ImageTasks(pool, split, ways, shots, queries, seed)
+        return self._tasks(pool, split, ways, shots, queries, seed, uneven)
 
     def batches(
         self,
@@ -127,14 +131,13 @@ class ImageSet:
         flips: bool = False,
         crop: int = 0,
         jitter: float = 0.0,
-    ) -> ImageBatches:
+    ) -> ClassBatches:
         """Like `tasks`, for classical training: a label is the class's number among the stream's `classes`.
 
         If there are fewer classes than `ways`, some come more than once.
         """
         pool = self._pool(split, rotations=rotations, flips=flips, crop=crop, jitter=jitter)
-        self._check_classes(split, pool, 2)
-        return ImageBatches(pool, split, ways, shots, queries, seed)
+        return self._batches(pool, split, ways, shots, queries, seed, uneven=False)
 
     @classmethod
     def _require_cifar(cls, path: str | os.PathLike[str] | None, benchmark: cifar.Benchmark) -> Self:
@@ -149,27 +152,10 @@ class ImageSet:
             return None
         images = cls(*found, size, channels, invert)
         # Each form of the files has an order of its own. Ordered by their pixels, they all give the same tasks.
-        pixels = np.asarray(images._pixels)
+        pixels = np.asarray(images._values)
         keys = [hashlib.sha256(image.data).digest() for image in pixels]
-        images._pixels = pixels[[row for rows in images._rows.values() for row in sorted(rows, key=keys.__getitem__)]]
+        images._values = pixels[[row for rows in images._rows.values() for row in sorted(rows, key=keys.__getitem__)]]
         return images
 
-    def _pool(self, split: Split, **changes: Any) -> Pool:
-        check_choice("split", split, SPLIT_WORDS)
-        return Pool(self._pixels, {name: self._rows[name] for name in self.split[split]}, self._invert, **changes)
-
-    def _check_classes(self, split: Split, pool: Pool, ways: int) -> None:
-        if pool.classes < ways:
-            counts = ", ".join(f"{len(part)} {SPLIT_WORDS[key]}" for key, part in self.split.items())
-            flags = "--ways or --train-ways" if split == "train" else "--ways"
-            raise FewstepError(
-                f"{ways}-way tasks need {ways} classes in each split, but the {SPLIT_WORDS[split]} split has "
-                f"{len(pool.rows)} (the data has {len(self._rows)} classes: {counts}). Lower {flags}, or add classes."
-            )
-
-    def _fingerprints(self) -> dict[str, str]:
-        """Each class's pixels as a hash, which is the same wherever the files are and however they are packed."""
-        if not self._hashes:
-            pixels = {name: self._pixels[rows.start : rows.stop] for name, rows in self._rows.items()}
-            self._hashes = {name: hashlib.sha256(images.data).hexdigest()[:16] for name, images in pixels.items()}
-        return self._hashes
+    def _pool(self, split: Split, **changes: Any) -> ImagePool:
+        return ImagePool(self._values, self._rows_of(split), self._invert, **changes)

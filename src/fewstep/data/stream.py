@@ -12,6 +12,7 @@ from fewstep.errors import check_choice, check_count
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = get_args(Split)
+SPLIT_WORDS = {"train": "training", "val": "validation", "test": "test"}
 
 
 class TaskStream(abc.ABC):

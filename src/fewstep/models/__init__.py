@@ -1,8 +1,9 @@
 """Backbones. They are ordinary modules and know nothing of meta-learning."""
 
 from fewstep.models.conv4 import Conv4
+from fewstep.models.hub import pretrained
 from fewstep.models.mlp import MLP
 from fewstep.models.r2d2 import R2D2
 from fewstep.models.resnet12 import ResNet12
 
-__all__ = ["MLP", "R2D2", "Conv4", "ResNet12"]
+__all__ = ["MLP", "R2D2", "Conv4", "ResNet12", "pretrained"]

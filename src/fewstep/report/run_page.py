@@ -23,10 +23,11 @@ def run_page(
     history: Sequence[Mapping[str, Any]],
     by_steps: Mapping[int, Score],
     learner: Learner,
-    examples: Sequence[Episode],
+    interval_over: int | None,
+    first: Sequence[Section],
     more: Sequence[Section],
 ) -> str:
-    """`by_steps` has test scores by number of steps, and `examples` are the first test tasks."""
+    """`by_steps` has test scores by number of steps. `interval_over` counts the tasks, where episodes share them."""
     steps = result["steps"]
     curves = Section(
         "Learning curves",
@@ -35,17 +36,22 @@ def run_page(
         figures.learning_curves(history, result["metric"], result["iteration"]),
     )
     sections = [
+        *first,
         *([curves] if history else []),
         *_steps_section(learner, by_steps),
         *_preconditioner_section(learner),
-        _example_section(learner, examples, steps),
         *more,
     ]
     ways = f"{result['ways']}-way " if result["ways"] else ""
     adapting = "a head fitted to each task" if steps is None else f"{steps} adaptation steps"
+    tasks = (
+        f"{interval_over} held-out tasks in {score.episodes} episodes"
+        if interval_over
+        else f"{score.episodes} held-out tasks"
+    )
     summary = (
         f"{ways}{result['shots']}-shot, {adapting}, {score.normalization} normalization. The mean and 95% interval "
-        f"over {score.episodes} held-out tasks, for the checkpoint of iteration {result['iteration']:,}."
+        f"over {tasks}, for the checkpoint of iteration {result['iteration']:,}."
     )
     if history:
         summary += (
@@ -75,7 +81,7 @@ def _preconditioner_section(learner: Learner) -> list[Section]:
     return [Section("The learned M", caption, figures.diagonals(diagonals, index))]
 
 
-def _example_section(learner: Learner, examples: Sequence[Episode], steps: int | None) -> Section:
+def example_section(learner: Learner, examples: Sequence[Episode], steps: int | None) -> Section:
     if examples[0].support_y.is_floating_point():
         caption = f"The first {len(examples)} test tasks. The model sees only the dots."
         return Section("Fitted waves", caption, figures.fitted_waves(learner, examples, steps))

@@ -48,6 +48,14 @@ class TaskScores:
         return Score(metric=self.metric, mean=mean, ci95=ci95, episodes=count, normalization=self.normalization)
 
 
+class ScaledMSE(nn.MSELoss):
+    """For targets that were divided by `scale`. Training sees them so, and a score is in their own units."""
+
+    def __init__(self, scale: float) -> None:
+        super().__init__()
+        self.scale = scale
+
+
 def evaluate(
     learner: Learner,
     tasks: Iterable[Episode],
@@ -126,4 +134,5 @@ def _measure(learner: Learner, predictions: Tensor, targets: Tensor) -> tuple[st
         right = (predictions.argmax(classes) == targets) & predictions.isfinite().all(classes)
         return "accuracy", right.sum().item() / max(1, int((targets >= 0).sum()))  # a negative label is padding
     squared = learner.loss is F.mse_loss or (isinstance(learner.loss, nn.MSELoss) and learner.loss.reduction == "mean")
-    return "mse" if squared else "loss", learner.loss(predictions, targets).item()
+    unit = learner.loss.scale**2 if isinstance(learner.loss, ScaledMSE) else 1
+    return "mse" if squared else "loss", unit * learner.loss(predictions, targets).item()

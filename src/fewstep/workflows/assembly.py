@@ -1,111 +1,52 @@
-"""From a configuration to its tasks, learner and trainer."""
+"""From a configuration to its learner and trainer."""
 
-import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from fewstep import measures
-from fewstep.data import ImageSet, SinusoidTasks, cifar, omniglot
 from fewstep.data.episode import Episode
-from fewstep.data.stream import Split, TaskStream
-from fewstep.errors import FewstepError
 from fewstep.heads import SVM, Prototypes, Ridge
 from fewstep.heads.base import Head
-from fewstep.learners.base import Learner
+from fewstep.learners.base import Learner, Loss
 from fewstep.learners.classical import Classical
 from fewstep.learners.head_learner import HeadLearner
 from fewstep.learners.maml import MAML
 from fewstep.learners.reptile import Reptile
-from fewstep.models import MLP, R2D2, Conv4, ResNet12
+from fewstep.models.blueprint import Blueprint
 from fewstep.preconditioners.approximate_gap import ApproximateGAP
 from fewstep.preconditioners.base import Preconditioner
 from fewstep.preconditioners.gap import GAP
+from fewstep.training.evaluation import ScaledMSE
 from fewstep.training.schedules import Schedule, cosine_decay, linear_decay, step_decay
 from fewstep.training.trainer import Trainer
 from fewstep.workflows.config import Config
+from fewstep.workflows.datasets import Layout
 from fewstep.workflows.methods import FINE_TUNERS, METHODS
 
-log = logging.getLogger("fewstep")
 
-
-@dataclass(frozen=True)
-class Data:
-    config: Config
-    images: ImageSet | None
-
-    def tasks(self, split: Split) -> TaskStream:
-        """Only the training tasks depend on the seed or are augmented."""
-        config = self.config
-        if split != "train":
-            if self.images is None:
-                return SinusoidTasks(split, shots=config.shots, queries=config.test_queries)
-            return self.images.tasks(split, ways=config.ways, shots=config.shots, queries=config.test_queries)
-        shots = config.train_shots or config.shots
-        if self.images is None:
-            return SinusoidTasks(split, shots=shots, queries=config.queries, seed=config.seed)
-        draw = self.images.batches if METHODS[config.method].family == "classical" else self.images.tasks
-        return draw(
-            split,
-            ways=config.train_ways or config.ways,
-            shots=shots,
-            queries=config.queries,
-            seed=config.seed,
-            rotations=config.rotations,
-            flips=config.flips,
-            crop=config.crop,
-            jitter=config.jitter,
-        )
-
-    @property
-    def training_classes(self) -> int:
-        return 0 if self.images is None else len(self.images.split["train"])
-
-
-def load_data(config: Config) -> Data:
-    if config.dataset == "sinusoid":
-        return Data(config, None)
-    if not config.data and config.dataset == "images":
-        raise FewstepError("This recipe needs images. Give a folder of class folders, or a zip of one, with --data.")
-    download = omniglot.download if config.dataset == "omniglot" else cifar.download
-    path = Path(config.data) if config.data else download()
-    if config.dataset == "cifar-fs" or config.dataset == "fc100":
-        if images := ImageSet._cifar(path, config.dataset, config.image_size, config.channels, config.invert):
-            return Data(config, images)
-        log.warning("%s is not CIFAR-100. It is read as class folders, with this recipe's preparation.", config.data)
-    if config.dataset == "omniglot" and path.exists() and not omniglot.find(path):
-        log.warning("%s is not Omniglot. It is read as class folders, with this recipe's preparation.", config.data)
-    images = ImageSet.read(
-        path,
-        size=config.image_size,
-        channels=config.channels,
-        invert=config.invert,
-        split_seed=config.split_seed,
-        held_out=config.ways,
-    )
-    return Data(config, images)
-
-
-def build_learner(config: Config, training_classes: int = 0) -> Learner:
-    """`training_classes` counts those of the data, before rotations. Only classical training needs it."""
-    family, regression = METHODS[config.method].family, config.dataset == "sinusoid"
-    loss = F.mse_loss if regression else F.cross_entropy
+def build_learner(config: Config, layout: Layout, outputs: int | None = None) -> Learner:
+    """`outputs` is for a method that takes steps, to adapt to another number of classes than it was trained on."""
+    family, schema = METHODS[config.method].family, layout.schema
+    loss: Loss = F.mse_loss if config.regression else F.cross_entropy
+    if schema is not None and schema.target_scale is not None:
+        loss = ScaledMSE(schema.target_scale)
     if family == "head":
-        return HeadLearner(_model(config, None), _head(config), loss, normalization=config.normalization)
+        return HeadLearner(_model(config, layout, None), _head(config), loss, normalization=config.normalization)
     if family == "classical":
         regularizers = {"classical-fc": measures.quadruple_fc, "classical-hv": measures.quadruple_hv}
+        turns = 4 if config.rotations and schema is None else 1
         return Classical(
-            _model(config, training_classes * (4 if config.rotations else 1)),
+            _model(config, layout, layout.classes * turns),
             regularizer=regularizers.get(config.method),
             coefficient=config.coefficient,
             head=FINE_TUNERS[config.head](),
             normalization=config.normalization,
         )
-    model = _model(config, 1 if regression else config.ways)
+    classes = len(schema.classes) if schema and schema.classes else config.ways
+    model = _model(config, layout, outputs or (1 if config.regression else classes))
     if family == "reptile":
         return Reptile(
             model,
@@ -130,9 +71,9 @@ def build_learner(config: Config, training_classes: int = 0) -> Learner:
     )
 
 
-def build_trainer(config: Config, tasks: Iterable[Episode], training_classes: int = 0) -> Trainer:
+def build_trainer(config: Config, tasks: Iterable[Episode], layout: Layout) -> Trainer:
     return Trainer(
-        build_learner(config, training_classes),
+        build_learner(config, layout),
         tasks,
         config.batch_size,
         optimizer=config.optimizer,
@@ -148,14 +89,18 @@ def build_trainer(config: Config, tasks: Iterable[Episode], training_classes: in
     )
 
 
-def _model(config: Config, outputs: int | None) -> nn.Module:
+def blueprint_of(config: Config, layout: Layout) -> Blueprint:
+    if config.dataset in ("sinusoid", "table"):
+        return Blueprint("mlp", config.width, layout.schema.width if layout.schema else 1, 1)
+    architecture = layout.backbone.architecture if layout.backbone else None
+    return Blueprint(config.backbone, config.width, config.channels, config.image_size, architecture)
+
+
+def _model(config: Config, layout: Layout, outputs: int | None) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        if config.backbone == "mlp":
-            inputs = 1 if config.dataset == "sinusoid" else config.channels * config.image_size**2
-            return MLP(inputs, outputs, hidden=(config.width, config.width))
-        backbone = {"conv4": Conv4, "r2d2": R2D2, "resnet12": ResNet12}[config.backbone]
-        return backbone(config.channels, outputs, image_size=config.image_size, width=config.width)
+        body = layout.backbone.weights if layout.backbone else None
+        return blueprint_of(config, layout).build(outputs, body, config.blocks)
 
 
 def _head(config: Config) -> Head:

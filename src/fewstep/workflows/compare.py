@@ -5,6 +5,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ from fewstep.files import LOCK, PARTIAL, sole_writer, write_whole
 from fewstep.report.comparison import comparison_page
 from fewstep.training.checkpoints import finite_or_null
 from fewstep.training.evaluation import TaskScores
-from fewstep.workflows.assembly import Data, build_learner, load_data
+from fewstep.workflows.assembly import build_learner
 from fewstep.workflows.config import Config
+from fewstep.workflows.datasets import Data, load_data
 from fewstep.workflows.methods import check_fine_tuner
 from fewstep.workflows.reporting import DATASETS
 from fewstep.workflows.resolving import resolve, warn_of_idle_settings
@@ -51,23 +53,24 @@ def compare(planned: Mapping[str, Sequence[Config]], folder: Path, fine_tuner: s
     """Make the runs that are missing or unfinished, seed by seed. Nothing is trained until all checks pass."""
     configs = [config for of_seed in zip(*planned.values(), strict=True) for config in of_seed]
     first = configs[0]
-    fine_tuner = fine_tuner and check_fine_tuner(fine_tuner, regression=first.dataset == "sinusoid")
+    fine_tuner = fine_tuner and check_fine_tuner(fine_tuner, first.regression)
     _check_folder(folder)
     for config in configs:
         check_target(_place(folder, config), config)
-    images = load_data(first).images  # no method's defaults change how the images are read
+    loaded = load_data(first)  # no method's defaults change how the data is read
     for config, *_ in planned.values():
-        data = Data(config, images)
+        data = replace(loaded, config=config)
         for split in SPLITS:
             data.tasks(split)
-        build_learner(config, data.training_classes)
+        build_learner(config, data.layout)
 
     scores: dict[Config, TaskScores] = {}
     with sole_writer(folder):
         for config in configs:
-            place, data = _place(folder, config), Data(config, images)
+            place, data = _place(folder, config), replace(loaded, config=config)
             with watch(config, place) as on_step:
-                scores[config] = _train_and_score(place, data, fine_tuner, on_step)
+                each = _train_and_score(place, data, fine_tuner, on_step)
+            scores[config] = replace(each, values=data.independent(each.values))
         comparison = Comparison(
             metric=scores[first].metric,
             seeds=[config.seed for config in planned[first.method]],
@@ -88,7 +91,7 @@ def _train_and_score(place: Path, data: Data, fine_tuner: str | None, on_step: O
         train(config, place, on_step, data)
     except DivergenceError as error:
         log.warning("%s diverged, and the others go on. %s", place, error)
-        metric = "mse" if data.images is None else "accuracy"
+        metric = "mse" if config.regression else "accuracy"
         return TaskScores(metric, [math.nan] * config.test_episodes, config.normalization)
     run = open_run(place)
     return test_scores(run, run.learner("best", config.device)[0], data, [fine_tuner or OWN])[fine_tuner or OWN]
@@ -136,7 +139,7 @@ def _floats(rows: Iterable[Sequence[float | None]]) -> Any:
 def _conditions(config: Config, fine_tuner: str | None) -> dict[str, Any]:
     return {
         "dataset": config.dataset,
-        "ways": None if config.dataset == "sinusoid" else config.ways,
+        "ways": config.episode_ways,
         "shots": config.shots,
         "queries": config.test_queries,
         "episodes": config.test_episodes,

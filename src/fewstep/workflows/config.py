@@ -10,6 +10,7 @@ from fewstep.engine.engine import EngineChoice
 from fewstep.errors import FewstepError, check_choice, did_you_mean
 from fewstep.learners.base import Optimizer
 from fewstep.learners.normalization import Normalization
+from fewstep.models.blueprint import BUILT_IN
 from fewstep.workflows.methods import METHODS, FineTuner, MethodName
 
 
@@ -24,14 +25,22 @@ class Config:
     The upper limits are far above real use. They turn a slip of the finger into a message.
     """
 
-    dataset: Literal["sinusoid", "omniglot", "cifar-fs", "fc100", "images"] = _field("sinusoid", "the kind of tasks")
-    data: str = _field("", "a folder or zip of images, or a benchmark's files; those are downloaded without it")
+    dataset: Literal["sinusoid", "omniglot", "cifar-fs", "fc100", "images", "table"] = _field(
+        "sinusoid", "the kind of tasks"
+    )
+    data: str = _field("", "a folder, zip or manifest of images, a table, or a benchmark's files if they are at hand")
+    target: str = _field("", "a table's column to predict, or a manifest's column of labels")
+    task: str = _field("", "the column that says whose a row is; without it, the target's values are the classes")
+    ignore: tuple[str, ...] = _field((), "columns to leave out")
+    categorical: tuple[str, ...] = _field((), "columns whose numbers are names, such as postcodes")
+    classify: bool = _field(False, "the target's values are classes, although they are numbers")
     ways: int = _field(5, "classes per task", 2, 10_000)
-    shots: int = _field(10, "support examples per class, or per wave", 1, 10_000)
-    queries: int = _field(10, "query examples per class, or per wave, in training", 1, 10_000)
+    shots: int = _field(10, "support examples per class, or per wave or --task", 1, 10_000)
+    queries: int = _field(10, "query examples per class, or per wave or --task, in training", 1, 10_000)
     test_queries: int = _field(100, "the same in validation and testing", 1, 10_000)
     train_ways: int = _field(0, "classes per training task or classical batch; 0 for --ways", 0, 10_000)
     train_shots: int = _field(0, "support examples in training; 0 for --shots", 0, 10_000)
+    uneven: bool = _field(False, "a class with too few examples for its queries repeats them")
     image_size: int = _field(28, "images are resized to this many pixels square", 1, 1024)
     channels: int = _field(1, "1 for grey, 3 for colour", 1, 3)
     invert: bool = _field(False, "swap dark and light")
@@ -42,7 +51,8 @@ class Config:
     split_seed: int = _field(0, "deals classes to the splits, where the data has no split of its own", 0, 2**63 - 1)
 
     method: MethodName = _field("gap", "how the model adapts")
-    backbone: Literal["mlp", "conv4", "r2d2", "resnet12"] = _field("mlp", "the model")
+    backbone: str = _field("mlp", f"{', '.join(BUILT_IN)}, or a pretrained model's hub name or folder")
+    blocks: int = _field(0, "how many of a pretrained backbone's last blocks train; the rest are frozen", 0, 1000)
     width: int = _field(40, "hidden units, or channels in the first block", 1, 8192)
     steps: int = _field(5, "inner steps in training", 0, 1000)
     test_steps: int = _field(10, "inner steps in validation and testing", 0, 10_000)
@@ -83,9 +93,20 @@ class Config:
     def __post_init__(self) -> None:
         for field in FIELDS.values():
             object.__setattr__(self, field.name, _typed(field, getattr(self, field.name)))
-        if self.dataset == "sinusoid" and self.backbone != "mlp":
-            raise FewstepError(f"The backbone {self.backbone} takes images, not sinusoids. Use --backbone mlp.")
-        if self.dataset == "sinusoid" and not METHODS[self.method].regresses:
+        if not is_pretrained(self.backbone):
+            object.__setattr__(self, "backbone", self.backbone.lower())
+            if self.backbone not in BUILT_IN:
+                raise FewstepError(
+                    f"Unknown --backbone {self.backbone!r}.{did_you_mean(self.backbone, BUILT_IN)} Choose from: "
+                    f"{', '.join(BUILT_IN)}, or give a folder or a hub name, such as facebook/dinov2-small."
+                )
+        if self.dataset in ("sinusoid", "table") and self.backbone != "mlp":
+            raise FewstepError(f"The backbone {self.backbone} takes images, not {self.dataset}s. Use --backbone mlp.")
+        if self.pretrained and self.channels != 3:
+            raise FewstepError("A pretrained backbone takes colour images, grey ones too. Leave out --channels.")
+        if self.by_task and self.classify and METHODS[self.method].family == "classical":
+            raise FewstepError(f"{self.method} needs new classes to test on. Leave out --task, or use --method maml.")
+        if self.regression and not METHODS[self.method].regresses:
             able = ", ".join(name for name, method in METHODS.items() if method.regresses)
             raise FewstepError(f"The method {self.method} classifies, and cannot do regression. These can: {able}.")
         if self.train_ways == 1:
@@ -94,6 +115,24 @@ class Config:
             raise FewstepError(f"{self.method} has one output per class, so --train-ways cannot differ from --ways.")
         if self.schedule == "step" and self.decay_every == 1:
             raise FewstepError("The step schedule would shrink the rates at every iteration. Set --decay-every.")
+
+    @property
+    def by_task(self) -> bool:
+        """An episode holds the rows of one patient, machine or other task."""
+        return self.dataset == "table" and bool(self.task)
+
+    @property
+    def regression(self) -> bool:
+        return self.dataset == "sinusoid" or (self.by_task and not self.classify)
+
+    @property
+    def episode_ways(self) -> int | None:
+        """None where an episode is not a draw of classes."""
+        return None if self.dataset == "sinusoid" or self.by_task else self.ways
+
+    @property
+    def pretrained(self) -> bool:
+        return self.backbone not in BUILT_IN
 
     def updated(self, changes: Mapping[str, Any]) -> "Config":
         for name in changes:
@@ -104,13 +143,24 @@ class Config:
         return dataclasses.replace(self, **changes)
 
     def in_effect(self) -> dict[str, Any]:
-        """The settings, less those that only another method or optimiser reads."""
+        """The settings, less those that only another method, optimiser, backbone or kind of data reads."""
         optional = {name for method in METHODS.values() for name in method.settings}
         idle = optional - set(METHODS[self.method].settings) | (set() if self.optimizer == "sgd" else {"momentum"})
+        idle |= {"width", "normalization"} if self.pretrained else {"blocks"}
+        idle |= _FOR_IMAGES if self.dataset in ("sinusoid", "table") else set()
+        idle |= set() if self.dataset == "table" else {"task", "ignore", "categorical", "classify"}
+        idle |= set() if self.episode_ways else {"ways", "train_ways", "uneven"}
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in idle}
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
+
+_FOR_IMAGES = {"image_size", "channels", "invert", "rotations", "flips", "crop", "jitter"}
+
+
+def is_pretrained(backbone: str) -> bool:
+    """A hub name has a slash, and so has a folder's path once it is absolute."""
+    return "/" in backbone or "\\" in backbone
 
 
 def flag(name: str) -> str:
@@ -127,7 +177,7 @@ def _typed(field: dataclasses.Field[Any], value: Any) -> Any:
     if get_origin(kind) is tuple:
         patterns = [value] if isinstance(value, str) else value
         if not isinstance(patterns, list | tuple) or not all(isinstance(pattern, str) for pattern in patterns):
-            raise FewstepError(f"{name} must be a list of name patterns, not {value!r}.")
+            raise FewstepError(f"{name} must be a list of names, not {value!r}.")
         return tuple(patterns)
     if kind in (int, float) and type(value) in (int, float):
         low, high = field.metadata["range"]

@@ -1,7 +1,7 @@
 """`fewstep diagnose`: what a run's features look like on held-out classes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,10 @@ from fewstep.errors import FewstepError
 from fewstep.learners.base import Learner
 from fewstep.learners.stepping import SteppingLearner
 from fewstep.report.diagnosis import diagnosis_sections
-from fewstep.workflows.assembly import Data
-from fewstep.workflows.evaluate import Result, held_out_data, open_for_testing
+from fewstep.workflows.datasets import Data
+from fewstep.workflows.evaluate import held_out_data, open_for_testing
 from fewstep.workflows.methods import fine_tuners_for
-from fewstep.workflows.reporting import write_report
+from fewstep.workflows.reporting import test_result, write_report
 from fewstep.workflows.runs import REPORT, Run
 from fewstep.workflows.scoring import OWN, test_scores, test_tasks
 
@@ -51,7 +51,7 @@ def diagnose(folders: Sequence[Path], changes: Mapping[str, Any], report: Path |
     shared = {name: getattr(first.config, name) for name in _TEST_SETTINGS}
     runs = [first, *(open_for_testing(folder, {**changes, **shared}, like=first) for folder in folders[1:])]
     sets = [held_out_data(run, "test") for run in runs]
-    if len({None if data.images is None else tuple(data.images.split["test"]) for data in sets}) > 1:
+    if len({None if data.groups is None else tuple(data.groups.split["test"]) for data in sets}) > 1:
         raise FewstepError(
             f"{folders[0]} and {folders[1]} hold out different classes. Diagnose each alone, or give other --data."
         )
@@ -62,15 +62,14 @@ def diagnose(folders: Sequence[Path], changes: Mapping[str, Any], report: Path |
     conditions = _conditions(first, diagnoses[0])
     # The rest of the report stays that of the run's own test, whatever was changed for this one.
     own = open_for_testing(folders[0], {name: changes[name] for name in ("data", "device") if name in changes})
-    (learner, iteration), data = learners[0], Data(own.config, sets[0].images)
-    score = diagnoses[0].scores[OWN] if own == first else test_scores(own, learner, data, [OWN])[OWN].summary()
-    result = Result(score, own.config, "test", iteration, own.engine)
+    (learner, iteration), data = learners[0], replace(sets[0], config=own.config)
+    result = test_result(own, learner, iteration, data)
     write_report(report, own, learner, data, result, diagnosis_sections(diagnoses, cka, conditions))
     return Findings(diagnoses, cka, conditions, report)
 
 
 def _measure(run: Run, learner: Learner, iteration: int, data: Data) -> tuple[Diagnosis, Tensor]:
-    scores = test_scores(run, learner, data, [OWN, *fine_tuners_for(regression=data.images is None)])
+    scores = test_scores(run, learner, data, [OWN, *fine_tuners_for(data.config.regression)])
     x, labels, classes = _examples(data)
     features, shape, moved = geometry.features_of(learner, x), None, None
     if not features.isfinite().all():
@@ -80,22 +79,22 @@ def _measure(run: Run, learner: Learner, iteration: int, data: Data) -> tuple[Di
         shape = Geometry(classes, len(x), tightness, theorem, geometry.discriminant_plane(features, labels))
     if isinstance(learner, SteppingLearner):
         moved = travel(learner, test_tasks(data, TRAVEL_TASKS), run.config.test_steps)
-    summaries = {name: each.summary() for name, each in scores.items()}
+    summaries = {name: data.summary(each) for name, each in scores.items()}
     return Diagnosis(str(run.folder), run.config.method, iteration, summaries, shape, moved), features
 
 
 def _examples(data: Data) -> tuple[Tensor, Tensor, list[str]]:
     """The same sample of held-out examples for every run, with their labels and the classes' names."""
-    if data.images is None:
+    if not data.config.episode_ways:
         x = torch.cat([episode.query_x for episode in test_tasks(data, 10)])
         return x, x.new_zeros(0), []
-    pool, generator = data.images._pool("test"), torch.Generator().manual_seed(0)
+    pool, generator = data.pool("test"), torch.Generator().manual_seed(0)
     names = list(pool.rows)
     names = [names[index] for index in torch.randperm(len(names), generator=generator)[:MOST_CLASSES]]
     each = min(MOST_PER_CLASS, max(20, MOST_EXAMPLES // len(names)))
     rows = [pool.rows[name].start + torch.randperm(len(pool.rows[name]), generator=generator)[:each] for name in names]
     labels = torch.cat([torch.full_like(part, number) for number, part in enumerate(rows)])
-    return pool.scaled(pool.pixels[torch.cat(rows).numpy()]), labels, names
+    return pool.take(torch.cat(rows).numpy()), labels, names
 
 
 def _conditions(run: Run, diagnosis: Diagnosis) -> str:

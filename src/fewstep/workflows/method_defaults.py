@@ -59,6 +59,27 @@ IMAGES: Defaults = {
 }
 
 
+_PLAIN_STEPS = {"steps": 3, "test_steps": 5, "engine": "plain"}
+
+TABLE: Defaults = {
+    **_heads({}, {}, {"ridge_penalty": 1.0}, {}),
+    **dict.fromkeys(("maml", "gap", "approx-gap"), _PLAIN_STEPS),
+    **_classical({"train_ways": 32, "head": "ridge"}, fc=0.03, hv=0.1),
+    **_reptile({"steps": 5, "inner_lr": 3e-3, "test_steps": 20}, wc=0.01),
+}
+
+# These go over the image recipe's own settings. A head leaves the backbone frozen, and the others train its last block.
+_LAST_BLOCK = {"blocks": 1, "lr": 1e-4, "batch_size": 1}
+PRETRAINED: Defaults = {
+    **_heads({"lr": 1e-2, "logit_scale": 10.0}, {"logit_scale": 0.2}, {"ridge_penalty": 10.0}, {"svm_c": 0.1}),
+    **dict.fromkeys(
+        ("maml", "gap", "approx-gap"), _LAST_BLOCK | {"steps": 2, "test_steps": 5, "inner_lr": 0.05, "engine": "plain"}
+    ),
+    **_classical(_LAST_BLOCK | {"train_ways": 16, "head": "ridge"}, fc=0.03, hv=0.1),
+    **_reptile({"blocks": 1, "batch_size": 2, "queries": 1, "steps": 3, "inner_lr": 1e-4, "test_steps": 5}, wc=0.01),
+}
+
+
 def imagenet(train_shots: int) -> Defaults:
     """The authors' own settings, on the recipe's backbone and iterations, with a cosine for their stepped rates."""
     sgd = {"optimizer": "sgd", "momentum": 0.9, "weight_decay": 5e-4, "schedule": "cosine", "crop": 8, "jitter": 0.4}

@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from fewstep.models.hub import IMAGE_SIZE
 from fewstep.workflows import method_defaults
 from fewstep.workflows.config import Config
 
@@ -76,6 +77,42 @@ _CIFAR_FS = Config(
     validation_episodes=100,
 )
 
+_TABLE = Config(
+    dataset="table",
+    method="ridge",
+    shots=10,
+    queries=30,
+    test_queries=50,
+    width=64,
+    inner_lr=0.03,
+    iterations=2000,
+    batch_size=8,
+    lr=3e-3,
+    preconditioner_lr=3e-3,
+    weight_decay=1e-3,
+    clip=1.0,
+    schedule="cosine",
+    validate_every=200,
+)
+
+# What a recipe becomes for a kind of table, or under a pretrained backbone.
+SHARED_CLASSES = {"method": "maml", "inner_lr": 0.1}
+CLASSES_AS_TASKS = {"method": "protonet", "shots": 1, "queries": 5, "test_queries": 5, "batch_size": 4, "inner_lr": 0.1}
+PRETRAINED = {
+    "method": "ridge",
+    "image_size": IMAGE_SIZE,
+    "channels": 3,
+    "invert": False,
+    "rotations": False,
+    "flips": False,
+    "crop": 0,
+    "jitter": 0.0,
+    "iterations": 200,
+    "validate_every": 50,
+    "validation_episodes": 50,
+    "test_episodes": 200,
+}
+
 
 def _sinusoid_paper(shots: int, preconditioner_lr: float) -> Recipe:
     # The paper gives no number of queries. As many as shots is the convention of MAML's own experiment.
@@ -118,6 +155,7 @@ RECIPES = {
         method_defaults.CIFAR,
     ),
     "images": Recipe("5-way 1-shot on your class folders, at 32 px; needs --data", _IMAGES, method_defaults.IMAGES),
+    "table": Recipe("10 rows of each patient or machine; needs --data and --target", _TABLE, method_defaults.TABLE),
     "sinusoid-paper-5shot": _sinusoid_paper(5, 1e-3),
     "sinusoid-paper-10shot": _sinusoid_paper(10, 1e-3),
     "sinusoid-paper-20shot": _sinusoid_paper(20, 1e-4),

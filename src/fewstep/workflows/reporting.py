@@ -4,17 +4,21 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
+from fewstep.analysis.baselines import against, baseline_scores
+from fewstep.data.table_set import TableSet
+from fewstep.data.table_tasks import TableTasks
 from fewstep.files import write_whole
 from fewstep.learners.base import Learner
 from fewstep.learners.stepping import SteppingLearner
+from fewstep.report import table_sections
 from fewstep.report.page import Section
-from fewstep.report.run_page import run_page
+from fewstep.report.run_page import example_section, run_page
 from fewstep.training.evaluation import Score, score_steps
-from fewstep.workflows.assembly import Data
+from fewstep.workflows.datasets import Data
 from fewstep.workflows.evaluate import Result
 from fewstep.workflows.methods import METHODS
 from fewstep.workflows.runs import Run
-from fewstep.workflows.scoring import test_tasks
+from fewstep.workflows.scoring import OWN, test_scores, test_tasks
 
 CURVE_TASKS = 100
 DATASETS = {
@@ -23,14 +27,30 @@ DATASETS = {
     "cifar-fs": "CIFAR-FS",
     "fc100": "FC100",
     "images": "images",
+    "table": "a table",
 }
+
+
+def test_result(run: Run, learner: Learner, iteration: int, data: Data) -> Result:
+    """The best checkpoint's score, and for a table the baselines', if their training and validation rows are there."""
+    config, scores = data.config, test_scores(run, learner, data, [OWN])[OWN]
+    baselines = []
+    if isinstance(data.groups, TableSet) and all(data.groups.split.values()):
+        counts = config.validation_episodes, config.test_episodes
+        simple, own = (
+            baseline_scores(data.groups, data.tasks("val"), data.tasks("test"), *counts),
+            data.independent(scores.values),
+        )
+        baselines = [against(scores.metric, own, name, data.independent(values)) for name, values in simple.items()]
+    return Result(data.summary(scores), config, "test", iteration, run.engine, baselines=baselines)
 
 
 def write_report(
     path: Path, run: Run, learner: Learner, data: Data, result: Result, more: Sequence[Section] = ()
 ) -> None:
     config = run.config
-    dense = Data(dataclasses.replace(config, test_queries=300), None) if data.images is None else data
+    tasks = data.tasks("test")
+    count = len(tasks.names) if isinstance(tasks, TableTasks) and tasks.names[1:] else None
     page = run_page(
         title=f"{METHODS[config.method].title} on {DATASETS[config.dataset]}",
         score=result.score,
@@ -39,10 +59,25 @@ def write_report(
         history=run.history(),
         by_steps=_by_steps(learner, data, config.test_steps),
         learner=learner.cpu(),
-        examples=list(test_tasks(dense, 3)),
-        more=more,
+        interval_over=count,
+        first=[table_sections.baselines_section(result.score, result.baselines, count)] if result.baselines else [],
+        more=[*_examples(learner, data, result.steps), *more],
     )
     write_whole(path, page.encode(errors="replace"))
+
+
+def _examples(learner: Learner, data: Data, steps: int | None) -> list[Section]:
+    if not isinstance(data.groups, TableSet):
+        dense = Data(dataclasses.replace(data.config, test_queries=300), None) if data.groups is None else data
+        return [example_section(learner, list(test_tasks(dense, 3, pixels=True)), steps)]
+    table, tasks, fitted = data.groups, data.tasks("test"), []
+    if isinstance(tasks, TableTasks) and (scale := table.schema.target_scale):
+        for index, (name, episode) in enumerate(zip(tasks.names[:3], tasks, strict=False)):
+            offset, guess = table._answers[tasks.rows(index)[0]].mean(), learner._predictions(episode, [steps])[0]
+            true, predicted = (offset + scale * y.flatten() for y in (episode.query_y, guess))
+            fitted.append((f"{table.schema.task} {name}", true, predicted))
+    shown = [table_sections.fitted_section(table.schema.target, fitted)] if fitted else []
+    return [*shown, table_sections.columns_section(table.schema)]
 
 
 def _by_steps(learner: Learner, data: Data, most: int) -> dict[int, Score]:

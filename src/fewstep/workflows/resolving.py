@@ -3,16 +3,22 @@
 import dataclasses
 import logging
 import tomllib
+import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fewstep.data import cifar, omniglot
+from fewstep.data import cifar, manifest, omniglot
+from fewstep.data.table_files import is_table
+from fewstep.data.table_set import holds_numbers
 from fewstep.errors import FewstepError, check_choice
-from fewstep.workflows.config import Config, flag
+from fewstep.models.blueprint import BUILT_IN
+from fewstep.workflows import method_defaults
+from fewstep.workflows.config import Config, flag, is_pretrained
+from fewstep.workflows.datasets import roles_of
 from fewstep.workflows.method_defaults import Settings
 from fewstep.workflows.methods import METHODS
-from fewstep.workflows.recipes import RECIPES
+from fewstep.workflows.recipes import CLASSES_AS_TASKS, PRETRAINED, RECIPES, SHARED_CLASSES, Recipe
 
 log = logging.getLogger("fewstep")
 
@@ -24,21 +30,24 @@ def resolve(recipe: str | None, flags: Mapping[str, Any], quiet: bool = False) -
     from_file: dict[str, Any] = {}
     if recipe is not None and recipe.lower() not in RECIPES and (Path(recipe).suffix or Path(recipe).is_file()):
         recipe, from_file = _read(Path(recipe))
-    changes = from_file | dict(flags)
+    flags = _with_folder(flags, Path())
+    changes = from_file | flags
     name = _default(changes) if recipe is None else str(recipe).lower()
     check_choice("recipe", name, RECIPES)
-    if recipe is None and changes.get("data") and "dataset" not in changes and not quiet:
-        log.info("Using the recipe %s, which suits this data.", name)
-    chosen = RECIPES[name]
+    chosen = _suited(RECIPES[name], changes)
     method = _method(changes.get("method", chosen.config.method))
-    changes = _for_method(from_file, name, method) | dict(flags)
+    changes = _for_method(from_file, name, chosen, method) | dict(flags)
     defaults = chosen.methods.get(method, {})
     config = chosen.config.updated(defaults | changes)
     if METHODS[method].family != "classical":  # a default may make training tasks larger than test tasks, not smaller
         floors = {"train_ways": config.ways, "train_shots": config.shots, "inner_batch": config.ways}
         config = config.updated({k: max(v, defaults[k]) for k, v in floors.items() if k in defaults.keys() - changes})
     if config.dataset == "sinusoid" and (config.data or "ways" in flags or config.ways != Config.ways):
-        raise FewstepError("Sinusoids take neither --data nor --ways. For images, use the recipe omniglot or images.")
+        raise FewstepError("Sinusoids take neither --data nor --ways. Use the recipe omniglot, images or table.")
+    if config.dataset in ("images", "table") and not {"queries", "test_queries", "uneven"} & changes.keys():
+        config = config.updated({"uneven": True})  # queries that were asked for are insisted on
+    if recipe is None and config.data and "dataset" not in changes and not quiet:
+        log.info("Using the recipe %s, which suits this data: %s on the backbone %s.", name, method, config.backbone)
     return dataclasses.replace(config, data=str(Path(config.data).expanduser().absolute())) if config.data else config
 
 
@@ -52,9 +61,31 @@ def warn_of_idle_settings(configs: Sequence[Config], flags: Mapping[str, Any]) -
             log.warning("--coefficient is 0, so %s trains without its regulariser.", config.method)
 
 
-def _for_method(from_file: Settings, name: str, method: str) -> Settings:
+def _suited(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
+    """The recipe as it is for this kind of table, or under a pretrained backbone."""
+    base = recipe.config
+    if base.dataset == "table" and changes.get("data"):
+        table = _roles(changes)
+        path = Path(table.data).expanduser()
+        if not table.task:
+            base = base.updated(CLASSES_AS_TASKS)
+        elif changes.get("classify", not holds_numbers(path, roles_of(table))):
+            base = base.updated(SHARED_CLASSES | {"classify": True})
+    elif base.dataset not in ("sinusoid", "table") and is_pretrained(str(changes.get("backbone", ""))):
+        base = RECIPES["images"].config.updated({"dataset": base.dataset, "ways": base.ways, "shots": base.shots})
+        return Recipe(recipe.summary, base.updated(PRETRAINED), method_defaults.PRETRAINED)
+    return Recipe(recipe.summary, base, recipe.methods)
+
+
+def _roles(changes: Mapping[str, Any]) -> Config:
+    """The settings that say how a table is read, checked."""
+    names = ("data", "target", "task", "ignore", "categorical", "classify")
+    return Config(dataset="table").updated({name: changes[name] for name in names if name in changes})
+
+
+def _for_method(from_file: Settings, name: str, recipe: Recipe, method: str) -> Settings:
     """A printed recipe spells out one method's defaults, which must not pass to another unnoticed."""
-    recipe, own = RECIPES[name], _method(from_file.get("method", method))
+    own = _method(from_file.get("method", method))
     base = dataclasses.asdict(recipe.config)
     if own != method:
         theirs = base | recipe.methods.get(own, {})
@@ -79,6 +110,8 @@ def _default(changes: Mapping[str, Any]) -> str:
     if not changes.get("data"):
         return "sinusoid"
     path = Path(str(changes["data"])).expanduser()
+    if is_table(path) or ("target" in changes and path.is_file() and not zipfile.is_zipfile(path)):
+        return "table" if manifest.path_column(roles_of(_roles(changes)).open(path)) is None else "images"
     return "omniglot" if omniglot.find(path) else cifar.find(path) or "images"
 
 
@@ -95,4 +128,12 @@ def _read(path: Path) -> tuple[str | None, dict[str, Any]]:
         raise FewstepError(f"{path} gives a setting twice, in two spellings. Keep one.")
     if isinstance(data := settings.get("data"), str) and data:
         settings["data"] = str(path.parent / Path(data).expanduser())
-    return settings.pop("recipe", None), settings
+    return settings.pop("recipe", None), _with_folder(settings, path.parent)
+
+
+def _with_folder(settings: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """A backbone that is a folder gets its absolute path."""
+    name = settings.get("backbone")
+    if isinstance(name, str) and name.lower() not in ("", *BUILT_IN) and (base / Path(name).expanduser()).is_dir():
+        return {**settings, "backbone": str((base / Path(name).expanduser()).absolute())}
+    return dict(settings)

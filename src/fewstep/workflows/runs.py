@@ -8,31 +8,38 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from fewstep.data import ImageSet
+from fewstep.data.groups import Groups
+from fewstep.data.schema import Schema
 from fewstep.data.stream import SPLITS
 from fewstep.errors import FewstepError, check_choice
 from fewstep.files import LOCK, PARTIAL, write_whole
 from fewstep.learners.base import Learner
+from fewstep.models.blueprint import under
+from fewstep.models.hub import Backbone
+from fewstep.models.pretrained_net import Architecture
 from fewstep.training import checkpoints
 from fewstep.training.checkpoints import BEST, FORMAT_VERSION, LATEST, METRICS
 from fewstep.training.trainer import usable_device
 from fewstep.version import __version__
-from fewstep.workflows.assembly import Data, build_learner
+from fewstep.workflows.assembly import build_learner
 from fewstep.workflows.config import FIELDS, Config, flag
+from fewstep.workflows.datasets import Data, Layout
 from fewstep.workflows.methods import METHODS
 
 log = logging.getLogger("fewstep")
 
 CONFIG = "config.json"
 SPLIT = "split.json"
+LAYOUT = "layout.json"
 REPORT = "report.html"
 SCORES = "scores.json"
 
-Split = dict[str, dict[str, str]]  # "train", "val" and "test" → a class's name → the fingerprint of its images
+Split = dict[str, dict[str, str]]  # "train", "val" and "test" → a class's or a task's name → its fingerprint
 Which = Literal["best", "latest"]
 
-# The data is compared by its contents, so it may move, and a run may go on on another device.
-_FREE_TO_CHANGE = ("iterations", "data", "device", "test_episodes")
+# The data is compared by its contents, so it may move, and a run may go on on another device. `uneven` changes no
+# task that could be drawn without it.
+_FREE_TO_CHANGE = ("iterations", "data", "device", "test_episodes", "uneven")
 
 
 @dataclass(frozen=True)
@@ -72,11 +79,25 @@ class Run:
             raise FewstepError(f"{self.folder} has no {path.name} yet. Run its `fewstep train` command again.")
         return path
 
+    def layout(self, checkpoint: checkpoints.Checkpoint | None = None) -> Layout:
+        """A pretrained backbone's weights come from the run's own checkpoint, so the hub is not needed again."""
+        classes = len(self.split()["train"]) if METHODS[self.config.method].family == "classical" else 0
+        if self.config.dataset != "table" and not self.config.pretrained:
+            return Layout(classes)
+        record = _read_json(self.folder / LAYOUT)
+        try:
+            if not self.config.pretrained:
+                return Layout(classes, schema=Schema.from_record(record["schema"]))
+            architecture = Architecture(**record["architecture"])
+        except (KeyError, TypeError) as error:
+            raise FewstepError(f"{self.folder / LAYOUT} is damaged ({error}). Restore a copy.") from error
+        tensors = (checkpoint or checkpoints.load(self.checkpoint("best"))).tensors["learner"]
+        return Layout(classes, backbone=Backbone(architecture, under("model.body.", tensors)))
+
     def learner(self, which: Which = "best", device: str = "cpu") -> tuple[Learner, int]:
         """The learner at a checkpoint, and its iteration."""
-        path = self.checkpoint(which)
-        classes = len(self.split()["train"]) if METHODS[self.config.method].family == "classical" else 0
-        checkpoint, learner = checkpoints.load(path), build_learner(self.config, classes)
+        checkpoint = checkpoints.load(self.checkpoint(which))
+        learner = build_learner(self.config, self.layout(checkpoint))
         checkpoint.load_into(learner)
         return learner.to(usable_device(device)), checkpoint.state["iteration"]
 
@@ -122,13 +143,14 @@ def check_target(folder: Path, config: Config) -> Run | None:
 def begin_run(folder: Path, data: Data) -> Run:
     """Record a new run, or the new length of an existing one. The caller holds the folder."""
     existing = check_target(folder, data.config)
-    split = None if data.images is None else _split_of(data.images)
+    split = None if data.groups is None else _split_of(data.groups)
     if existing is None:
-        for name in (LATEST, SPLIT):
+        for name in (LATEST, SPLIT, LAYOUT):
             (folder / name).unlink(missing_ok=True)
     elif split is not None and split != existing.split():
+        what = "rows" if data.config.dataset == "table" else "images"
         raise FewstepError(
-            f"{folder} was trained on other images than these. Give the same --data, or choose another --out."
+            f"{folder} was trained on other {what} than these. Give the same --data, or choose another --out."
         )
     elif data.config.schedule in ("cosine", "linear") and data.config.iterations > existing.config.iterations:
         log.warning(
@@ -139,12 +161,16 @@ def begin_run(folder: Path, data: Data) -> Run:
     run.save()
     if split is not None:
         _write_json(folder / SPLIT, split)
+    if schema := data.layout.schema:
+        _write_json(folder / LAYOUT, {"schema": dataclasses.asdict(schema)})
+    elif data.backbone:
+        _write_json(folder / LAYOUT, {"architecture": dataclasses.asdict(data.backbone.architecture)})
     return run
 
 
-def _split_of(images: ImageSet) -> Split:
-    fingerprints = images._fingerprints()
-    return {part: {name: fingerprints[name] for name in names} for part, names in images.split.items()}
+def _split_of(groups: Groups) -> Split:
+    fingerprints = groups._fingerprints()
+    return {part: {name: fingerprints[name] for name in names} for part, names in groups.split.items()}
 
 
 def _iterations_made(folder: Path) -> int:

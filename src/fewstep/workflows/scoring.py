@@ -12,15 +12,16 @@ from fewstep.files import write_whole
 from fewstep.learners.base import Learner
 from fewstep.training.evaluation import TaskScores, score_heads, score_steps
 from fewstep.version import __version__
-from fewstep.workflows.assembly import Data
+from fewstep.workflows.datasets import Data
 from fewstep.workflows.methods import FINE_TUNERS
 from fewstep.workflows.runs import SCORES, Run
 
 OWN = "own"
 
 
-def test_tasks(data: Data, most: int | None = None) -> "itertools.islice[Episode]":
-    return itertools.islice(data.tasks("test"), min(data.config.test_episodes, most or data.config.test_episodes))
+def test_tasks(data: Data, most: int | None = None, pixels: bool = False) -> "itertools.islice[Episode]":
+    episodes = data.config.test_episodes
+    return itertools.islice(data.tasks("test", pixels), min(episodes, most or episodes))
 
 
 def test_scores(run: Run, learner: Learner, data: Data, ways_to_adapt: Sequence[str]) -> dict[str, TaskScores]:
@@ -48,8 +49,8 @@ def test_scores(run: Run, learner: Learner, data: Data, ways_to_adapt: Sequence[
 
 
 def _key(run: Run, data: Data) -> str:
-    config, images = data.config, data.images
-    classes = None if images is None else [images._fingerprints()[name] for name in images.split["test"]]
+    config, groups = data.config, data.groups
+    classes = None if groups is None else [groups._fingerprints()[name] for name in groups.split["test"]]
     tasks = (config.ways, config.shots, config.test_queries, config.test_episodes, classes)
     own = (run.config.test_steps, run.config.normalization, run.config.head, run.config.inner_lr)
     weights = hashlib.sha256(run.checkpoint("best").read_bytes()).hexdigest()

@@ -13,23 +13,23 @@ from fewstep.errors import DivergenceError
 from fewstep.files import sole_writer
 from fewstep.training import checkpoints
 from fewstep.training.evaluation import Score
-from fewstep.workflows.assembly import Data, build_trainer, load_data
+from fewstep.workflows.assembly import build_trainer
 from fewstep.workflows.config import Config
+from fewstep.workflows.datasets import Data, load_data
 from fewstep.workflows.evaluate import Result
-from fewstep.workflows.reporting import write_report
+from fewstep.workflows.reporting import test_result, write_report
 from fewstep.workflows.runs import REPORT, Run, begin_run, check_target
-from fewstep.workflows.scoring import OWN, test_scores
 
 OnStep = Callable[[int, float, Score | None], object]
 
 
 def train(config: Config, folder: Path, on_step: OnStep, data: Data | None = None) -> Result:
     """Train or resume, then test the best checkpoint and write the report. Nothing is written until all checks pass."""
-    check_target(folder, config)
+    resumed = check_target(folder, config)
     keep_freed_memory()
-    data = data or load_data(config)
+    data = data or load_data(config, resumed.layout() if resumed else None)
     tasks = {split: data.tasks(split) for split in SPLITS}
-    trainer = build_trainer(config, tasks["train"], data.training_classes)
+    trainer = build_trainer(config, tasks["train"], data.layout)
     with sole_writer(folder):
         before = check_target(folder, config)
         if before is not None and before.config.test_episodes != config.test_episodes:
@@ -69,7 +69,7 @@ def train(config: Config, folder: Path, on_step: OnStep, data: Data | None = Non
 def _conclude(run: Run, data: Data, trained: bool) -> Result:
     config = run.config
     learner, iteration = run.learner("best", config.device)
-    result = Result(test_scores(run, learner, data, [OWN])[OWN].summary(), config, "test", iteration, run.engine)
+    result = test_result(run, learner, iteration, data)
     if trained or not (run.folder / REPORT).exists():
         write_report(run.folder / REPORT, run, learner, data, result)
     if not math.isfinite(result.score.mean):

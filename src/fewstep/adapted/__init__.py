@@ -1,0 +1,1 @@
+"""The adapted model: what it reads, its file, and its exports."""

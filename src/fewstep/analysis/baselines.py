@@ -1,0 +1,100 @@
+"""What simple models score on a table's test tasks, so that a user sees whether meta-learning helps."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fewstep.analysis.linear import centred, ridge
+from fewstep.analysis.uncertainty import Estimate, estimate
+from fewstep.data.episode import Episode
+from fewstep.data.stream import TaskStream
+from fewstep.data.table_set import TableSet
+from fewstep.data.table_tasks import TableTasks
+from fewstep.heads import Prototypes
+from fewstep.heads.base import Rule
+
+PENALTIES = tuple(10.0**power for power in range(-3, 6))
+Guess = Callable[[Episode], Tensor]
+
+
+@dataclass(frozen=True)
+class Baseline:
+    name: str
+    score: Estimate
+    gain: Estimate  # of the learner over it: in accuracy, or the logarithm of its MSE over the learner's
+    wins: int  # the tasks on which the learner is better
+    tasks: int
+
+    @property
+    def verdict(self) -> str:
+        if not self.gain.excludes_zero:
+            return "too close to tell"
+        return "meta-learning is better" if self.gain.mean > 0 else "the baseline is better"
+
+
+def baseline_scores(
+    table: TableSet, validation: TaskStream, test: TaskStream, tuning: int, episodes: int
+) -> dict[str, list[float]]:
+    """Each baseline's score on each test episode. Penalties are chosen on the first `tuning` validation episodes."""
+    numeric, held = table.schema.target_scale is not None, list(_plain(table, validation, tuning))
+    rivals: dict[str, list[Guess]] = {}
+    if isinstance(test, TableTasks):
+        rivals["support mean" if numeric else "commonest support class"] = [_constant]
+    else:
+        rivals["nearest class mean"] = [lambda e: centred(Prototypes(), e.support_x, e.support_y)(e.query_x)]
+    rivals["ridge on the support set"] = [partial(_own_ridge, penalty) for penalty in PENALTIES]
+    if isinstance(test, TableTasks):
+        x, y = _rows(table, np.concatenate(list(table._rows_of("train").values())))
+        pooled = [ridge(penalty, x, y, balanced=False) for penalty in PENALTIES]
+        rivals["one pooled ridge model"] = [partial(_pooled, rule, False) for rule in pooled]
+        if numeric:
+            rivals["pooled, moved to the support mean"] = [partial(_pooled, rule, True) for rule in pooled]
+    best = min if numeric else max
+    chosen = {name: best(each, key=lambda guess: sum(_score(guess, e) for e in held)) for name, each in rivals.items()}
+    rows = [[_score(guess, episode) for guess in chosen.values()] for episode in _plain(table, test, episodes)]
+    return {name: list(values) for name, values in zip(chosen, zip(*rows, strict=True), strict=True)}
+
+
+def against(metric: str, own: Sequence[float], name: str, theirs: Sequence[float]) -> Baseline:
+    """Errors are compared as ratios, since a few tasks with large ones would swamp their differences."""
+    floor = 1e-6 * max(*own, *theirs) + 1e-300
+    gains = np.subtract(own, theirs) if metric == "accuracy" else np.log(np.add(theirs, floor) / np.add(own, floor))
+    return Baseline(name, estimate([theirs]), estimate([gains]), int((gains > 0).sum()), len(gains))
+
+
+def _plain(table: TableSet, tasks: TaskStream, count: int) -> Iterable[Episode]:
+    """The learner's own episodes, with the targets as the table has them."""
+    if not isinstance(tasks, TableTasks):
+        return itertools.islice(tasks, count)
+    pairs: Iterator[tuple[np.ndarray, np.ndarray]] = map(tasks.rows, range(count))
+    return (Episode(*_rows(table, support), *_rows(table, query)) for support, query in pairs)
+
+
+def _rows(table: TableSet, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+    x, y = torch.from_numpy(table._values[rows]), torch.from_numpy(table._answers[rows])
+    return (x, y.long()) if table.schema.target_scale is None else (x.double(), y)
+
+
+def _constant(episode: Episode) -> Tensor:
+    y = episode.support_y
+    mean = (y if y.is_floating_point() else F.one_hot(y).double()).mean(0)
+    return mean.expand(len(episode.query_y), *mean.shape)
+
+
+def _own_ridge(penalty: float, episode: Episode) -> Tensor:
+    return ridge(penalty, episode.support_x, episode.support_y, balanced=False)(episode.query_x)
+
+
+def _pooled(rule: Rule, moved: bool, episode: Episode) -> Tensor:
+    return rule(episode.query_x) + ((episode.support_y - rule(episode.support_x)).mean() if moved else 0)
+
+
+def _score(guess: Guess, episode: Episode) -> float:
+    outputs, y = guess(episode), episode.query_y
+    return float((outputs - y).square().mean() if y.is_floating_point() else (outputs.argmax(1) == y).double().mean())

@@ -1,0 +1,40 @@
+"""Linear rules with an intercept, fitted to fixed features."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fewstep.heads.base import Head, Rule
+from fewstep.heads.ridge import Ridge
+
+
+@torch.no_grad()
+def centred(head: Head, x: Tensor, y: Tensor) -> Rule:
+    """The head on features about their mean. Every class counts equally in that mean, whatever its size."""
+    centre = _weights(y) @ x / len(x)
+    offset = y.mean(0) if y.is_floating_point() else 0
+    rule = head._fit(x - centre, y - offset)
+    return Rule(rule.weight, rule.bias + offset - (centre @ rule.weight).view_as(rule.bias))
+
+
+@torch.no_grad()
+def ridge(penalty: float, x: Tensor, y: Tensor, balanced: bool = True) -> Rule:
+    """`penalty` is in units of the centred features' mean squared norm. If `balanced`, every class counts equally."""
+    head = Ridge(penalty, normalize=True)
+    if y.is_floating_point():
+        return centred(head, x, y)
+    targets = head.log_scale.exp() * F.one_hot(y).to(x)
+    if not balanced:
+        return centred(head, x, targets)
+    weights = _weights(y)
+    centre, offset, roots = weights @ x / len(x), weights @ targets / len(x), weights.sqrt()[:, None]
+    rule = head._fit(roots * (x - centre), roots * (targets - offset))
+    return Rule(rule.weight, offset - centre @ rule.weight)
+
+
+def _weights(y: Tensor) -> Tensor:
+    """For each example, with a mean of 1."""
+    if y.is_floating_point():
+        return y.new_ones(len(y))
+    weights = 1 / y.bincount()[y]
+    return weights / weights.mean()

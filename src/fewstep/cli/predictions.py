@@ -1,0 +1,80 @@
+"""Predictions as CSV, and what `adapt` has to say, as text."""
+
+import csv
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, TextIO
+
+from fewstep.adapted.model import Model, Prediction
+from fewstep.analysis.cross_validation import FEWEST_LABELS, FEWEST_VALUES
+
+_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
+_NUMBER = re.compile(r"[+-]?\d*\.?\d*")
+_MOST_SUSPECTS = 10
+
+
+def write_csv(
+    model: Model, predictions: Iterable[Prediction], out: TextIO, every: bool, verbatim: bool
+) -> tuple[int, int]:
+    """Returns how many were written, and how many could not be read. The header waits until an input has opened."""
+
+    def text(value: object) -> str:
+        """A spreadsheet would run a cell that starts like a formula, unless an apostrophe comes first."""
+        cell = str(value)
+        return f"'{cell}" if not verbatim and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+
+    def write(cells: list[str]) -> None:
+        # Where a spreadsheet splits at semicolons or tabs, only quotes keep what follows one inside its cell.
+        splits = any(mark in cell for cell in cells for mark in ";\t\r")
+        csv.writer(out, lineterminator="\n", quoting=csv.QUOTE_ALL if splits else csv.QUOTE_MINIMAL).writerow(cells)
+
+    header = ["input", "prediction"]
+    if model.classes is not None:
+        header += ["probability", *(f"p({label})" for label in model.classes if every)]
+    written = failed = 0
+    for each in predictions:
+        if written + failed == 0:
+            write(header)
+        if each.error is not None:
+            failed += 1
+        elif each.probabilities is None:
+            write([text(each.input), f"{each.prediction:.7g}"])
+        else:
+            shares = (max(each.probabilities), *(each.probabilities if every else ()))
+            write([text(each.input), text(each.prediction), *(f"{share:.4f}" for share in shares)])
+        written += each.error is None
+    if written + failed == 0:
+        write(header)
+    return written, failed
+
+
+def summary_text(summary: Mapping[str, Any]) -> str:
+    examples, tested, classifying = summary["examples"], summary["tested"], summary["metric"] == "accuracy"
+    of = f" of {summary['classes']} classes" if classifying else ""
+    lines = [f"Adapted to {examples:,} example(s){of}, by {summary['method']} on {summary['backbone']}."]
+    if summary["mean"] is None:
+        need = f"{FEWEST_LABELS}, in classes of two or more" if classifying else FEWEST_VALUES
+        lines.append(
+            f"There are too few examples for an estimate of {summary['metric'].replace('mse', 'MSE')}: it takes {need}."
+        )
+        lines += ["The probabilities are not calibrated."] * classifying
+    elif classifying:
+        lines.append(
+            f"Estimated accuracy: {summary['mean']:.0%} (95% interval {summary['low']:.0%} to {summary['high']:.0%}), "
+            f"by cross-validation on {tested:,} examples. Guessing one class would get {summary['baseline']:.0%}."
+        )
+        lines += [f"That leaves out {examples - tested} class(es) with a single example."] * (tested < examples)
+        lines.append("The probabilities are calibrated on the same folds.")
+    else:
+        lines.append(
+            f"Estimated MSE: {summary['mean']:.3g}, by cross-validation on {tested:,} rows. "
+            f"Predicting their mean would get {summary['baseline']:.3g}."
+        )
+    for suspect in summary["suspects"][:_MOST_SUSPECTS]:
+        label, expected = (
+            repr(suspect[key]) if classifying else f"{suspect[key]:.4g}" for key in ("label", "expected")
+        )
+        lines.append(f"Possibly mislabelled: {suspect['input']} has {label}, but the others suggest {expected}.")
+    if (more := len(summary["suspects"]) - _MOST_SUSPECTS) > 0:
+        lines.append(f"--json lists {more} more.")
+    return "\n".join(lines)

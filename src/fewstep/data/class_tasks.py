@@ -1,0 +1,85 @@
+"""Drawing episodes and batches from examples that are grouped by class."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fewstep.data.episode import Episode
+from fewstep.data.stream import SPLIT_WORDS, Split, TaskStream
+from fewstep.errors import FewstepError, check_count
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The examples of one split."""
+
+    noun: ClassVar[str] = "example"
+    values: NDArray[Any]
+    rows: Mapping[Any, range]  # by class
+
+    @property
+    def classes(self) -> int:
+        return len(self.rows)
+
+    def draw(self, random: np.random.Generator, classes: NDArray[np.int64], queries: int, shots: int) -> torch.Tensor:
+        """(classes, queries + shots, ...)."""
+        rows = list(self.rows.values())
+        return self.take(np.stack([pick(random, rows[number], queries, shots) for number in classes]))
+
+    def take(self, rows: NDArray[np.int64]) -> torch.Tensor:
+        return torch.from_numpy(self.values[rows])
+
+
+def pick(random: np.random.Generator, rows: range, queries: int, shots: int) -> NDArray[np.int64]:
+    """The queries' rows and then the support set's. Too few queries come again, so that all episodes have one shape."""
+    order = rows.start + random.permutation(len(rows))[: queries + shots]
+    return np.concatenate([np.resize(order[:-shots], queries), order[-shots:]])
+
+
+class ClassTasks(TaskStream):
+    """Episodes with labels from 0 to ways − 1. With `uneven`, a class needs only one example beyond its shots."""
+
+    def __init__(self, pool: Pool, split: Split, ways: int, shots: int, queries: int, seed: int, uneven: bool) -> None:
+        super().__init__(split, shots, queries, seed)
+        check_count("ways", ways, minimum=2)
+        self._pool = pool
+        self._ways = ways
+        least = 1 if uneven else queries
+        if short := [name for name, rows in pool.rows.items() if len(rows) < shots + least]:
+            name = min(short, key=lambda name: len(pool.rows[name]))
+            count = len(pool.rows[name])
+            others = f", and {len(short) - 1} more {SPLIT_WORDS[split]} classes are short" if short[1:] else ""
+            flags = "--shots, --train-shots or --queries" if split == "train" else "--shots or --test-queries"
+            lower = f"Lower {flags}, give --uneven," if count > shots else f"Lower {flags.rpartition(' or ')[0]},"
+            raise FewstepError(
+                f"Class {name!r} has {count} {pool.noun}(s), but a task needs {shots + least} ({shots} shots + "
+                f"{least} queries){others}. {f'{lower} add' if count > 1 else 'Add'} {pool.noun}s, or remove the class."
+            )
+
+    def _task(self, index: int) -> Episode:
+        random = self._generator(index)
+        classes, labels = self._choose(random)
+        x = self._pool.draw(random, classes, self.queries, self.shots)
+        support, query = x[:, self.queries :].flatten(0, 1), x[:, : self.queries].flatten(0, 1)
+        return Episode(support, labels.repeat_interleave(self.shots), query, labels.repeat_interleave(self.queries))
+
+    def _choose(self, random: np.random.Generator) -> tuple[NDArray[np.int64], torch.Tensor]:
+        return random.choice(self._pool.classes, self._ways, replace=False), torch.arange(self._ways)
+
+
+class ClassBatches(ClassTasks):
+    """Episodes in which a label is the class's number among all `classes` of the split."""
+
+    _labels_are_global = True
+
+    @property
+    def classes(self) -> int:
+        return self._pool.classes
+
+    def _choose(self, random: np.random.Generator) -> tuple[NDArray[np.int64], torch.Tensor]:
+        classes = np.resize(random.permutation(self.classes), self._ways)  # where there are too few, they come again
+        return classes, torch.from_numpy(classes)

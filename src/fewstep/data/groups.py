@@ -1,0 +1,87 @@
+"""What every data set shares: its examples in groups, which are split three ways."""
+
+import hashlib
+import itertools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from numpy.typing import NDArray
+
+from fewstep.data.class_tasks import ClassBatches, ClassTasks, Pool
+from fewstep.data.stream import SPLIT_WORDS, SPLITS, Split
+from fewstep.errors import FewstepError, check_choice, check_count
+
+Name = TypeVar("Name")
+
+
+class Groups:
+    """A group is a class, or the rows of one task. `_values` holds the examples, group after group."""
+
+    _values: NDArray[Any]
+    _split_is_given = False
+
+    def __init__(self, sizes: Mapping[Any, int], split: Mapping[Split, Sequence[Any]]) -> None:
+        self.split = {part: list(names) for part, names in split.items()}
+        self._rows = ranges(sizes)
+        self._hashes: dict[str, str] = {}
+
+    def _pool(self, split: Split) -> Pool:
+        return Pool(self._values, self._rows_of(split))
+
+    def _rows_of(self, split: Split) -> dict[Any, range]:
+        check_choice("split", split, SPLITS)
+        return {name: self._rows[name] for name in self.split[split]}
+
+    def _tasks(
+        self, pool: Pool, split: Split, ways: int, shots: int, queries: int, seed: int, uneven: bool
+    ) -> ClassTasks:
+        check_count("ways", ways, minimum=2)
+        self._check_classes(split, pool, ways)
+        return ClassTasks(pool, split, ways, shots, queries, seed, uneven)
+
+    def _batches(
+        self, pool: Pool, split: Split, ways: int, shots: int, queries: int, seed: int, uneven: bool
+    ) -> ClassBatches:
+        self._check_classes(split, pool, 2)
+        return ClassBatches(pool, split, ways, shots, queries, seed, uneven)
+
+    def _check_classes(self, split: Split, pool: Pool, ways: int) -> None:
+        if pool.classes < ways:
+            counts = ", ".join(f"{len(part)} {SPLIT_WORDS[key]}" for key, part in self.split.items())
+            flags = "--ways or --train-ways" if split == "train" else "--ways"
+            other = "For a few classes of photos, `fewstep adapt` needs no training"
+            other = other if pool.noun == "image" else "If the rows belong to patients or machines, give --task"
+            raise FewstepError(
+                f"{ways}-way tasks need {ways} classes in each split, but the {SPLIT_WORDS[split]} split has "
+                f"{len(pool.rows)} (the data has {len(self._rows)} classes: {counts}). Lower {flags}, or add classes. "
+                f"{other}."
+            )
+
+    def _fingerprints(self) -> dict[str, str]:
+        """Each group's examples as a hash, which is the same wherever the files are and however they are packed."""
+        if not self._hashes:
+            parts = {name: self._values[rows.start : rows.stop] for name, rows in self._rows.items()}
+            self._hashes = {name: hashlib.sha256(part.data).hexdigest()[:16] for name, part in parts.items()}
+        return self._hashes
+
+
+def ranges(sizes: Mapping[Name, int]) -> dict[Name, range]:
+    ends = itertools.accumulate(sizes.values())
+    return {name: range(end - size, end) for (name, size), end in zip(sizes.items(), ends, strict=True)}
+
+
+def deal(names: Iterable[str], assigned: dict[Split, list[str]], seed: int, at_least: int) -> dict[Split, list[str]]:
+    """Keep what is `assigned`, and fill an absent val or test split from the training groups.
+
+    Each takes a fifth of them, or `at_least`. The order comes from hashes, so no library's version changes it.
+    """
+    given = assigned.get("train", []) if assigned else names
+    pool = sorted(given, key=lambda name: hashlib.sha256(os.fsencode(f"{seed}/{name}")).digest())
+    share = max(at_least, len(pool) // 5)
+    split = dict(assigned)
+    for held_out in ("test", "val"):
+        if held_out not in split:
+            split[held_out], pool = pool[:share], pool[share:]
+    split["train"] = pool
+    return {part: sorted(split[part]) for part in SPLITS}

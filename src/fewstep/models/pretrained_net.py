@@ -1,0 +1,73 @@
+"""A published image model, cut into a frozen trunk and the last blocks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fewstep.errors import FewstepError, check_count
+from fewstep.models import resnet, vit
+from fewstep.models.layers import head
+
+FAMILIES = {"vit": vit, "resnet": resnet}
+FEATURE_NORM = 8.0  # of every example's features, so that rates and penalties mean the same on every backbone
+MAX_BLOCKS = 500
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """All that it takes to build the model, as JSON values."""
+
+    family: str
+    sizes: Mapping[str, Any]
+    image_size: int
+    mean: list[float]
+    std: list[float]
+
+
+class Pretrained(nn.Module):
+    """(batch, 3, size, size) from 0 to 1 → (batch, outputs), or the features if `outputs` is None.
+
+    It also takes what `trunk` gives, so that the frozen part is computed once for each image. Parameters are named
+    `body.*` and `head.*`. Only the head and the last `blocks` blocks, with the norm after them, are not frozen.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self, architecture: Architecture, weights: Mapping[str, Tensor], outputs: int | None, blocks: int
+    ) -> None:
+        super().__init__()
+        check_count("blocks", blocks, minimum=0)
+        if architecture.sizes.get("depth", 0) + sum(architecture.sizes.get("depths", ())) > MAX_BLOCKS:
+            raise FewstepError(f"The backbone has over {MAX_BLOCKS} blocks, the limit.")
+        with torch.device("meta"):
+            stages, features = FAMILIES[architecture.family].stages(architecture.image_size, **architecture.sizes)
+        if blocks > len(stages) - 2:
+            raise FewstepError(f"The backbone has {len(stages) - 2} blocks, so --blocks cannot be {blocks}. Lower it.")
+        self.frozen = len(stages) - (blocks + 1 if blocks else 0)
+        self.body = nn.Sequential(*stages)
+        self.body.load_state_dict({name: tensor.clone() for name, tensor in weights.items()}, assign=True)
+        self.body[: self.frozen].requires_grad_(False)
+        self.head = head(features, outputs)
+        for weight in self.head.parameters():  # a random one would send noise back into good features
+            nn.init.zeros_(weight)
+        for name, values in (("mean", architecture.mean), ("std", architecture.std)):
+            self.register_buffer(name, torch.tensor(values, device="cpu").view(3, 1, 1), persistent=False)
+
+    def trunk(self, images: Tensor) -> Tensor:
+        x = (images - self.mean) / self.std
+        for stage in list(self.body)[: self.frozen]:
+            x = stage(x)
+        return x
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.ndim == 4 and x.shape[1] == 3:
+            x = self.trunk(x)
+        for stage in list(self.body)[self.frozen :]:
+            x = stage(x)
+        return self.head(FEATURE_NORM * F.normalize(x, dim=1))

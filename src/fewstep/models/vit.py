@@ -1,0 +1,98 @@
+"""The vision transformer of ViT and DINOv2, and how their published weights load into it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Embedding(nn.Module):
+    """Images → a class token, and a token for each patch."""
+
+    def __init__(self, width: int, patch: int, image_size: int) -> None:
+        super().__init__()
+        self.patches = nn.Conv2d(3, width, patch, stride=patch)
+        self.positions = nn.Parameter(torch.zeros(1 + (image_size // patch) ** 2, width))  # the first is the token
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.pad(self.patches(x).flatten(2).transpose(1, 2), (0, 0, 1, 0)) + self.positions
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, hidden: int, eps: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm1, self.norm2 = (nn.LayerNorm(width, eps) for _ in range(2))
+        self.query, self.key, self.value, self.mix = (nn.Linear(width, width) for _ in range(4))
+        self.up, self.down = nn.Linear(width, hidden), nn.Linear(hidden, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        normal = self.norm1(x)
+        parts = (f(normal).unflatten(2, (self.heads, -1)).transpose(1, 2) for f in (self.query, self.key, self.value))
+        x = x + self.mix(F.scaled_dot_product_attention(*parts).transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(self.norm2(x))))
+
+
+class Pool(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width, eps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(x[:, 0])
+
+
+def sizes(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `stages`, from a published configuration."""
+    width, dino = config["hidden_size"], config["model_type"] == "dinov2"
+    return {
+        "width": width,
+        "depth": config["num_hidden_layers"],
+        "heads": config["num_attention_heads"],
+        "hidden": int(width * config["mlp_ratio"]) if dino else config["intermediate_size"],
+        "patch": config["patch_size"],
+        "eps": config["layer_norm_eps"],
+    }
+
+
+def stages(
+    image_size: int, *, width: int, depth: int, heads: int, hidden: int, patch: int, eps: float
+) -> tuple[list[nn.Module], int]:
+    """The embedding, the blocks and the pooling, and the number of features."""
+    blocks = [Block(width, heads, hidden, eps) for _ in range(depth)]
+    return [Embedding(width, patch, image_size), *blocks, Pool(width, eps)], width
+
+
+# Our layer → its name in ViT's files, and in DINOv2's.
+_LAYERS = {
+    "norm1": ("layernorm_before", "norm1"),
+    "norm2": ("layernorm_after", "norm2"),
+    **{name: (f"attention.attention.{name}",) * 2 for name in ("query", "key", "value")},
+    "mix": ("attention.output.dense",) * 2,
+    "up": ("intermediate.dense", "mlp.fc1"),
+    "down": ("output.dense", "mlp.fc2"),
+}
+_SCALES = {"mix": "layer_scale1.lambda1", "down": "layer_scale2.lambda1"}
+
+
+def weights(published: Mapping[str, Tensor], config: Mapping[str, Any], image_size: int) -> dict[str, Tensor]:
+    """The state of `stages`. Layer scales are multiplied in, and the positions are resampled to the image size."""
+    depth, dino = config["num_hidden_layers"], config["model_type"] == "dinov2"
+    positions, side = published["embeddings.position_embeddings"][0], image_size // config["patch_size"]
+    grid = positions[1:].T.unflatten(1, (math.isqrt(len(positions) - 1), -1))
+    patches = F.interpolate(grid[None], (side, side), mode="bicubic")[0].flatten(1).T
+    state = {"0.positions": torch.cat([positions[:1] + published["embeddings.cls_token"][0], patches])}
+    for part in ("weight", "bias"):
+        state[f"0.patches.{part}"] = published[f"embeddings.patch_embeddings.projection.{part}"]
+        state[f"{depth + 1}.norm.{part}"] = published[f"layernorm.{part}"]
+        for index in range(depth):
+            for ours, theirs in _LAYERS.items():
+                value = published[f"encoder.layer.{index}.{theirs[dino]}.{part}"]
+                if dino and ours in _SCALES:
+                    scale = published[f"encoder.layer.{index}.{_SCALES[ours]}"]
+                    value = value * (scale[:, None] if part == "weight" else scale)
+                state[f"{index + 1}.{ours}.{part}"] = value
+    return state

@@ -1,0 +1,246 @@
+"""`fewstep adapt`: from a run or a pretrained backbone, and labelled examples, to a model."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fewstep.adapted.inputs import Images, Inputs, Rows
+from fewstep.adapted.model import Model
+from fewstep.analysis import cross_validation
+from fewstep.analysis.cross_validation import HeldOut
+from fewstep.data.schema import Column, Schema
+from fewstep.errors import DivergenceError, FewstepError, check_choice, check_count
+from fewstep.learners.fitting import FittingLearner
+from fewstep.learners.stepping import SteppingLearner
+from fewstep.models.blueprint import Blueprint
+from fewstep.models.hub import IMAGE_SIZE, is_hub_name, read_backbone
+from fewstep.training.trainer import usable_device
+from fewstep.workflows.adapters import HEADS, Adapter, HeadAdapter, StepsAdapter, extractor_of, solvers, through
+from fewstep.workflows.assembly import blueprint_of, build_learner
+from fewstep.workflows.config import Config
+from fewstep.workflows.datasets import Layout
+from fewstep.workflows.methods import METHODS
+from fewstep.workflows.runs import CONFIG, Run, open_run
+from fewstep.workflows.support import Support, read_support
+
+log = logging.getLogger("fewstep")
+
+WAVES = Schema((Column("x", "number"),), target="y", target_scale=1.0)  # a sinusoid run takes a table of x and y
+
+
+def adapt(
+    source: str | os.PathLike[str],
+    examples: Any,
+    labels: Iterable[Any] | None = None,
+    *,
+    method: str | None = None,
+    steps: int | None = None,
+    image_size: int | None = None,
+    target: str = "",
+    device: torch.device | str = "cpu",
+) -> Model:
+    """Fit a model to labelled examples, in any number per class, and cross-validate it on them.
+
+    Args:
+        source: a run's folder, or a pretrained backbone's hub name or folder.
+        examples: a path to class folders, a zip, a manifest or a table; or, in memory, what `Model.predict` takes.
+        labels: any hashable values, or numbers. Without them, examples in memory are (image, label) pairs, such as a
+            `Dataset`'s, or rows that hold the target.
+        method: "auto", "ridge", "prototypes", "svm" or "steps", for that head on fixed features. By default a run's
+            own way to adapt, and "auto" for a backbone.
+        steps: how many gradient steps. By default the run's own number for testing.
+        image_size: for a backbone, by default 224. A run has its own.
+        target: the column of answers in a manifest or a table, if it is not the one expected.
+        device: where to compute. The model is returned on the CPU.
+    """
+    where, run = usable_device(device), _run_at(source)
+    if steps is not None:
+        check_count("steps", steps, minimum=0)
+    method = _method(method, run)
+    if run is None:
+        size = Config().updated({"image_size": IMAGE_SIZE if image_size is None else image_size}).image_size
+        support = read_support(Images(size, 3, invert=False), examples, labels, target)
+        classes, y = _targets(support, ())
+        backbone = read_backbone(os.fspath(source), size)
+        blueprint = Blueprint(_name(source), 0, 3, size, backbone.architecture)
+        adapters = _heads(blueprint.build(None, backbone.weights).to(where), support, y, method or "auto", steps)
+    else:
+        layout = run.layout()
+        support = read_support(_inputs(run, layout, image_size), examples, labels, target)
+        own_steps = method is None and METHODS[run.config.method].takes_steps
+        classes, y = _targets(support, layout.schema.classes if layout.schema and own_steps else ())
+        blueprint = blueprint_of(run.config, layout)
+        blueprint = dataclasses.replace(blueprint, backbone=_name(blueprint.backbone))
+        adapters = _of_run(run, layout, support, y, classes, method, steps, where)
+    return _finish(adapters, blueprint, support, y, classes)
+
+
+def _run_at(source: str | os.PathLike[str]) -> Run | None:
+    """None for a backbone. Both have a config.json."""
+    path = Path(source)
+    if not path.is_dir():
+        if path.exists() or not is_hub_name(os.fspath(source)):
+            raise FewstepError(
+                f"{path} is not a folder. Give a run made by `fewstep train`, or a pretrained backbone's folder or hub "
+                "name, such as facebook/dinov2-small."
+            )
+        return None
+    published = (path / CONFIG).is_file() and b'"format_version"' not in (path / CONFIG).read_bytes()
+    return None if published else open_run(path)
+
+
+def _method(method: str | None, run: Run | None) -> str | None:
+    """One of `HEADS`, or None for the source's own way."""
+    name = None if method is None else str(method).lower()
+    if name is None or (run is not None and name == run.config.method):
+        return None
+    name = "prototypes" if name == "protonet" else name
+    if name in METHODS and name not in HEADS:
+        raise FewstepError(
+            f"{name} must be meta-trained first: adapt a run of `fewstep train --data … --method {name} --backbone …`. "
+            f"These need no training: {', '.join(HEADS)}."
+        )
+    check_choice("--method", name, HEADS)
+    return name
+
+
+def _name(source: str | os.PathLike[str]) -> str:
+    """A folder goes by its name alone, since the model will leave this machine."""
+    return Path(source).name if Path(source).is_absolute() else os.fspath(source)
+
+
+def _inputs(run: Run, layout: Layout, image_size: int | None) -> Inputs:
+    config = run.config
+    if config.dataset == "sinusoid":
+        return Rows(WAVES)
+    if layout.schema is not None:
+        return Rows(layout.schema)
+    if image_size not in (None, config.image_size):
+        raise FewstepError(
+            f"{run.folder} was trained at {config.image_size} px, and keeps to it. Leave out --image-size."
+        )
+    return Images(config.image_size, config.channels, config.invert)
+
+
+def _targets(support: Support, shared: Sequence[Hashable]) -> tuple[list[Hashable] | None, Tensor]:
+    """The classes, and what to fit. Numbers are scaled as in training. `shared` classes are kept if they hold all."""
+    if support.numeric:
+        offset, scale = _units(support)
+        return None, ((torch.tensor(support.answers, dtype=torch.float64) - offset) / scale).float()[:, None]
+    classes = list(dict.fromkeys(support.answers))
+    if set(classes) <= set(shared):
+        classes = list(shared)
+    elif all(isinstance(label, str) for label in classes) or all(isinstance(label, int) for label in classes):
+        classes.sort()
+    if len(classes) < 2:
+        raise FewstepError(f"All the examples are of the class {classes[0]!r}. Add at least one other class.")
+    return classes, support.labels(classes)
+
+
+def _units(support: Support) -> tuple[float, float]:
+    assert isinstance(support.inputs, Rows) and support.inputs.schema.target_scale is not None
+    schema = support.inputs.schema
+    return sum(support.answers) / len(support.answers) if schema.task else 0.0, support.inputs.schema.target_scale
+
+
+def _heads(extractor: nn.Module, support: Support, y: Tensor, method: str, steps: int | None) -> dict[str, Adapter]:
+    if steps is not None and method != "steps":
+        log.warning("--steps has no effect on this head. For gradient steps on fixed features, add --method steps.")
+    candidates = solvers(method, y, steps)
+    features = through(extractor, support, next(extractor.parameters()).device)
+    return {name: HeadAdapter(extractor, features, y, solve) for name, solve in candidates.items()}
+
+
+def _of_run(
+    run: Run,
+    layout: Layout,
+    support: Support,
+    y: Tensor,
+    classes: list[Hashable] | None,
+    method: str | None,
+    steps: int | None,
+    device: torch.device,
+) -> dict[str, Adapter]:
+    config, learner = run.config, run.learner("best", str(device))[0]
+    if learner.normalization == "transductive":  # a prediction must not depend on the rest of its batch
+        learner.normalization = "support"
+    if method is not None:
+        return _heads(extractor_of(learner, support, y), support, y, method, steps)
+    if isinstance(learner, FittingLearner):
+        extractor, head = extractor_of(learner, support, y), learner.head.cpu()
+        return {config.method: HeadAdapter(extractor, through(extractor, support, device), y, head._fit)}
+    assert isinstance(learner, SteppingLearner)
+    shared = layout.schema is not None and classes == list(layout.schema.classes)
+    if classes is not None and not shared and (config.by_task or len(classes) != config.ways):
+        learner = _with_outputs(learner, config, layout, len(classes)).to(device)
+    steps = config.test_steps if steps is None else steps
+    balanced = classes is not None and not shared
+    return {f"{config.method} with {steps} steps": StepsAdapter(learner, support, y, steps, balanced)}
+
+
+def _with_outputs(learner: SteppingLearner, config: Config, layout: Layout, count: int) -> SteppingLearner:
+    """Training dealt the labels at random, so the rows of the output layer are alike, and each starts at their mean."""
+    resized = build_learner(config, layout, outputs=count)
+    assert isinstance(resized, SteppingLearner)
+    state = learner.state_dict()
+    for name, wanted in resized.state_dict().items():
+        if state[name].shape != wanted.shape:
+            state[name] = state[name].mean(0).expand(wanted.shape)
+    resized.load_state_dict(state)
+    resized.normalization = learner.normalization
+    return resized
+
+
+def _finish(
+    adapters: Mapping[str, Adapter], blueprint: Blueprint, support: Support, y: Tensor, classes: list[Hashable] | None
+) -> Model:
+    candidates = {name: adapter.predict for name, adapter in adapters.items()}
+    chosen = cross_validation.choose(candidates, y)
+    network, held = adapters[chosen].network().cpu(), cross_validation.held_out(candidates[chosen], y)
+    if not all(tensor.isfinite().all() for tensor in (*network.parameters(), *(held or ()))):
+        raise DivergenceError(f"Adapting by {chosen} diverged on these examples. Lower --steps, or use --method auto.")
+    summary = {
+        "backbone": blueprint.backbone,
+        "method": chosen,
+        "examples": len(y),
+        "classes": classes and len(classes),
+    }
+    summary |= {"metric": "mse" if classes is None else "accuracy", "tested": 0 if held is None else len(held.rows)}
+    summary |= {"mean": None, "low": None, "high": None, "baseline": None, "calibrated": False, "suspects": []}
+    offset, factor = _units(support) if classes is None else (0.0, 1.0)
+    if held is not None:
+        nested = cross_validation.nested(candidates, y) if len(candidates) > 1 else None
+        summary |= _estimate(nested or held, y, factor)
+        summary["suspects"] = [
+            {
+                "input": support.names[row],
+                "label": support.answers[row],
+                "expected": offset + factor * guess if classes is None else classes[int(guess)],
+            }
+            for row, guess in cross_validation.suspects(held)
+        ]
+        if classes is not None:
+            factor, summary["calibrated"] = cross_validation.sharpness(held), True
+    head = network.get_submodule("head")
+    head.load_state_dict(
+        {"weight": factor * head.get_parameter("weight"), "bias": factor * head.get_parameter("bias") + offset}
+    )
+    return Model(support.inputs, blueprint, network, classes, summary)
+
+
+def _estimate(held: HeldOut, y: Tensor, scale: float) -> dict[str, float]:
+    """`baseline` is what the support set's mean or its commonest class scores."""
+    if y.is_floating_point():
+        constant = cross_validation.held_out(lambda fitted, tested: y[fitted].mean(0).expand(len(tested), 1), y)
+        assert constant is not None
+        mean, baseline = (scale**2 * (each.outputs - each.y).square().mean().item() for each in (held, constant))
+        return {"mean": mean, "baseline": baseline}
+    right, count = int((held.outputs.argmax(1) == held.y).sum()), len(held.y)
+    low, high = cross_validation.wilson(right, count)
+    return {"mean": right / count, "low": low, "high": high, "baseline": int(held.y.bincount().max()) / count}

@@ -1,0 +1,134 @@
+"""The ways to fit a support set: a head on fixed features, or a run's own steps."""
+
+import abc
+import copy
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fewstep.analysis import linear
+from fewstep.errors import FewstepError
+from fewstep.heads import SVM, GradientSteps, Prototypes
+from fewstep.heads.base import Rule
+from fewstep.learners.base import Learner
+from fewstep.learners.predictor import Predictor
+from fewstep.learners.reptile import Reptile
+from fewstep.learners.stepping import SteppingLearner
+from fewstep.models.pretrained_net import Pretrained
+from fewstep.workflows.support import Support
+
+Solver = Callable[[Tensor, Tensor], Rule]
+
+HEADS = ("auto", "ridge", "prototypes", "svm", "steps")
+MAX_STEPPING_EXAMPLES = 2000
+_MOST_FOR_STATISTICS = 512
+_MOST_FOR_AUTO_SVM = 100  # its time grows with the cube
+
+
+class Adapter(abc.ABC):
+    @abc.abstractmethod
+    def predict(self, fitted: Tensor, tested: Tensor) -> Tensor:
+        """Outputs for the rows `tested`, after fitting to the rows `fitted`."""
+
+    @abc.abstractmethod
+    def network(self) -> nn.Module:
+        """A backbone of its own with a linear `head`, fitted to all rows, that needs no support set any more."""
+
+
+class HeadAdapter(Adapter):
+    def __init__(self, extractor: nn.Module, features: Tensor, y: Tensor, solve: Solver) -> None:
+        self._extractor, self._features, self._y, self._solve = extractor, features, y, solve
+
+    @torch.no_grad()
+    def predict(self, fitted: Tensor, tested: Tensor) -> Tensor:
+        return self._solve(self._features[fitted], self._y[fitted])(self._features[tested])
+
+    @torch.no_grad()
+    def network(self) -> nn.Module:
+        rule, network = self._solve(self._features, self._y), copy.deepcopy(self._extractor)
+        head = nn.Linear(len(rule.weight), len(rule.bias), device="meta")
+        head.load_state_dict({"weight": rule.weight.T.contiguous(), "bias": rule.bias}, assign=True)
+        network.head = head
+        return network
+
+
+class StepsAdapter(Adapter):
+    """With `balanced`, every class counts equally in the inner loss, as it did in training."""
+
+    def __init__(self, learner: SteppingLearner, support: Support, y: Tensor, steps: int, balanced: bool) -> None:
+        if len(y) > MAX_STEPPING_EXAMPLES:
+            raise FewstepError(
+                f"Adapting by steps takes up to {MAX_STEPPING_EXAMPLES:,} examples, not {len(y):,}. Use --method auto."
+            )
+        self._device = next(learner.parameters()).device
+        trunk = learner.model.trunk if isinstance(learner.model, Pretrained) else nn.Identity()
+        self._learner, self._x, self._y = learner, through(trunk, support, self._device), y
+        self._steps, self._balanced = steps, balanced
+        if balanced and isinstance(learner, Reptile):
+            learner.inner_batch = max(learner.inner_batch, int(y.max()) + 1)
+
+    @torch.no_grad()
+    def predict(self, fitted: Tensor, tested: Tensor) -> Tensor:
+        return self._adapted(fitted)(self._x[tested].to(self._device)).cpu()
+
+    def network(self) -> nn.Module:
+        return self._adapted(torch.arange(len(self._y)))
+
+    def _adapted(self, rows: Tensor) -> nn.Module:
+        x, y = self._x[rows].to(self._device), self._y[rows].to(self._device)
+        if self._balanced:
+            self._learner.loss = partial(F.cross_entropy, weight=1 / y.bincount())
+        return _plain(self._learner, x, y, self._steps)
+
+
+def solvers(method: str, y: Tensor, steps: int | None) -> Mapping[str, Solver]:
+    """The candidates for one of `HEADS`. The first is the default, which did best on other data."""
+    regression = y.is_floating_point()
+    if regression and method in ("prototypes", "svm"):
+        raise FewstepError(f"The head {method} classifies, and cannot do regression. These can: auto, ridge, steps.")
+    ridges: dict[str, Solver] = {
+        f"ridge with penalty {penalty}": partial(linear.ridge, penalty) for penalty in (0.3, 0.03, 3)
+    }
+    prototypes: dict[str, Solver] = {"prototypes": partial(linear.centred, Prototypes(scale=5.0, normalize=True))}
+    svms: dict[str, Solver] = {
+        f"SVM with cost {c}": partial(linear.centred, SVM(c, 0.1, normalize=True)) for c in (10, 0.3)
+    }
+    if method == "steps":
+        counts = (100, 20, 500) if steps is None else (steps,)
+        return {
+            f"{count} gradient steps on a linear head": partial(linear.centred, GradientSteps(count))
+            for count in counts
+        }
+    if method != "auto":
+        return {"ridge": ridges, "prototypes": prototypes, "svm": svms}[method]
+    return ridges if regression else ridges | prototypes | (svms if len(y) <= _MOST_FOR_AUTO_SVM else {})
+
+
+def extractor_of(learner: Learner, support: Support, y: Tensor) -> nn.Module:
+    """The learner's model without its output layer, with the support set's statistics if it normalises by those."""
+    if learner._steers_batch_norm():
+        rows = torch.linspace(0, len(y) - 1, min(len(y), _MOST_FOR_STATISTICS)).round().long()
+        device = next(learner.parameters()).device
+        model = _plain(learner, support.x(rows.tolist()).to(device), y[rows].to(device), steps=0)
+    else:
+        model = copy.deepcopy(learner.model).eval()
+    model.head = nn.Identity()
+    return model
+
+
+@torch.no_grad()
+def through(function: Callable[[Tensor], Tensor], support: Support, device: torch.device) -> Tensor:
+    return torch.cat([function(x.to(device)).cpu() for x in support.batches()])
+
+
+def _plain(learner: Learner, x: Tensor, y: Tensor, steps: int) -> nn.Module:
+    """The adapted backbone, with the support set's statistics stored in its BatchNorm layers."""
+    predictor = learner.adapt(x, y, steps=steps)
+    assert isinstance(predictor, Predictor)
+    for name, ((mean, variance),) in predictor._statistics().items():
+        layer = predictor.model.get_submodule(name.rpartition(".")[0])
+        layer.running_mean, layer.running_var = mean.clone(), variance.clone()
+    return predictor.model

@@ -1,0 +1,130 @@
+"""From a configuration to its data and tasks."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fewstep.analysis.uncertainty import estimate
+from fewstep.data import ImageSet, SinusoidTasks, cifar, omniglot
+from fewstep.data.class_tasks import Pool
+from fewstep.data.groups import Groups
+from fewstep.data.schema import Schema
+from fewstep.data.stream import Split, TaskStream
+from fewstep.data.table_set import Roles, TableSet
+from fewstep.data.table_tasks import TableTasks
+from fewstep.errors import FewstepError
+from fewstep.models.hub import Backbone, read_backbone
+from fewstep.training.evaluation import Score, TaskScores
+from fewstep.workflows.config import Config
+from fewstep.workflows.frozen import FrozenPool
+from fewstep.workflows.methods import METHODS
+
+log = logging.getLogger("fewstep")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a learner's shape takes from the data and the hub, beyond its configuration."""
+
+    classes: int = 0  # for training, before rotations
+    schema: Schema | None = None
+    backbone: Backbone | None = None
+
+
+@dataclass(frozen=True)
+class Data:
+    config: Config
+    groups: Groups | None  # None for sinusoids
+    backbone: Backbone | None = None
+
+    @property
+    def layout(self) -> Layout:
+        classes = 0 if self.groups is None else len(self.groups.split["train"])
+        return Layout(classes, self.groups.schema if isinstance(self.groups, TableSet) else None, self.backbone)
+
+    def tasks(self, split: Split, pixels: bool = False) -> TaskStream:
+        """Only the training tasks depend on the seed or are augmented.
+
+        Under a pretrained backbone, examples are its trunk's outputs unless they are augmented or `pixels` is asked.
+        """
+        config, family = self.config, METHODS[self.config.method].family
+        ways, shots, queries, seed = config.ways, config.shots, config.test_queries, 0
+        if split == "train":
+            ways, shots, queries, seed = (
+                config.train_ways or ways,
+                config.train_shots or shots,
+                config.queries,
+                config.seed,
+            )
+        if self.groups is None:
+            return SinusoidTasks(split, shots=shots, queries=queries, seed=seed)
+        if isinstance(self.groups, TableSet) and config.by_task:
+            return self.groups.tasks_by_group(split, shots, queries, seed, config.classify and family == "head")
+        draw = self.groups._batches if (split, family) == ("train", "classical") else self.groups._tasks
+        return draw(self.pool(split, pixels), split, ways, shots, queries, seed, config.uneven)
+
+    def pool(self, split: Split, pixels: bool = False) -> Pool:
+        assert self.groups is not None
+        if not isinstance(self.groups, ImageSet):
+            return self.groups._pool(split)
+        config = self.config
+        changes = {name: getattr(config, name) for name in ("rotations", "flips", "crop", "jitter") if split == "train"}
+        if self.backbone is None or pixels or any(changes.values()):
+            return self.groups._pool(split, **changes)
+        return FrozenPool.of(self.groups, split, self.backbone, config.blocks, config.device)
+
+    def independent(self, values: Sequence[float], split: Split = "test") -> list[float]:
+        """Scores that an interval can be taken over. One patient's episodes are not independent, and are pooled."""
+        tasks = self.tasks(split) if self.config.by_task else None
+        count = min(len(values), len(tasks.names)) if isinstance(tasks, TableTasks) else 0
+        return [float(np.mean(values[first::count])) for first in range(count)] if count > 1 else list(values)
+
+    def summary(self, scores: TaskScores, split: Split = "test") -> Score:
+        if not self.config.by_task:
+            return scores.summary()
+        return dataclasses.replace(scores.summary(), **vars(estimate([self.independent(scores.values, split)])))
+
+
+def roles_of(config: Config) -> Roles:
+    return Roles(config.target, config.task, config.ignore, config.categorical, config.classify)
+
+
+def load_data(config: Config, layout: Layout | None = None) -> Data:
+    """`layout` is a run's own, whose scaling and backbone stay as they are whatever the data and the hub now hold."""
+    if config.dataset == "sinusoid":
+        return Data(config, None)
+    if config.dataset == "table":
+        if not config.data:
+            raise FewstepError("This recipe needs a table. Give a CSV, TSV or Parquet file with --data.")
+        schema = layout.schema if layout else None
+        return Data(config, TableSet(Path(config.data), roles_of(config), config.split_seed, config.ways, schema))
+    backbone = (
+        layout.backbone if layout else read_backbone(config.backbone, config.image_size) if config.pretrained else None
+    )
+    return Data(config, _images(config), backbone)
+
+
+def _images(config: Config) -> ImageSet:
+    if not config.data and config.dataset == "images":
+        raise FewstepError("This recipe needs images. Give a folder of class folders, or a zip of one, with --data.")
+    download = omniglot.download if config.dataset == "omniglot" else cifar.download
+    path = Path(config.data) if config.data else download()
+    if config.dataset == "cifar-fs" or config.dataset == "fc100":
+        if images := ImageSet._cifar(path, config.dataset, config.image_size, config.channels, config.invert):
+            return images
+        log.warning("%s is not CIFAR-100. It is read as class folders, with this recipe's preparation.", config.data)
+    if config.dataset == "omniglot" and path.exists() and not omniglot.find(path):
+        log.warning("%s is not Omniglot. It is read as class folders, with this recipe's preparation.", config.data)
+    return ImageSet.read(
+        path,
+        size=config.image_size,
+        channels=config.channels,
+        invert=config.invert,
+        split_seed=config.split_seed,
+        held_out=config.ways,
+        target=config.target,
+    )
