@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import http.server
+import json
 import os
 import tempfile
 import threading
@@ -75,3 +76,44 @@ def fewstep_cli(capsys):
         return (status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def as_json(fewstep_cli, capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        status, out, err = fewstep_cli(*arguments, "--json")
+        assert status == 0, err
+        return json.loads(out)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """A tiny model of each kind with random weights, as transformers builds and saves it: (its folder, itself)."""
+    import transformers
+
+    @functools.cache
+    def make(kind):
+        vit = {"hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8, "image_size": 48}
+        resnet = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [2, 1]}
+        name, sizes = {
+            "dinov2": ("Dinov2Model", vit),
+            "vit": ("ViTForImageClassification", vit | {"intermediate_size": 20}),
+            "resnet": ("ResNetForImageClassification", resnet),
+            "basic": ("ResNetModel", resnet | {"layer_type": "basic"}),
+        }[kind]
+        torch.manual_seed(0)
+        model = getattr(transformers, name)(getattr(transformers, name).config_class(**sizes)).eval()
+        for tensor in model.state_dict().values():  # off the ones and zeros, which would hide a swap
+            tensor += 0.1 * torch.randn_like(tensor) if tensor.is_floating_point() else 0
+        folder = tmp_path_factory.mktemp(kind)
+        transformers.logging.disable_progress_bar()
+        model.save_pretrained(folder)
+        (folder / "preprocessor_config.json").write_text(
+            '{"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.4]}'
+        )
+        return folder, model.base_model
+
+    return make

@@ -2,6 +2,8 @@
 
 import base64
 import copy
+import csv
+import io
 import os
 import re
 import shutil
@@ -125,3 +127,28 @@ def pictures(run):
 
 def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def write_table(path, rows, **dialect):
+    with path.open("w", newline="", encoding=dialect.pop("encoding", "utf-8")) as file:
+        csv.writer(file, **dialect).writerows(rows)
+    return path
+
+
+def machines(count=10, first=0, sizes=(14, 30)):
+    """A header, and rows in which each machine's power is its own line through the load, plus 5 at night."""
+    rows = [["machine", "load", "shift", "day", "noise", "power"]]
+    for machine in range(first, first + count):
+        random = np.random.default_rng(machine)
+        idle, slope = random.uniform(500, 600), random.uniform(20, 60)
+        for index in range(random.integers(*sizes)):
+            load, night, day = round(random.uniform(), 3), index % 2, f"2024-03-{1 + index % 28:02}"
+            noise = "" if index == 3 else round(random.normal(1000, 300), 2)
+            rows.append(
+                [f"{machine:02}", load, ["day", "night"][night], day, noise, round(idle + slope * load + 5 * night, 2)]
+            )
+    return rows
+
+
+def read_csv(text):
+    return list(csv.DictReader(io.StringIO(text)))

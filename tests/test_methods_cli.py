@@ -43,17 +43,6 @@ def trained(data, tmp_path_factory):
     return run
 
 
-@pytest.fixture
-def as_json(fewstep_cli, capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        status, out, err = fewstep_cli(*arguments, "--json")
-        assert status == 0, err
-        return json.loads(out)
-
-    return run
-
-
 @pytest.mark.parametrize("method", list(METHODS)[3:])
 def test_a_run_of_each_method_reopens(method, trained, as_json):
     run = trained(method)

@@ -96,7 +96,7 @@ class Comparison:
         for entry in self.entries:
             mean = f"{unit * entry.estimate.mean:{form}} ± {unit * entry.estimate.ci95:{form}}"
             by_seed = "  ".join(f"{unit * value:{form}}" for value in entry.scores.mean(1))
-            time = _duration(entry.seconds(CLOCKS[0]))
+            time = duration(entry.seconds(CLOCKS[0]))
             methods.append([entry.method, mean, by_seed, time, self.normalizations[entry.method]])
         pairs = [["pair", "difference", "verdict", "time to equal validation"]]
         for pair in self.differences():
@@ -104,7 +104,7 @@ class Comparison:
                 f"{pair.first.method} − {pair.second.method}",
                 f"{unit * pair.estimate.mean:+{form}} ± {unit * pair.estimate.ci95:{form}}",
                 pair.verdict,
-                f"{' and '.join(map(_duration, pair.seconds[CLOCKS[0]]))}, to {unit * pair.level:.3g}{'%' * accuracy}",
+                f"{' and '.join(map(duration, pair.seconds[CLOCKS[0]]))}, to {unit * pair.level:.3g}{'%' * accuracy}",
             ])  # fmt: skip
         return {"Methods": methods} | ({"Paired differences": pairs} if pairs[1:] else {})
 
@@ -131,7 +131,7 @@ class Comparison:
         return Difference(first, second, gap, better, float(sign * level), seconds)
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if math.isnan(seconds):
         return "unknown"
     return f"{seconds:.3g} s" if seconds < 600 else f"{seconds / 60:.0f} min"

@@ -48,7 +48,7 @@ def held_out(predict: Predict, y: Tensor, among: Tensor | None = None) -> HeldOu
 
 
 def choose(candidates: Mapping[str, Predict], y: Tensor, among: Tensor | None = None) -> str:
-    """The first candidate, unless another's loss is lower by more than the difference's standard error."""
+    """The first candidate, unless another's loss is lower by two standard errors. Bolder choices did worse."""
     first = next(iter(candidates))
     losses = {}
     for name, predict in candidates.items() if len(candidates) > 1 else ():
@@ -57,7 +57,9 @@ def choose(candidates: Mapping[str, Predict], y: Tensor, among: Tensor | None = 
         losses[name] = _losses(held)
     gains = {name: losses[first] - own for name, own in losses.items()}
     return max(
-        gains, key=lambda name: float(gains[name].mean() - gains[name].std() / len(gains[name]) ** 0.5), default=first
+        gains,
+        key=lambda name: float(gains[name].mean() - 2 * gains[name].std() / len(gains[name]) ** 0.5),
+        default=first,
     )
 
 

@@ -7,13 +7,15 @@ from torch import Tensor
 from fewstep.heads.base import Head, Rule
 from fewstep.heads.ridge import Ridge
 
+_MOST_EVENED = 300  # rows, for the solvers whose time grows fast
+
 
 @torch.no_grad()
 def centred(head: Head, x: Tensor, y: Tensor) -> Rule:
-    """The head on features about their mean. Every class counts equally in that mean, whatever its size."""
-    centre = _weights(y) @ x / len(x)
+    """The head on features about their mean. Every class counts about equally, whatever its size."""
+    centre, rows = _weights(y) @ x / len(x), evened(y)
     offset = y.mean(0) if y.is_floating_point() else 0
-    rule = head._fit(x - centre, y - offset)
+    rule = head._fit(x[rows] - centre, y[rows] - offset)
     return Rule(rule.weight, rule.bias + offset - (centre @ rule.weight).view_as(rule.bias))
 
 
@@ -30,6 +32,16 @@ def ridge(penalty: float, x: Tensor, y: Tensor, balanced: bool = True) -> Rule:
     centre, offset, roots = weights @ x / len(x), weights @ targets / len(x), weights.sqrt()[:, None]
     rule = head._fit(roots * (x - centre), roots * (targets - offset))
     return Rule(rule.weight, offset - centre @ rule.weight)
+
+
+def evened(y: Tensor) -> Tensor:
+    """Row numbers in which the smaller classes come again, so that a fit does not favour the larger ones."""
+    rows = torch.arange(len(y))
+    if y.is_floating_point():
+        return rows
+    sizes = y.bincount()
+    size = min(int(sizes.max()), _MOST_EVENED // len(sizes))
+    return rows.repeat_interleave((size / sizes[y]).round().long().clamp_min(1))
 
 
 def _weights(y: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fewstep.analysis.comparison import duration
 from fewstep.data.episode import Episode
 from fewstep.learners.base import Learner
 from fewstep.learners.maml import MAML
@@ -55,7 +56,7 @@ def run_page(
     )
     if history:
         summary += (
-            f" The run made {history[-1]['iteration']:,} iterations in {history[-1]['seconds'] / 60:.1f} minutes on "
+            f" The run made {history[-1]['iteration']:,} iterations in {duration(history[-1]['seconds'])} on "
             f"the {result['engine']} path."
         )
     return render(title, f"Test {score}".replace("mse", "MSE"), summary, sections, settings)

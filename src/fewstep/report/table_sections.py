@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from torch import Tensor
 
 from fewstep.analysis.baselines import Baseline
+from fewstep.analysis.uncertainty import Estimate
 from fewstep.data.schema import Schema
 from fewstep.report.page import Section
 from fewstep.report.style import BLUE, GREY, ORANGE, literal, metric_axis, panels

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import os
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,16 @@ from fewstep.learners.stepping import SteppingLearner
 from fewstep.models.blueprint import Blueprint
 from fewstep.models.hub import IMAGE_SIZE, is_hub_name, read_backbone
 from fewstep.training.trainer import usable_device
-from fewstep.workflows.adapters import HEADS, Adapter, HeadAdapter, StepsAdapter, extractor_of, solvers, through
+from fewstep.workflows.adapters import (
+    HEADS,
+    Adapter,
+    HeadAdapter,
+    StepsAdapter,
+    as_trained,
+    extractor_of,
+    solvers,
+    through,
+)
 from fewstep.workflows.assembly import blueprint_of, build_learner
 from fewstep.workflows.config import Config
 from fewstep.workflows.datasets import Layout
@@ -170,11 +180,13 @@ def _of_run(
     config, learner = run.config, run.learner("best", str(device))[0]
     if learner.normalization == "transductive":  # a prediction must not depend on the rest of its batch
         learner.normalization = "support"
-    if method is not None:
-        return _heads(extractor_of(learner, support, y), support, y, method, steps)
+    if method is not None or METHODS[config.method].family == "classical":
+        return _heads(extractor_of(learner, support, y), support, y, method or config.head, steps)
     if isinstance(learner, FittingLearner):
         extractor, head = extractor_of(learner, support, y), learner.head.cpu()
-        return {config.method: HeadAdapter(extractor, through(extractor, support, device), y, head._fit)}
+        return {
+            config.method: HeadAdapter(extractor, through(extractor, support, device), y, partial(as_trained, head))
+        }
     assert isinstance(learner, SteppingLearner)
     shared = layout.schema is not None and classes == list(layout.schema.classes)
     if classes is not None and not shared and (config.by_task or len(classes) != config.ways):

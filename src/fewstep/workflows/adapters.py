@@ -6,13 +6,12 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fewstep.analysis import linear
 from fewstep.errors import FewstepError
 from fewstep.heads import SVM, GradientSteps, Prototypes
-from fewstep.heads.base import Rule
+from fewstep.heads.base import Head, Rule
 from fewstep.learners.base import Learner
 from fewstep.learners.predictor import Predictor
 from fewstep.learners.reptile import Reptile
@@ -56,7 +55,7 @@ class HeadAdapter(Adapter):
 
 
 class StepsAdapter(Adapter):
-    """With `balanced`, every class counts equally in the inner loss, as it did in training."""
+    """With `balanced`, every class counts about equally in the inner loss, as it did in training."""
 
     def __init__(self, learner: SteppingLearner, support: Support, y: Tensor, steps: int, balanced: bool) -> None:
         if len(y) > MAX_STEPPING_EXAMPLES:
@@ -78,10 +77,8 @@ class StepsAdapter(Adapter):
         return self._adapted(torch.arange(len(self._y)))
 
     def _adapted(self, rows: Tensor) -> nn.Module:
-        x, y = self._x[rows].to(self._device), self._y[rows].to(self._device)
-        if self._balanced:
-            self._learner.loss = partial(F.cross_entropy, weight=1 / y.bincount())
-        return _plain(self._learner, x, y, self._steps)
+        rows = rows[linear.evened(self._y[rows])] if self._balanced else rows
+        return _plain(self._learner, self._x[rows].to(self._device), self._y[rows].to(self._device), self._steps)
 
 
 def solvers(method: str, y: Tensor, steps: int | None) -> Mapping[str, Solver]:
@@ -105,6 +102,11 @@ def solvers(method: str, y: Tensor, steps: int | None) -> Mapping[str, Solver]:
     if method != "auto":
         return {"ridge": ridges, "prototypes": prototypes, "svm": svms}[method]
     return ridges if regression else ridges | prototypes | (svms if len(y) <= _MOST_FOR_AUTO_SVM else {})
+
+
+def as_trained(head: Head, x: Tensor, y: Tensor) -> Rule:
+    rows = linear.evened(y)
+    return head._fit(x[rows], y[rows])
 
 
 def extractor_of(learner: Learner, support: Support, y: Tensor) -> nn.Module:

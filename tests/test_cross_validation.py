@@ -1,0 +1,81 @@
+"""The rules that `adapt` fits, and what it says of them."""
+
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+from sklearn.linear_model import Ridge, RidgeClassifier
+
+from fewstep.analysis import cross_validation, linear
+
+
+def clusters(sizes, spread, features=12):
+    y = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    return torch.eye(features)[y] + spread * torch.randn(len(y), features) + 3, y
+
+
+def by_ridge(x, y, penalty=0.3):
+    return lambda fitted, tested: linear.ridge(penalty, x[fitted], y[fitted])(x[tested])
+
+
+def test_ridge_is_scikit_learns_with_balanced_classes():
+    x, y = clusters([1, 3, 9], 0.5)
+    weights = (13 / 3 / y.bincount()[y]).numpy()
+    size = np.average(((x.numpy() - np.average(x, 0, weights)) ** 2).sum(1), weights=weights)
+    theirs = RidgeClassifier(0.3 * size, class_weight="balanced").fit(x, y).decision_function(x)
+    assert np.allclose(linear.ridge(0.3, x, y)(x) / 10, (theirs + 1) / 2, atol=1e-4)
+    values = 100 + x[:, 0]
+    theirs = Ridge(0.3 * x.var(0, correction=0).sum().item()).fit(x, values).predict(x)
+    assert np.allclose(linear.ridge(0.3, x, values)(x), theirs, atol=1e-4)
+
+
+def test_folds_take_neighbours_and_spare_a_lone_example():
+    y = torch.tensor([2, 0, 2, *[1] * 10])
+    assert cross_validation.folds(y).tolist() == [0, -1, 1, 0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
+    assert cross_validation.held_out(None, torch.tensor([0, 1, 2] * 3)) is None
+
+
+def test_the_interval_is_wilsons():
+    expected = scipy.stats.binomtest(23, 25).proportion_ci(method="wilson")
+    assert cross_validation.wilson(23, 25) == pytest.approx(tuple(expected), abs=1e-4)
+
+
+def test_calibration_finds_the_true_factor_and_never_means_certainty():
+    logits = torch.randn(5000, 4, dtype=torch.float64)
+    y = torch.multinomial((2 * logits).softmax(1), 1)[:, 0]
+    assert cross_validation.sharpness(cross_validation.HeldOut(y, logits, y)) == pytest.approx(2, rel=0.05)
+    y = torch.arange(20) % 2
+    perfect = torch.eye(2, dtype=torch.float64)[y]
+    factor = cross_validation.sharpness(cross_validation.HeldOut(y, perfect, y))
+    assert (factor * perfect).softmax(1).max() == pytest.approx(21 / 22, abs=1e-4)
+
+
+def test_the_choice_is_made_afresh_in_each_fold_and_never_sees_it():
+    x, y = clusters([10, 10, 10], 0.2)
+    seen = []
+
+    def good(fitted, tested):
+        seen.append((set(fitted.tolist()), set(tested.tolist())))
+        return by_ridge(x, y)(fitted, tested)
+
+    candidates = {"noise": by_ridge(torch.randn_like(x), y), "good": good}
+    assert cross_validation.choose(candidates, y) == "good"
+    assert cross_validation.choose({"first": good, "same": good}, y) == "first"
+    seen.clear()
+    held = cross_validation.nested(candidates, y)
+    assert (held.outputs.argmax(1) == held.y).all()
+    for *inner, (fitted, tested) in (seen[start : start + 6] for start in range(0, 30, 6)):
+        assert (len(tested), fitted & tested) == (6, set())
+        assert all(a | b == fitted and not a & b for a, b in inner)
+
+
+def test_a_wrong_label_or_value_is_pointed_out():
+    x, y = clusters([6, 6, 6], 0.05)
+    assert cross_validation.suspects(cross_validation.held_out(by_ridge(x, y), y)) == []
+    y[2] = 1
+    assert cross_validation.suspects(cross_validation.held_out(by_ridge(x, y), y)) == [(2, 0)]
+    x = torch.rand(30, 1)
+    y = 5 * x + 0.1 * torch.randn(30, 1)
+    assert cross_validation.suspects(cross_validation.held_out(by_ridge(x, y), y)) == []
+    y[7] *= 100
+    assert [row for row, _ in cross_validation.suspects(cross_validation.held_out(by_ridge(x, y), y))] == [7]
