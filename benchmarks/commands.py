@@ -2,7 +2,7 @@
 
     python benchmarks/commands.py CUB20 PARKINSONS.csv
 
-Each is a new process with an empty cache, and the backbone already downloaded. The peer of a large input is a tenth of it.
+Each is a new process with an empty cache, and the backbone already downloaded. A large input's peer is its tenth.
 """
 
 import csv
@@ -49,7 +49,8 @@ def write(name: str, lines: list[str]) -> str:
 def grows(what: str, small: list[object], large: list[object]) -> None:
     (seconds, memory), (more_seconds, more_memory) = fewstep(*small), fewstep(*large)
     print(
-        f"{what}: {seconds:.1f} → {more_seconds:.1f} s ({more_seconds / seconds:.1f}×), {memory:.0f} → {more_memory:.0f} MB",
+        f"{what}: {seconds:.1f} → {more_seconds:.1f} s ({more_seconds / seconds:.1f}×),",
+        f"{memory:.0f} → {more_memory:.0f} MB",
         flush=True,
     )
 

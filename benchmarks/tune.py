@@ -1,9 +1,9 @@
 """Score settings on validation tasks. Test tasks are never drawn.
 
-    python benchmarks/tune.py GRID RESULTS.jsonl [--data RECIPE=PATH ...]
+    python benchmarks/tune.py GRID RESULTS.jsonl [--data NAME=PATH ...]
 
-Each line of GRID is a recipe and flags of `fewstep train`. A line that RESULTS already holds, or that another process
-has claimed, is skipped, so several processes can share a grid. docs/tuning.md has the results of benchmarks/grid.txt.
+Each line of GRID is a recipe and flags of `fewstep train`. NAME is a line's --data, or else its recipe. A line that
+any process has claimed is skipped, so several can share a grid. docs/tuning.md has the results of benchmarks/grid.txt.
 """
 
 import argparse
@@ -21,19 +21,19 @@ from fewstep.cli.arguments import parse, settings
 from fewstep.engine.allocator import keep_freed_memory
 from fewstep.training.evaluation import score_heads, take
 from fewstep.workflows.assembly import build_trainer
-from fewstep.workflows.datasets import Data, load_data
+from fewstep.workflows.datasets import Data, load_data, roles_of
 from fewstep.workflows.methods import FINE_TUNERS, METHODS
 from fewstep.workflows.resolving import resolve
 
 
 def trial(line: str, paths: dict[str, str], loaded: dict[str, Data]) -> dict[str, object]:
     parsed = parse(["train", *shlex.split(line)])
-    config = resolve(
-        parsed.recipe, settings(parsed) | ({"data": paths[parsed.recipe]} if parsed.recipe in paths else {})
-    )
-    if parsed.recipe not in loaded:
-        loaded[parsed.recipe] = load_data(config)
-    data = dataclasses.replace(loaded[parsed.recipe], config=config)
+    flags = settings(parsed)
+    name = flags.get("data", parsed.recipe)
+    config = resolve(parsed.recipe, flags | ({"data": paths[name]} if name in paths else {}))
+    if (key := repr((parsed.recipe, config.backbone, config.image_size, roles_of(config)))) not in loaded:
+        loaded[key] = load_data(config)
+    data = dataclasses.replace(loaded[key], config=config)
     trainer = build_trainer(config, data.tasks("train"), data.layout)
     torch.manual_seed(config.seed)
     started = time.process_time()
@@ -55,7 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("grid", type=Path)
     parser.add_argument("results", type=Path)
-    parser.add_argument("--data", nargs="*", default=[], metavar="RECIPE=PATH")
+    parser.add_argument("--data", nargs="*", default=[], metavar="NAME=PATH")
     arguments = parser.parse_args()
     paths, loaded = dict(pair.split("=", 1) for pair in arguments.data), {}
     claims = arguments.results.with_suffix(".claims")

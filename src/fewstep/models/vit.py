@@ -22,17 +22,21 @@ class Embedding(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int, hidden: int, eps: float) -> None:
+    """Only the class token of the `last` block is used, so it computes no other."""
+
+    def __init__(self, width: int, heads: int, hidden: int, eps: float, last: bool) -> None:
         super().__init__()
         self.heads = heads
+        self.kept = 1 if last else None
         self.norm1, self.norm2 = (nn.LayerNorm(width, eps) for _ in range(2))
         self.query, self.key, self.value, self.mix = (nn.Linear(width, width) for _ in range(4))
         self.up, self.down = nn.Linear(width, hidden), nn.Linear(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
         normal = self.norm1(x)
-        parts = (f(normal).unflatten(2, (self.heads, -1)).transpose(1, 2) for f in (self.query, self.key, self.value))
-        x = x + self.mix(F.scaled_dot_product_attention(*parts).transpose(1, 2).flatten(2))
+        parts = self.query(normal[:, : self.kept]), self.key(normal), self.value(normal)
+        mixed = F.scaled_dot_product_attention(*(part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts))
+        x = x[:, : self.kept] + self.mix(mixed.transpose(1, 2).flatten(2))
         return x + self.down(F.gelu(self.up(self.norm2(x))))
 
 
@@ -62,7 +66,7 @@ def stages(
     image_size: int, *, width: int, depth: int, heads: int, hidden: int, patch: int, eps: float
 ) -> tuple[list[nn.Module], int]:
     """The embedding, the blocks and the pooling, and the number of features."""
-    blocks = [Block(width, heads, hidden, eps) for _ in range(depth)]
+    blocks = [Block(width, heads, hidden, eps, last=index == depth - 1) for index in range(depth)]
     return [Embedding(width, patch, image_size), *blocks, Pool(width, eps)], width
 
 
