@@ -3,6 +3,7 @@ import io
 import itertools
 import shutil
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -185,3 +186,14 @@ def test_what_is_not_a_data_set(folder, tmp_path):
     for name, message in cases.items():
         with pytest.raises(fewstep.FewstepError, match=message):
             ImageSet.read(tmp_path / name)
+
+
+def test_a_zip_that_does_not_say_its_names_are_utf8(tmp_path):
+    archive = Path(shutil.make_archive(tmp_path / "a", "zip", write_classes(tmp_path / "a", ["@@@", "b"], images=1)))
+    archive.write_bytes(archive.read_bytes().replace(b"@@@/", "猫/".encode()))
+    assert [file.parts[0] for file in sources.list_images(archive)] == ["b", "猫"]
+
+
+def test_floats_from_0_to_1_are_not_black():
+    levels = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    assert np.array_equal(decoding.prepare(Image.fromarray(levels / np.float32(255)), 16, 1)[0], levels)

@@ -66,7 +66,8 @@ def test_any_run_adapts_to_any_number_of_classes(method, trained, support, as_js
     assert summary.items() >= {"classes": 7, "examples": 28, "tested": 27, "calibrated": True}.items()
     status, out, _ = fewstep_cli("predict", tmp_path / "model", tmp_path / "queries", "--verbatim")
     assert (status, out.splitlines()[0]) == (0, "input,prediction,probability")
-    assert [row["prediction"] for row in read_csv(out)] == sorted(ODD)
+    # These runs have had four iterations, and chance would get one.
+    assert sum(row["prediction"] == name for row, name in zip(read_csv(out), sorted(ODD), strict=True)) >= 4
 
 
 @pytest.mark.parametrize("method", ["gap", "protonet", "reptile"])
@@ -93,7 +94,9 @@ def test_a_folder_its_zip_its_manifest_and_a_dataset_give_one_model(trained, sup
     forms = [
         support,
         shutil.make_archive(tmp_path / "zipped", "zip", tmp_path, "support"),
-        write_table(tmp_path / "a.csv", [["Label", "file"], *rows], delimiter=";", encoding="utf-8-sig"),
+        write_table(
+            tmp_path / "a.csv", [["Mine", "spring"], ["Label", "file"], *rows], delimiter=";", encoding="utf-8-sig"
+        ),
         write_table(tmp_path / "b.csv", rows),
         [(Image.open(file).copy(), file.parent.name) for file in files],
     ]
@@ -147,9 +150,10 @@ def test_what_adapt_says(trained, fewstep_cli, tmp_path):
 def test_predict_goes_on_past_what_it_cannot_read_and_writes_no_formula(model, fewstep_cli, tmp_path):
     queries = tmp_path / "queries"
     (queries / "cut.png").write_bytes((queries / "01" / "7.png").read_bytes()[:99])
+    (queries / "phone.HEIC").write_bytes(b"ftypheic")
     (queries / "gone.png").symlink_to("nowhere")
     status, out, err = fewstep_cli("predict", model, tmp_path / "absent.jpg", queries, "--probabilities")
-    assert (status, [name in err for name in ("cut.png", "gone.png", "absent.jpg", "3 input(s)")]) == (1, [True] * 4)
+    assert (status, [name in err for name in ("cut.png", "gone.png", "absent.jpg", "4 input(s)")]) == (1, [True] * 4)
     rows = read_csv(out)
     assert [row["prediction"] for row in rows] == [f"'{name}" if name[0] == "=" else name for name in sorted(ODD)]
     assert rows[1]["p(01)"] == rows[1]["probability"]

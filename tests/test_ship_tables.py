@@ -136,3 +136,37 @@ def test_names_stay_text_in_the_report(fewstep_cli, tmp_path):
     command = ["train", "--data", write_table(tmp_path / "a.csv", rows), "--task", rows[0][0], "--target", rows[0][5]]
     assert fewstep_cli(*command, *TINY, "--out", tmp_path / "run")[0] == 0
     assert "<b>" not in (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_lone_row_is_spelt_as_the_training_table_was(fewstep_cli, tmp_path):
+    def german(name, rows):
+        spelt = [
+            [m, f"{1000 + 1000 * load:,.0f}".replace(",", "."), f"{day[8:]}.03.2024", str(y).replace(".", ",")]
+            for m, load, _, day, _, y in rows
+        ]
+        return write_table(tmp_path / name, [["machine", "rpm", "day", "power"], *spelt], delimiter=";")
+
+    run = tmp_path / "run"
+    assert fewstep_cli("train", "--data", german("all.csv", machines()[1:]), *COLUMNS, *TINY, "--out", run)[0] == 0
+    model = fewstep.adapt(run, german("support.csv", NEW[1:11]))
+    (spelt,) = model.predict(
+        write_table(tmp_path / "one.csv", [["rpm", "day"], ["1.500", "05.03.2024"]], delimiter=";")
+    )
+    assert spelt == model.predict(pandas.Series({"rpm": 1500, "day": "2024-03-05"}))[0]
+
+
+def test_copies_of_rows_do_not_flatter_the_estimate(run, tmp_path):
+    once, thrice = (write_table(tmp_path / f"{n}.csv", [NEW[0], *NEW[1:7] * n]) for n in (1, 3))
+    assert fewstep.adapt(run, thrice).summary == fewstep.adapt(run, once).summary
+
+
+def test_one_test_task_gives_no_verdict_and_codes_are_classes(fewstep_cli, tmp_path):
+    rows = [
+        ["machine", "load", "photo", "power"],
+        *([r[0], r[1], "a.jpg", f"0{n % 2}"] for n, r in enumerate(machines(4)[1:])),
+    ]
+    out = fewstep_cli(
+        "train", "--data", write_table(tmp_path / "a.csv", rows), *COLUMNS, *TINY, "--out", tmp_path / "r"
+    )[1]
+    assert all(words in out for words in ("test accuracy", "3 episodes of 1 task", "one task is too few"))
+    assert "better" not in out

@@ -107,6 +107,8 @@ def edited(row, column, cell):
     [
         (edited(5, 1, "high"), ROLES, r"a.csv, row 5 \(line 6\), column 'load': 'high' is not a number"),
         (edited(5, 5, "inf"), ROLES, r"row 5 .* 'power': 'inf' is not a number"),
+        (edited(5, 1, "5'9"), ROLES, "is not a number"),
+        ([*ROWS, ["09", 0, 5, "day", "2024-03-01", 1, ""]], ROLES, r"has 7 cell\(s\)"),
         (edited(5, 1, "1e99"), ROLES, "past the limit"),
         (edited(5, 3, "2024-02-31"), ROLES, "is not a date"),
         (edited(5, 0, ""), ROLES, "row 5 .* the task is missing"),
@@ -132,7 +134,8 @@ def test_files_that_are_not_tables_or_are_too_large(tmp_path, monkeypatch):
     for contents, message in (
         ("a,é\n".encode("cp1252"), "CSV UTF-8"),
         (b"x" * 2**22, "a line of over"),
-        (b'a,b\n1,"' + b"2\n" * 200, "unclosed quote"),
+        (b'a,b\n1,"x\n2,y\n', "unclosed quote"),
+        (b"a,b\n1,2\n3,\xe9", r"row 2 .* CSV UTF-8"),
     ):
         path.write_bytes(contents)
         with pytest.raises(fewstep.FewstepError, match=message):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from fewstep.data import manifest
 from fewstep.data.decoding import decode, prepare
 from fewstep.data.schema import Encoder, Schema
-from fewstep.data.sources import SUFFIXES, ImageFile, on_disk, walk_images
+from fewstep.data.sources import SUFFIXES, ImageFile, on_disk, walk_pictures
 from fewstep.data.table_files import is_table, open_table
 from fewstep.data.tables import Table, from_records
 from fewstep.errors import FewstepError
@@ -115,8 +115,11 @@ class Rows:
                 raise FewstepError(
                     f"{path} is not a table, and this model was trained on one. Give CSV, TSV or Parquet."
                 )
-            return open_table(path, self.schema.names)
-        given = given.to_dict("records") if hasattr(given, "iloc") else given
+            table = open_table(path, self.schema.names)
+            table.otherwise = self.schema.spelling
+            return table
+        if hasattr(given, "iloc"):
+            given = given.to_dict("records") if given.ndim == 2 else given.to_dict()
         records = list(given) if isinstance(given, Iterable) and not isinstance(given, Mapping) else [given]
         if not records or not all(isinstance(each, Mapping) for each in records):
             raise FewstepError("Give a table's path, a pandas data frame, or a dict from column to value for each row.")
@@ -126,10 +129,13 @@ class Rows:
         paths = isinstance(inputs, list | tuple) and all(isinstance(each, str | os.PathLike) for each in inputs)
         sources = inputs if paths else [inputs]
         for given in sources:
+            begun = False
             try:
-                yield from self._rows(self.table(given), f"{given}:" if sources[1:] else "")
+                for item in self._rows(self.table(given), f"{given}:" if sources[1:] else ""):
+                    begun = True
+                    yield item
             except (FewstepError, OSError) as error:
-                if not sources[1:]:
+                if not begun and not sources[1:]:
                     raise
                 yield str(given), _as_ours(error, str(given))
 
@@ -154,7 +160,7 @@ def _files(name: str) -> Iterator[ImageFile | FewstepError]:
     path, found = Path(name), False
     files: Iterable[ImageFile | FewstepError] = [on_disk(name, ())]
     if path.is_dir() or (path.suffix.lower() == ".zip" and path.exists()):
-        files = walk_images(path)
+        files = walk_pictures(path)
     elif is_table(path):
         files = manifest.list_files(open_table(path))
     for file in files:

@@ -33,6 +33,8 @@ class Baseline:
 
     @property
     def verdict(self) -> str:
+        if self.tasks == 1:
+            return "one task is too few to tell"
         if not self.gain.excludes_zero:
             return "too close to tell"
         return "meta-learning is better" if self.gain.mean > 0 else "the baseline is better"

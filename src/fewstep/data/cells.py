@@ -4,14 +4,15 @@ import datetime
 import functools
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from fewstep.errors import FewstepError
 
 MISSING = frozenset(("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-", "–", "—", "."))
 LARGEST = 1e30  # well inside float32
 
-_ORNAMENTS = str.maketrans({"−": "-"} | dict.fromkeys(" '’\u00a0\u202f\u2009$€£¥₹"))
+_ORNAMENTS = re.compile(r"\s*[$€£¥₹]\s*|\s+(?=%)|(?<=\d)[\s'’](?=\d{3}(?!\d))")
+_UNDECODED = re.compile("[\ud800-\udfff\0]")
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 and 1.234 are each two numbers
 _NUMBERS = {
     mark: re.compile(rf"[+-]?((\d+|[1-9]\d{{0,2}}([{group}]\d{{2,3}})*[{group}]\d{{3}})([{mark}]\d*)?|[{mark}]\d+)"
@@ -29,6 +30,11 @@ _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 def key(name: str) -> str:
     """What is left of a column's name or a category when letter case and spacing do not count."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def is_text(record: Sequence[str]) -> bool:
+    """False where the file had bytes that are not of its encoding."""
+    return not _UNDECODED.search("".join(record))
 
 
 def is_missing(cell: str) -> bool:
@@ -67,7 +73,7 @@ def number(cell: str, mark_nearby: Callable[[], str | None]) -> float:
 
 def _bare(cell: str) -> tuple[str, int]:
     """The digits and marks, and what to divide by. Accountants' brackets are a minus."""
-    bare = cell.translate(_ORNAMENTS)
+    bare = _ORNAMENTS.sub("", cell).replace("−", "-")
     if bare.startswith("(") and bare.endswith(")"):
         bare = f"-{bare[1:-1]}"
     return (bare[:-1], 100) if bare.endswith("%") else (bare, 1)

@@ -12,7 +12,7 @@ from fewstep.data.caching import cached_array
 from fewstep.data.sources import ImageFile
 from fewstep.errors import FewstepError
 
-_VERSION = 1  # part of the cache's key: raise it when `_decode` gives other pixels
+_VERSION = 2  # part of the cache's key: raise it when `_decode` gives other pixels
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF")
 MAX_PIXELS = 150_000_000
 
@@ -32,7 +32,7 @@ def decode(file: ImageFile, size: int, channels: int) -> NDArray[np.uint8]:
     except Exception as error:  # each of Pillow's decoders, and zipfile, fails in its own way
         cause = str(getattr(error, "strerror", None) or error).rstrip(".")
         if isinstance(error, UnidentifiedImageError):
-            cause = "it is not an image"
+            cause = "it is not an image in PNG, JPEG, WebP, BMP or TIFF"
         elif isinstance(error, Image.DecompressionBombError):
             cause = f"it has over {MAX_PIXELS:,} pixels, the limit"
         raise FewstepError(f"Cannot read {file.location}: {cause}. Replace the file or remove it.") from error
@@ -57,6 +57,8 @@ def prepare(image: Image.Image, size: int, channels: int) -> NDArray[np.uint8]:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.mode == "F" and np.asarray(image).max() <= 1:
+        image = image.point(lambda value: value * 255 + 0.5)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return _resize(image, size, channels)

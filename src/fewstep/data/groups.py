@@ -52,9 +52,12 @@ class Groups:
             flags = "--ways or --train-ways" if split == "train" else "--ways"
             other = "For a few classes of photos, `fewstep adapt` needs no training"
             other = other if pool.noun == "image" else "If the rows belong to patients or machines, give --task"
+            lower = (
+                f"Lower {flags}, or add classes" if len(self._rows) >= 6 else "Training takes at least 6, at --ways 2"
+            )
             raise FewstepError(
                 f"{ways}-way tasks need {ways} classes in each split, but the {SPLIT_WORDS[split]} split has "
-                f"{len(pool.rows)} (the data has {len(self._rows)} classes: {counts}). Lower {flags}, or add classes. "
+                f"{len(pool.rows)} (the data has {len(self._rows)} classes: {counts}). {lower}. "
                 f"{other}."
             )
 

@@ -2,9 +2,10 @@
 
 import logging
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fewstep.data import cells
-from fewstep.data.tables import Row, Table
+from fewstep.data.tables import Row, Spelling, Table
 from fewstep.errors import FewstepError
 
 log = logging.getLogger("fewstep")
@@ -21,6 +22,7 @@ Kind = Literal["number", "date", "category"]
 MAX_LEVELS = 100
 CLIP = 10.0  # standard deviations, so that one slip of the finger cannot swamp a prediction
 _VOTERS = 2000
+_WITH_UNIT = re.compile(r"[-+<>]?\d[\d.,':]* ?\D{0,8}")
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,13 @@ class Schema:
     task: str = ""
     target_scale: float | None = None  # of a number, about its task's mean. None for classes
     classes: tuple[str, ...] = ()  # those that every task shares
+    spelling: Spelling = field(default_factory=Spelling)  # of the training table
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Schema":
         columns = tuple(Column(**{**column, "levels": tuple(column["levels"])}) for column in record["columns"])
-        return cls(**{**record, "columns": columns, "classes": tuple(record["classes"])})
+        tuples = {"columns": columns, "classes": tuple(record["classes"]), "spelling": Spelling(*record["spelling"])}
+        return cls(**{**record, **tuples})
 
     @property
     def width(self) -> int:
@@ -167,4 +171,6 @@ def _number(table: Table, rows: Sequence[Row], place: int, kind: Kind) -> Column
 def _category(name: str, rows: Sequence[Row], place: int) -> Column:
     counts = Counter(cells.key(row.cells[place]) for row in rows if not cells.is_missing(row.cells[place]))
     common = sorted((level for level, count in counts.items() if count > 1), key=lambda level: (-counts[level], level))
+    if 2 * sum(bool(_WITH_UNIT.fullmatch(level)) for level in counts) > len(counts) > 10:
+        log.warning("The column %r is read as categories. If it holds numbers, write them without units.", name)
     return Column(name, "category", levels=tuple(sorted(common[:MAX_LEVELS])))

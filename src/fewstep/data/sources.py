@@ -33,21 +33,20 @@ def warn_of_empty(folder: str) -> None:
 
 
 def list_images(path: Path, on_empty: Callable[[str], None] = warn_of_empty) -> list[ImageFile]:
-    return list(walk_images(path, on_empty))
+    """Those of `walk_pictures` that are in a format that is read."""
+    files = list(walk_pictures(path, on_empty))
+    if unread := [file.location for file in files if not file.location.lower().endswith(SUFFIXES)]:
+        log.warning(
+            "Ignoring %d image(s) in other formats, such as %s. Convert them to JPEG or PNG.", len(unread), unread[0]
+        )
+    return [file for file in files if file.location.lower().endswith(SUFFIXES)]
 
 
-def walk_images(path: Path, on_empty: Callable[[str], None] = warn_of_empty) -> Iterator[ImageFile]:
+def walk_pictures(path: Path, on_empty: Callable[[str], None] = warn_of_empty) -> Iterator[ImageFile]:
     """Every image under `path`, in an order that is the same on every system and for a folder and its zip."""
     if not path.exists():
         raise FewstepError(f"{path} does not exist. Give a folder of class folders, or a zip of one.")
-    unread = 0
-    for file in _in_folder(path, (), frozenset(), on_empty) if path.is_dir() else _in_zip(path, on_empty):
-        if file.parts[-1].lower().endswith(SUFFIXES):
-            yield file
-        elif (unread := unread + 1) == 1:
-            log.warning(
-                "Ignoring %s, and any other image in such a format. Convert them to JPEG or PNG.", file.location
-            )
+    return _in_folder(path, (), frozenset(), on_empty) if path.is_dir() else _in_zip(path, on_empty)
 
 
 def on_disk(location: str, parts: tuple[str, ...], real: str = "") -> ImageFile:
@@ -103,9 +102,16 @@ def _in_folder(
             yield on_disk(f"{folder}{os.sep}{name}", (*parts, name), f"{real}/{name}")
 
 
+def _open_zip(path: Path) -> zipfile.ZipFile:
+    try:
+        return zipfile.ZipFile(path, metadata_encoding="utf-8")  # macOS writes names so, and does not say
+    except UnicodeDecodeError:
+        return zipfile.ZipFile(path)
+
+
 def _in_zip(path: Path, on_empty: Callable[[str], None]) -> Iterator[ImageFile]:
     try:
-        archive = zipfile.ZipFile(path)  # stays open for as long as its files can be read
+        archive = _open_zip(path)  # stays open for as long as its files can be read
     except zipfile.BadZipFile:
         raise FewstepError(
             f"{path} is not a folder or a whole zip. If it was downloaded, it may be cut short or an error page: "

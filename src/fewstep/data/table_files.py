@@ -1,5 +1,6 @@
 """Opening CSV, TSV and Parquet files: finding the separator and the header."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -7,6 +8,7 @@ import json
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from fewstep.data import cells
 from fewstep.data.sources import SUFFIXES
@@ -20,6 +22,14 @@ _FIRST_ROWS = 60  # among which the header is
 MAX_LINE = 2**22
 
 Record = tuple[int, list[str]]  # the line on which it ends, and its cells
+
+
+class _Layout(NamedTuple):
+    fit: tuple[int, int]  # the wanted names in the header, and the rows that are as wide
+    separator: str
+    line: int  # the last before the data
+    header: list[str]
+    width: int  # with any empty columns at the end
 
 
 def is_table(path: Path) -> bool:
@@ -37,45 +47,47 @@ def open_table(path: Path, wanted: Collection[str] = ()) -> Table:
     if path.suffix.lower() in _PARQUET:
         return _parquet(path)
     start, keys = "".join(itertools.islice(_lines(path), 4 * _FIRST_ROWS)), set(map(cells.key, wanted))
-    _, separator, (line, header) = max((_header(start, each, keys) for each in _SEPARATORS), key=lambda fit: fit[0])
+    _, separator, line, header, width = max((_layout(start, each, keys) for each in _SEPARATORS), key=lambda x: x.fit)
     if not header:
         raise FewstepError(f"{path} is empty. Give a table with a header and rows.")
-    while not header[-1]:
-        header.pop()
-    if any(cell.lower().endswith(SUFFIXES) for cell in header):  # a manifest with no header
-        line, header = line - 1, [f"column {number}" for number in range(1, len(header) + 1)]
+    if not cells.is_text(header):
+        raise _not_text(path)
 
     def rows() -> Iterator[Row]:
-        below = ((at, record) for at, record in _records(path, separator) if at > line)
-        fitted = ((at, record if any(record[len(header) :]) else record[: len(header)]) for at, record in below)
-        data = ((at, record) for at, record in fitted if record != header)  # joined files repeat their header
-        return (Row(number, at, record) for number, (at, record) in enumerate(data, 1))
+        number = 0
+        for at, record in _records(path, separator, len(header)):
+            if len(record) <= width and not any(record[len(header) :]):
+                record = record[: len(header)]
+            if at > line and record != header:  # joined files repeat their header
+                yield Row(number := number + 1, at, record)
 
     return Table(str(path), header, rows, typed=False)
 
 
+def _not_text(path: Path) -> FewstepError:
+    return FewstepError(f"{path} is not text in UTF-8 or UTF-16. Save it as CSV UTF-8.")
+
+
 def _lines(path: Path) -> Iterator[str]:
     with path.open("rb") as file:
-        text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]))
+        text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "surrogateescape")
         try:
             while line := text.readline(MAX_LINE):
                 if len(line) == MAX_LINE:
-                    raise FewstepError(
-                        f"{path} has a line of over {MAX_LINE:,} characters. Give a table, a row to a line."
-                    )
+                    raise FewstepError(f"{path} has a line of over {MAX_LINE:,} characters. Put each row on its own.")
                 yield line
         except UnicodeError:
-            raise FewstepError(f"{path} is not text in UTF-8 or UTF-16. Save it as CSV UTF-8.") from None
+            raise _not_text(path) from None
 
 
-def _records(path: Path, separator: str) -> Iterator[Record]:
+def _records(path: Path, separator: str, width: int) -> Iterator[Record]:
     reader, line = csv.reader(_lines(path), delimiter=separator, skipinitialspace=True), 0
     try:
         for record in reader:
-            record = [cell.strip() for cell in record]
-            if reader.line_num - line > 100:
-                raise csv.Error("a cell runs over 100 lines")
-            line = reader.line_num
+            inside = (part for cell in record for part in cell.split("\n")[1:]) if reader.line_num > line + 1 else ()
+            if any(part.count(separator) >= width - 1 for part in inside):
+                raise csv.Error("a cell there takes in whole rows")
+            line, record = reader.line_num, [cell.strip() for cell in record]
             if any(record):
                 yield line, record
     except csv.Error as error:
@@ -84,29 +96,34 @@ def _records(path: Path, separator: str) -> Iterator[Record]:
         ) from None
 
 
-def _header(start: str, separator: str, wanted: set[str]) -> tuple[tuple[int, int], str, Record]:
-    """How well the separator fits the start of the file, and the header under it."""
+def _layout(start: str, separator: str, wanted: set[str]) -> _Layout:
+    """What the start of a file looks like under this separator."""
     reader = csv.reader(io.StringIO(start), delimiter=separator, skipinitialspace=True)
     records: list[Record] = []
-    try:
+    with contextlib.suppress(csv.Error):
         for record in itertools.islice((record for record in reader if any(map(str.strip, record))), _FIRST_ROWS):
             records.append((reader.line_num, [cell.strip() for cell in record]))
-    except csv.Error:
-        pass
     if not records:
-        return (0, 0), separator, (0, [])
-    widths = Counter(len(record) for _, record in records)
-    usual, fullest = max(widths, key=lambda width: (widths[width], width)), max(_filled(r) for _, r in records)
+        return _Layout((0, 0), separator, 0, [], 0)
+    ((usual, count),) = Counter(len(record) for _, record in reversed(records)).most_common(1)
+    fullest = max(_filled(record) for _, record in records)
 
-    def likeness(candidate: Record) -> tuple[int, bool]:
-        record = candidate[1]
-        return len(wanted.intersection(map(cells.key, record))), len(record) >= usual - 1 and 2 * _filled(
-            record
-        ) > fullest
+    def likeness(record: list[str]) -> tuple[int, bool]:
+        wide = len(record) >= usual - 1 and 2 * _filled(record) > fullest
+        return len(wanted.intersection(map(cells.key, record))), wide
 
-    line, header = max(records, key=likeness)
-    agreeing = sum(len(record) >= len(header) > 1 for at, record in records if at >= line)
-    return (likeness((line, header))[0], agreeing if _filled(header) > 1 else 0), separator, (line, header)
+    first = max(range(len(records)), key=lambda index: likeness(records[index][1]))
+    pictured = [any(cell.lower().endswith(SUFFIXES) for cell in record) for _, record in records]
+    if any(pictured) and not likeness(records[first][1])[0]:  # a manifest's header is just above its first image
+        above = pictured.index(True) - 1
+        first = above if above >= 0 and _filled(records[above][1]) >= _filled(records[above + 1][1]) - 1 >= 1 else first
+    line, header = records[first]
+    agreeing = sum(len(record) >= len(header) for _, record in records[first:]) if _filled(header) > 1 else 0
+    fit, width = (likeness(header)[0], agreeing), max(len(header), usual if count > 1 else 0)
+    header = header[: max(at for at, cell in enumerate(header, 1) if cell)]
+    if pictured[first]:  # it has none
+        line, header = line - 1, [f"column {number}" for number in range(1, len(header) + 1)]
+    return _Layout(fit, separator, line, header, width)
 
 
 def _filled(record: Sequence[str]) -> int:

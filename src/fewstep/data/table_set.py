@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from fewstep.data.schema import Encoder, Schema, fit_columns, kind_of
 from fewstep.data.stream import SPLIT_WORDS, Split
 from fewstep.data.table_files import open_table
 from fewstep.data.table_tasks import TableTasks
-from fewstep.data.tables import Row, Table
+from fewstep.data.tables import Row, Spelling, Table
 from fewstep.errors import FewstepError
 
 log = logging.getLogger("fewstep")
@@ -44,13 +45,14 @@ class TableSet(Groups):
 
     def __init__(self, path: Path, roles: Roles, split_seed: int, ways: int, schema: Schema | None = None) -> None:
         table = roles.open(path)
+        table.otherwise = schema.spelling if schema else Spelling()
         groups = _grouped(table, roles)
         if roles.task and schema is None and len(groups) < 3:
             raise FewstepError(
                 f"The column {roles.task!r} of {path} has {len(groups)} task(s), and training, validation and testing "
                 "need one each. Add tasks, or name another column with --task."
             )
-        split = deal(groups, {}, split_seed, (1 if len(groups) < 8 else 2) if roles.task else ways)
+        split = deal(groups, {}, split_seed, (1 if len(groups) < 6 else 2) if roles.task else ways)
         super().__init__({name: len(rows) for name, rows in groups.items()}, split)
         self.schema = schema or _fit(table, roles, groups, split["train"] or list(groups))
         read, number = self.schema.reader(table), {name: at for at, name in enumerate(self.schema.classes)}
@@ -92,8 +94,10 @@ class TableSet(Groups):
 
 
 def holds_numbers(path: Path, roles: Roles) -> bool:
+    """Whether the target does. A leading zero, as in 01, makes a name."""
     table = roles.open(path)
-    return kind_of(table.sample(), _target(table, roles)) == "number"
+    rows, target = table.sample(), _target(table, roles)
+    return kind_of(rows, target) == "number" and not any(re.fullmatch(r"0\d+", row.cells[target]) for row in rows)
 
 
 def _target(table: Table, roles: Roles) -> int:
@@ -146,7 +150,9 @@ def _fit(table: Table, roles: Roles, groups: dict[str, Answered], training: Sequ
     named = [table.require(name, "Check --ignore.") for name in (roles.target, roles.task, *roles.ignore) if name]
     categorical = [table.require(name, "Check --categorical.") for name in roles.categorical]
     columns = fit_columns(table, [row for name in training for row, _ in groups[name]], named, categorical)
-    schema = Schema(columns, table.columns[named[0]], table.columns[named[1]] if roles.task else "")
+    numbers, dates = ([table.columns.index(c.name) for c in columns if c.kind == kind] for kind in ("number", "date"))
+    task = table.columns[named[1]] if roles.task else ""
+    schema = Schema(columns, table.columns[named[0]], task, spelling=table.spelling([*numbers, named[0]], dates))
     if not roles.task:
         return schema
     if roles.classify:
@@ -157,6 +163,12 @@ def _fit(table: Table, roles: Roles, groups: dict[str, Answered], training: Sequ
                 f"{MAX_SHARED_CLASSES:,}. Name another with --target."
             )
         return replace(schema, classes=tuple(classes))
+    if len(distinct := {answer for name in training for _, answer in groups[name]}) <= 5:
+        log.warning(
+            "%r has only %d values, and is predicted as a number. For classes, give --classify.",
+            roles.target,
+            len(distinct),
+        )
     values = [np.sort([answer for _, answer in groups[name]]) for name in training]
     spread = np.concatenate([each - each.mean() for each in values]).std()
     return replace(schema, target_scale=float(spread if spread > 1e-9 * np.abs(np.concatenate(values)).max() else 1.0))

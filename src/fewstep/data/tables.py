@@ -3,13 +3,17 @@
 import datetime
 import functools
 import itertools
+import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from fewstep.data import cells
 from fewstep.errors import FewstepError, did_you_mean
 
+log = logging.getLogger("fewstep")
+
+T = TypeVar("T")
 MAX_COLUMNS = 10_000
 MAX_CELLS = 50_000_000  # of a table that is held whole
 _SAMPLE_CELLS = 200_000
@@ -21,6 +25,11 @@ class Row(NamedTuple):
     cells: Sequence[str]
 
 
+class Spelling(NamedTuple):
+    decimal: str | None = None
+    day_first: bool | None = None
+
+
 class Table:
     """`rows` starts afresh at each call. With `typed`, numbers were not text in the file, so a point is decimal."""
 
@@ -30,7 +39,9 @@ class Table:
         self.name = name
         self.columns = list(columns)
         self.rows = rows
+        self.otherwise = Spelling()  # for cells that could be read in two ways, if no other cell decides
         self._typed = typed
+        self._noticed: set[int] = set()
         self._day_first: dict[int, bool | None] = {}
 
     def find(self, name: str) -> int | None:
@@ -74,6 +85,8 @@ class Table:
                 f"{self.where(row)} has {len(row.cells)} cell(s), and the header has {len(self.columns)}. Give it one "
                 "for each column, put quotes around a cell that holds the separator, or remove the row."
             )
+        if not cells.is_text(row.cells):
+            raise FewstepError(f"{self.where(row)} is not text in UTF-8. Save the table as CSV UTF-8.")
 
     def value(self, row: Row, column: int, kind: str = "number") -> float:
         """A cell as a "number", or a "date" in days since 1970. NaN if it is missing."""
@@ -82,29 +95,45 @@ class Table:
             return math.nan
         try:
             if kind == "date":
-                return cells.date(cell, lambda: self._order_of(column))
-            return cells.number(cell, lambda: self._marks[column])
+                return cells.date(cell, lambda: self._order_for(column))
+            return cells.number(cell, lambda: self._mark_for(row, column))
         except FewstepError as error:
             raise FewstepError(f"{self.where(row)}, column {self.columns[column]!r}: {error}.") from None
 
+    def spelling(self, numbers: Collection[int], dates: Collection[int]) -> Spelling:
+        """What these columns show."""
+        orders = _agreed(map(self._own_order, dates))
+        return Spelling(None if self._typed else _agreed(self._marks[column] for column in numbers), orders)
+
     @functools.cached_property
     def _marks(self) -> list[str | None]:
-        """Each column's decimal mark: its own, or else the one that all the others agree on."""
-        if self._typed:
-            return ["."] * len(self.columns)
-        rows = self.sample()
-        own = [
-            next(filter(None, (cells.decimal_mark(row.cells[column]) for row in rows)), None)
-            for column in range(len(self.columns))
-        ]
-        shown = set(own) - {None}
-        return [mark or (next(iter(shown)) if len(shown) == 1 else None) for mark in own]
+        """The decimal mark that each column shows."""
+        rows, columns = self.sample(), range(len(self.columns))
+        return [next(filter(None, (cells.decimal_mark(row.cells[at]) for row in rows)), None) for at in columns]
 
-    def _order_of(self, column: int) -> bool | None:
+    def _mark_for(self, row: Row, column: int) -> str | None:
+        if mark := "." if self._typed else self._marks[column]:
+            return mark
+        mark, cell = _agreed(self._marks) or self.otherwise.decimal, row.cells[column]
+        if mark and mark not in cell and column not in self._noticed:
+            self._noticed.add(column)
+            text = "%s, column %r: %r is read as thousands, since other numbers have the decimal mark %r."
+            log.warning(text, self.where(row), self.columns[column], cell, mark)
+        return mark
+
+    def _own_order(self, column: int) -> bool | None:
         if column not in self._day_first:
             readings = (cells.date_readings(row.cells[column]) for row in self.rows() if column < len(row.cells))
             self._day_first[column] = next((next(iter(each)) for each in readings if len(each) == 1), None)
         return self._day_first[column]
+
+    def _order_for(self, column: int) -> bool | None:
+        return self.otherwise.day_first if (own := self._own_order(column)) is None else own
+
+
+def _agreed(votes: Iterable[T | None]) -> T | None:
+    cast = set(votes) - {None}
+    return cast.pop() if len(cast) == 1 else None
 
 
 def from_records(records: Iterable[Mapping[Any, Any]]) -> Table:

@@ -106,13 +106,13 @@ def _file(name: str, file: str) -> Path:
         return Path(name) / file
     if not is_hub_name(name):
         raise FewstepError(f"{name} is not a folder, or a hub name such as facebook/dinov2-small.")
-    with missing_extra("pretrained", f"{name} is no folder, and fetching it from the hub"):
+    with missing_extra("pretrained", f"There is no folder {name}, and fetching it from the hub"):
         import huggingface_hub
     try:
         return Path(huggingface_hub.hf_hub_download(name, file))
     except Exception as error:  # the client and its HTTP library each fail in their own ways
         raise FewstepError(
-            f"{name} is not a folder, and its {file} could not be fetched from the Hugging Face hub "
+            f"There is no folder {name}, and its {file} could not be fetched from the Hugging Face hub "
             f"({type(error).__name__}). Check the name and the connection, or give a folder with {_CONFIG}, "
             f"{_PREPROCESSOR} and {_WEIGHTS}."
         ) from error

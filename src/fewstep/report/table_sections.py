@@ -47,7 +47,7 @@ def baselines_section(score: Score, baselines: Sequence[Baseline], tasks: int | 
     axes.set(xlabel=f"test {label}; {'higher' if score.metric == 'accuracy' else 'lower'} is better")
     axes.margins(x=0.12)
     axes.invert_yaxis()
-    over = "episodes" if tasks is None else f"the {tasks} held-out tasks"
+    over = "episodes" if tasks in (None, 1) else f"the {tasks} held-out tasks"
     gain = "A gain is the mean difference" if score.metric == "accuracy" else "A ratio is the geometric mean"
     caption = (
         "The same test episodes and scaled columns, with each ridge penalty chosen on validation tasks. "

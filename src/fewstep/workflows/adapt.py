@@ -75,9 +75,9 @@ def adapt(
     method = _method(method, run)
     if run is None:
         size = Config().updated({"image_size": IMAGE_SIZE if image_size is None else image_size}).image_size
+        backbone = read_backbone(os.fspath(source), size)
         support = read_support(Images(size, 3, invert=False), examples, labels, target)
         classes, y = _targets(support, ())
-        backbone = read_backbone(os.fspath(source), size)
         blueprint = Blueprint(_name(source), 0, 3, size, backbone.architecture)
         adapters = _heads(blueprint.build(None, backbone.weights).to(where), support, y, method or "auto", steps)
     else:

@@ -77,10 +77,14 @@ class Data:
             return self.groups._pool(split, **changes)
         return FrozenPool.of(self.groups, split, self.backbone, config.blocks, config.device)
 
+    def task_count(self, episodes: int, split: Split = "test") -> int | None:
+        """How many of a table's tasks so many held-out episodes are from."""
+        tasks = self.tasks(split) if self.config.by_task else None
+        return min(episodes, len(tasks.names)) if isinstance(tasks, TableTasks) else None
+
     def independent(self, values: Sequence[float], split: Split = "test") -> list[float]:
         """Scores that an interval can be taken over. One patient's episodes are not independent, and are pooled."""
-        tasks = self.tasks(split) if self.config.by_task else None
-        count = min(len(values), len(tasks.names)) if isinstance(tasks, TableTasks) else 0
+        count = self.task_count(len(values), split) or 0
         return [float(np.mean(values[first::count])) for first in range(count)] if count > 1 else list(values)
 
     def summary(self, scores: TaskScores, split: Split = "test") -> Score:

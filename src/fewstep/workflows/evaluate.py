@@ -33,6 +33,7 @@ class Result:
     iteration: int
     engine: str | None
     fine_tuner: str | None = None
+    tasks: int | None = None  # of a table, which the episodes are from
     baselines: Sequence[Baseline] = ()  # for a table
 
     @property
@@ -43,6 +44,7 @@ class Result:
     def record(self) -> dict[str, Any]:
         config = self.config
         return finite_or_null(dataclasses.asdict(self.score)) | {
+            "tasks": self.tasks or self.score.episodes,
             "method": config.method,
             "ways": config.episode_ways,
             "shots": config.shots,
@@ -59,9 +61,10 @@ class Result:
         ways = f"{config.ways}-way " if config.episode_ways else ""
         tuner = f" with the fine-tuner {self.fine_tuner}" if self.fine_tuner else ""
         steps = "" if self.steps is None else f"{self.steps} steps, "
+        count = f"{score.episodes} episodes of {self.tasks} task(s)" if self.tasks else f"{score.episodes} tasks"
         return (
             f"{self.split} {score} ({config.method}{tuner}, {ways}{config.shots}-shot, {steps}"
-            f"{score.episodes} tasks, {score.normalization} normalization, iteration {self.iteration})"
+            f"{count}, {score.normalization} normalization, iteration {self.iteration})"
         )
 
 
@@ -90,7 +93,15 @@ def evaluate_run(
     (scores,) = (
         score_steps(learner, tasks, [config.test_steps]) if head is None else score_heads(learner, tasks, [head])
     )
-    result = Result(data.summary(scores, split), config, split, iteration, run.engine, fine_tuner)
+    result = Result(
+        data.summary(scores, split),
+        config,
+        split,
+        iteration,
+        run.engine,
+        fine_tuner,
+        data.task_count(config.test_episodes, split),
+    )
     if "test_steps" in changes and result.steps is None:
         log.warning("--steps has no effect on a head. For gradient steps on fixed features, add --fine-tuner steps.")
     return result

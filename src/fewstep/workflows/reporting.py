@@ -34,23 +34,23 @@ DATASETS = {
 def test_result(run: Run, learner: Learner, iteration: int, data: Data) -> Result:
     """The best checkpoint's score, and for a table the baselines', if their training and validation rows are there."""
     config, scores = data.config, test_scores(run, learner, data, [OWN])[OWN]
-    baselines = []
+    baselines, tasks = [], data.task_count(config.test_episodes)
     if isinstance(data.groups, TableSet) and all(data.groups.split.values()):
-        counts = config.validation_episodes, config.test_episodes
-        simple, own = (
-            baseline_scores(data.groups, data.tasks("val"), data.tasks("test"), *counts),
-            data.independent(scores.values),
-        )
+        streams, own = (data.tasks("val"), data.tasks("test")), data.independent(scores.values)
+        simple = baseline_scores(data.groups, *streams, config.validation_episodes, config.test_episodes)
         baselines = [against(scores.metric, own, name, data.independent(values)) for name, values in simple.items()]
-    return Result(data.summary(scores), config, "test", iteration, run.engine, baselines=baselines)
+        baselines = [
+            dataclasses.replace(each, tasks=1, wins=int(each.gain.mean > 0)) if tasks == 1 else each
+            for each in baselines
+        ]
+    return Result(data.summary(scores), config, "test", iteration, run.engine, tasks=tasks, baselines=baselines)
 
 
 def write_report(
     path: Path, run: Run, learner: Learner, data: Data, result: Result, more: Sequence[Section] = ()
 ) -> None:
     config = run.config
-    tasks = data.tasks("test")
-    count = len(tasks.names) if isinstance(tasks, TableTasks) and tasks.names[1:] else None
+    count = result.tasks
     page = run_page(
         title=f"{METHODS[config.method].title} on {DATASETS[config.dataset]}",
         score=result.score,

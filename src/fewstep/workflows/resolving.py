@@ -111,7 +111,8 @@ def _default(changes: Mapping[str, Any]) -> str:
         return "sinusoid"
     path = Path(str(changes["data"])).expanduser()
     if is_table(path) or ("target" in changes and path.is_file() and not zipfile.is_zipfile(path)):
-        return "table" if manifest.path_column(roles_of(_roles(changes)).open(path)) is None else "images"
+        roles = roles_of(_roles(changes))
+        return "table" if roles.task or roles.ignore or manifest.path_column(roles.open(path)) is None else "images"
     return "omniglot" if omniglot.find(path) else cifar.find(path) or "images"
 
 

@@ -53,7 +53,9 @@ def read_support(inputs: Inputs, examples: Any, labels: Iterable[Any] | None, ta
             f"{examples} holds its own labels. Leave out `labels`, or give a list of examples with them."
         )
     if isinstance(inputs, Rows):
-        return _rows(inputs, examples, labels, target)
+        rows = _rows(inputs, examples, labels, target)
+        # Rows of whole numbers and categories can be equal by chance, and then their number is evidence.
+        return _without_copies(rows) if (rows.values % 1 > 0).any() else rows
     if isinstance(examples, str | os.PathLike):
         return _without_copies(_files(inputs, Path(examples), target))
     given, answers = pairs(examples, labels)
@@ -84,7 +86,7 @@ def _without_copies(support: Support) -> Support:
         first.setdefault((hashlib.sha256(support.values[row].tobytes()).digest(), label), row)
     kept = list(first.values())
     if copies := sorted(set(support.kept) - set(kept)):
-        log.warning("Leaving out %d image(s) that repeat another, such as %s.", len(copies), support.names[copies[0]])
+        log.warning("Leaving out %d example(s) that repeat another, such as %s.", len(copies), support.names[copies[0]])
     return replace(
         support, kept=kept, names=[support.names[r] for r in kept], answers=[support.answers[r] for r in kept]
     )
