@@ -51,6 +51,7 @@ def test_a_run_trains_the_last_block_and_outlives_its_backbone(
         run,
         *TINY,
     ]
+    command += ["--blocks", 0] * (method == "ridge")
     assert fewstep_cli(*command)[0] == 0
     assert sum(through[:9]) == 15 * 8  # each image once. The rest are for the report's picture
     before = fewstep.models.pretrained(folder, image_size=32).body.state_dict()

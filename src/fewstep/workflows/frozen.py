@@ -55,11 +55,14 @@ class FrozenPool(Pool):
         rows = np.concatenate(list(pool.rows.values()))
 
         def parts() -> Iterator[NDArray[Any]]:
-            log.info("Computing the frozen features of %s %s images, once.", f"{len(rows):,}", SPLIT_WORDS[self.split])
             device = usable_device(self.device)
             model.to(device)
             for start in range(0, len(rows), _BATCH):
-                yield model.trunk(pool.take(rows[start : start + _BATCH]).to(device)).numpy(force=True)
+                part = model.trunk(pool.take(rows[start : start + _BATCH]).to(device)).numpy(force=True)
+                if start == 0:
+                    text = "Computing the frozen features of %s %s images, once. They take %.0f MB in the cache."
+                    log.info(text, f"{len(rows):,}", SPLIT_WORDS[self.split], len(rows) * part[0].nbytes / 1e6)
+                yield part
 
         pixels = [self.images._fingerprints()[name] for name in pool.rows]
         key = (_VERSION, self.backbone.architecture, weights.hexdigest(), pool.invert, pixels)

@@ -68,10 +68,10 @@ TABLE: Defaults = {
     **_reptile({"steps": 5, "inner_lr": 3e-3, "test_steps": 20}, wc=0.01),
 }
 
-# These go over the image recipe's own settings. A head leaves the backbone frozen, and the others train its last block.
+# These go over the settings of the recipe `images`.
 _LAST_BLOCK = {"blocks": 1, "lr": 1e-4, "batch_size": 1}
 PRETRAINED: Defaults = {
-    **_heads({"lr": 1e-2, "logit_scale": 10.0}, {"logit_scale": 0.2}, {"ridge_penalty": 10.0}, {"svm_c": 0.1}),
+    **_heads(_LAST_BLOCK | {"logit_scale": 10.0}, {"logit_scale": 0.2}, {"ridge_penalty": 10.0}, {}),
     **dict.fromkeys(
         ("maml", "gap", "approx-gap"), _LAST_BLOCK | {"steps": 2, "test_steps": 5, "inner_lr": 0.05, "engine": "plain"}
     ),

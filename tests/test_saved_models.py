@@ -1,0 +1,29 @@
+"""Models and runs that an earlier release saved. The files are never regenerated."""
+
+import json
+
+import pytest
+from helpers import ROOT, machines, write_classes
+
+import fewstep
+
+FIXTURES = ROOT / "tests" / "fixtures"
+EXPECTED = json.loads((FIXTURES / "models-v1.json").read_text())
+ROWS = [dict(zip(machines()[0], row, strict=True)) for row in machines(1, first=99)[1:]]
+CLASSES = ["01", "NA", "猫"]
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_model_of_version_1_predicts_as_it_did(name, tmp_path):
+    model, support = fewstep.load(FIXTURES / "models-v1" / f"{name}.fewstep"), write_classes(tmp_path, CLASSES, 5)
+    (each,) = model.predict(ROWS[10] if name == "table" else support / "NA" / "0.png")
+    assert (each.probabilities or [each.prediction]) == pytest.approx(EXPECTED[name], abs=2e-3)
+    assert model.classes == (None if name == "table" else CLASSES)
+
+
+def test_runs_of_version_1_adapt_as_they_did(tmp_path):
+    (row,) = fewstep.adapt(FIXTURES / "table-run-v1", ROWS[:10]).predict(ROWS[10])
+    assert [row.prediction] == pytest.approx(EXPECTED["table"], abs=2e-3)
+    support = write_classes(tmp_path, CLASSES, 5)
+    (image,) = fewstep.adapt(FIXTURES / "pretrained-run-v1", support).predict(support / "NA" / "0.png")
+    assert image.probabilities == pytest.approx(EXPECTED["dinov2"], abs=2e-3)
