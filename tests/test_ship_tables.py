@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 import pandas
 import pytest
-from helpers import TINY, machines, pictures, read_csv, write_table
+from helpers import ROOT, TINY, machines, pictures, read_csv, write_table
 from sklearn.linear_model import Ridge
 
 import fewstep
@@ -170,3 +170,18 @@ def test_one_test_task_gives_no_verdict_and_codes_are_classes(fewstep_cli, tmp_p
     )[1]
     assert all(words in out for words in ("test accuracy", "3 episodes of 1 task", "one task is too few"))
     assert "better" not in out
+
+
+@pytest.mark.parametrize("method", ["ridge", "maml"])
+def test_the_estimate_is_that_of_adapting_without_each_row(method, table, fewstep_cli, tmp_path):
+    fewstep_cli("train", "--data", table, *COLUMNS, *TINY, "--method", method, "--out", tmp_path)
+    rows = [dict(zip(NEW[0], row, strict=True)) for row in NEW[1:6]]
+    guesses = [fewstep.adapt(tmp_path, rows[:n] + rows[n + 1 :]).predict(rows[n])[0].prediction for n in range(5)]
+    errors = [(guess - row["power"]) ** 2 for guess, row in zip(guesses, rows, strict=True)]
+    assert fewstep.adapt(tmp_path, rows).summary["mean"] == pytest.approx(np.mean(errors), rel=1e-3)
+
+
+def test_a_sinusoid_run_takes_a_table_of_x_and_y():
+    run, task = ROOT / "tests" / "fixtures" / "run-v1", next(iter(fewstep.data.SinusoidTasks("test")))
+    model = fewstep.adapt(run, [{"x": x} for x in task.support_x[:, 0].tolist()], task.support_y[:, 0], steps=2)
+    assert np.allclose(model(task.query_x), fewstep.load_learner(run).adapt(*task[:2], steps=2)(task.query_x)[:, 0])

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,8 @@ from torch import Tensor, nn
 
 from fewstep.adapted.inputs import Images, Inputs, Rows
 from fewstep.adapted.model import Model
-from fewstep.analysis import cross_validation
-from fewstep.analysis.cross_validation import HeldOut
 from fewstep.data.schema import Column, Schema
-from fewstep.errors import DivergenceError, FewstepError, check_choice, check_count
+from fewstep.errors import FewstepError, check_choice, check_count
 from fewstep.learners.fitting import FittingLearner
 from fewstep.learners.stepping import SteppingLearner
 from fewstep.models.blueprint import Blueprint
@@ -35,12 +33,14 @@ from fewstep.workflows.adapters import (
 from fewstep.workflows.assembly import blueprint_of, build_learner
 from fewstep.workflows.config import Config
 from fewstep.workflows.datasets import Layout
+from fewstep.workflows.finishing import finish
 from fewstep.workflows.methods import METHODS
 from fewstep.workflows.runs import CONFIG, Run, open_run
 from fewstep.workflows.support import Support, read_support
 
 log = logging.getLogger("fewstep")
 
+_IDLE_STEPS = "--steps has no effect on this head. For gradient steps on fixed features, add --method steps."
 WAVES = Schema((Column("x", "number"),), target="y", target_scale=1.0)  # a sinusoid run takes a table of x and y
 
 
@@ -88,7 +88,7 @@ def adapt(
         blueprint = blueprint_of(run.config, layout)
         blueprint = dataclasses.replace(blueprint, backbone=_name(blueprint.backbone))
         adapters = _of_run(run, layout, support, y, classes, method, steps, where)
-    return _finish(adapters, blueprint, support, y, classes)
+    return finish(adapters, blueprint, support, y, classes)
 
 
 def _run_at(source: str | os.PathLike[str]) -> Run | None:
@@ -141,7 +141,7 @@ def _inputs(run: Run, layout: Layout, image_size: int | None) -> Inputs:
 def _targets(support: Support, shared: Sequence[Hashable]) -> tuple[list[Hashable] | None, Tensor]:
     """The classes, and what to fit. Numbers are scaled as in training. `shared` classes are kept if they hold all."""
     if support.numeric:
-        offset, scale = _units(support)
+        offset, scale = support.units
         return None, ((torch.tensor(support.answers, dtype=torch.float64) - offset) / scale).float()[:, None]
     classes = list(dict.fromkeys(support.answers))
     if set(classes) <= set(shared):
@@ -153,15 +153,9 @@ def _targets(support: Support, shared: Sequence[Hashable]) -> tuple[list[Hashabl
     return classes, support.labels(classes)
 
 
-def _units(support: Support) -> tuple[float, float]:
-    assert isinstance(support.inputs, Rows) and support.inputs.schema.target_scale is not None
-    schema = support.inputs.schema
-    return sum(support.answers) / len(support.answers) if schema.task else 0.0, support.inputs.schema.target_scale
-
-
 def _heads(extractor: nn.Module, support: Support, y: Tensor, method: str, steps: int | None) -> dict[str, Adapter]:
     if steps is not None and method != "steps":
-        log.warning("--steps has no effect on this head. For gradient steps on fixed features, add --method steps.")
+        log.warning(_IDLE_STEPS)
     candidates = solvers(method, y, steps)
     features = through(extractor, support, next(extractor.parameters()).device)
     return {name: HeadAdapter(extractor, features, y, solve) for name, solve in candidates.items()}
@@ -182,18 +176,19 @@ def _of_run(
         learner.normalization = "support"
     if method is not None or METHODS[config.method].family == "classical":
         return _heads(extractor_of(learner, support, y), support, y, method or config.head, steps)
+    centred = config.by_task and config.regression
     if isinstance(learner, FittingLearner):
-        extractor, head = extractor_of(learner, support, y), learner.head.cpu()
-        return {
-            config.method: HeadAdapter(extractor, through(extractor, support, device), y, partial(as_trained, head))
-        }
+        if steps is not None:
+            log.warning(_IDLE_STEPS)
+        extractor, solve = extractor_of(learner, support, y), partial(as_trained, learner.head.cpu(), centred)
+        return {config.method: HeadAdapter(extractor, through(extractor, support, device), y, solve)}
     assert isinstance(learner, SteppingLearner)
     shared = layout.schema is not None and classes == list(layout.schema.classes)
     if classes is not None and not shared and (config.by_task or len(classes) != config.ways):
         learner = _with_outputs(learner, config, layout, len(classes)).to(device)
     steps = config.test_steps if steps is None else steps
     balanced = classes is not None and not shared
-    return {f"{config.method} with {steps} steps": StepsAdapter(learner, support, y, steps, balanced)}
+    return {f"{config.method} with {steps} steps": StepsAdapter(learner, support, y, steps, balanced, centred)}
 
 
 def _with_outputs(learner: SteppingLearner, config: Config, layout: Layout, count: int) -> SteppingLearner:
@@ -207,52 +202,3 @@ def _with_outputs(learner: SteppingLearner, config: Config, layout: Layout, coun
     resized.load_state_dict(state)
     resized.normalization = learner.normalization
     return resized
-
-
-def _finish(
-    adapters: Mapping[str, Adapter], blueprint: Blueprint, support: Support, y: Tensor, classes: list[Hashable] | None
-) -> Model:
-    candidates = {name: adapter.predict for name, adapter in adapters.items()}
-    chosen = cross_validation.choose(candidates, y)
-    network, held = adapters[chosen].network().cpu(), cross_validation.held_out(candidates[chosen], y)
-    if not all(tensor.isfinite().all() for tensor in (*network.parameters(), *(held or ()))):
-        raise DivergenceError(f"Adapting by {chosen} diverged on these examples. Lower --steps, or use --method auto.")
-    summary = {
-        "backbone": blueprint.backbone,
-        "method": chosen,
-        "examples": len(y),
-        "classes": classes and len(classes),
-    }
-    summary |= {"metric": "mse" if classes is None else "accuracy", "tested": 0 if held is None else len(held.rows)}
-    summary |= {"mean": None, "low": None, "high": None, "baseline": None, "calibrated": False, "suspects": []}
-    offset, factor = _units(support) if classes is None else (0.0, 1.0)
-    if held is not None:
-        nested = cross_validation.nested(candidates, y) if len(candidates) > 1 else None
-        summary |= _estimate(nested or held, y, factor)
-        summary["suspects"] = [
-            {
-                "input": support.names[row],
-                "label": support.answers[row],
-                "expected": offset + factor * guess if classes is None else classes[int(guess)],
-            }
-            for row, guess in cross_validation.suspects(held)
-        ]
-        if classes is not None:
-            factor, summary["calibrated"] = cross_validation.sharpness(held), True
-    head = network.get_submodule("head")
-    head.load_state_dict(
-        {"weight": factor * head.get_parameter("weight"), "bias": factor * head.get_parameter("bias") + offset}
-    )
-    return Model(support.inputs, blueprint, network, classes, summary)
-
-
-def _estimate(held: HeldOut, y: Tensor, scale: float) -> dict[str, float]:
-    """`baseline` is what the support set's mean or its commonest class scores."""
-    if y.is_floating_point():
-        constant = cross_validation.held_out(lambda fitted, tested: y[fitted].mean(0).expand(len(tested), 1), y)
-        assert constant is not None
-        mean, baseline = (scale**2 * (each.outputs - each.y).square().mean().item() for each in (held, constant))
-        return {"mean": mean, "baseline": baseline}
-    right, count = int((held.outputs.argmax(1) == held.y).sum()), len(held.y)
-    low, high = cross_validation.wilson(right, count)
-    return {"mean": right / count, "low": low, "high": high, "baseline": int(held.y.bincount().max()) / count}

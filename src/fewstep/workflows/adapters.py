@@ -55,9 +55,11 @@ class HeadAdapter(Adapter):
 
 
 class StepsAdapter(Adapter):
-    """With `balanced`, every class counts about equally in the inner loss, as it did in training."""
+    """With `balanced`, every class counts about equally in the inner loss. `centred` is as for `as_trained`."""
 
-    def __init__(self, learner: SteppingLearner, support: Support, y: Tensor, steps: int, balanced: bool) -> None:
+    def __init__(
+        self, learner: SteppingLearner, support: Support, y: Tensor, steps: int, balanced: bool, centred: bool
+    ) -> None:
         if len(y) > MAX_STEPPING_EXAMPLES:
             raise FewstepError(
                 f"Adapting by steps takes up to {MAX_STEPPING_EXAMPLES:,} examples, not {len(y):,}. Use --method auto."
@@ -65,7 +67,7 @@ class StepsAdapter(Adapter):
         self._device = next(learner.parameters()).device
         trunk = learner.model.trunk if isinstance(learner.model, Pretrained) else nn.Identity()
         self._learner, self._x, self._y = learner, through(trunk, support, self._device), y
-        self._steps, self._balanced = steps, balanced
+        self._steps, self._balanced, self._centred = steps, balanced, centred
         if balanced and isinstance(learner, Reptile):
             learner.inner_batch = max(learner.inner_batch, int(y.max()) + 1)
 
@@ -78,7 +80,11 @@ class StepsAdapter(Adapter):
 
     def _adapted(self, rows: Tensor) -> nn.Module:
         rows = rows[linear.evened(self._y[rows])] if self._balanced else rows
-        return _plain(self._learner, self._x[rows].to(self._device), self._y[rows].to(self._device), self._steps)
+        x, y = self._x[rows].to(self._device), self._y[rows].to(self._device)
+        offset = y.mean() if self._centred else 0
+        network = _plain(self._learner, x, y - offset, self._steps)
+        network.get_parameter("head.bias").add_(offset)
+        return network
 
 
 def solvers(method: str, y: Tensor, steps: int | None) -> Mapping[str, Solver]:
@@ -104,9 +110,11 @@ def solvers(method: str, y: Tensor, steps: int | None) -> Mapping[str, Solver]:
     return ridges if regression else ridges | prototypes | (svms if len(y) <= _MOST_FOR_AUTO_SVM else {})
 
 
-def as_trained(head: Head, x: Tensor, y: Tensor) -> Rule:
-    rows = linear.evened(y)
-    return head._fit(x[rows], y[rows])
+def as_trained(head: Head, centred: bool, x: Tensor, y: Tensor) -> Rule:
+    """If training had `centred` targets, each fit takes the mean of its own, which a held-out row must not be in."""
+    rows, offset = linear.evened(y), y.mean() if centred else 0
+    rule = head._fit(x[rows], y[rows] - offset)
+    return Rule(rule.weight, rule.bias + offset)
 
 
 def extractor_of(learner: Learner, support: Support, y: Tensor) -> nn.Module:

@@ -34,6 +34,12 @@ class Support:
     answers: list[Any]
     numeric: bool = False
 
+    @property
+    def units(self) -> tuple[float, float]:
+        """The offset and the scale of numeric answers. Only a table's tasks were trained about their mean."""
+        assert isinstance(self.inputs, Rows) and self.inputs.schema.target_scale is not None
+        return float(np.mean(self.answers)) if self.inputs.schema.task else 0.0, self.inputs.schema.target_scale
+
     def x(self, rows: Iterable[int]) -> Tensor:
         """As the network takes them."""
         return self.inputs.encoder()(self.inputs.tensor(self.values[[self.kept[row] for row in rows]]))
