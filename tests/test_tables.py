@@ -50,6 +50,7 @@ FORMS = {
         {},
     ),
     "thousands and N/A": (changed(4, lambda cell: f"${cell:,}" if cell else "N/A"), {}),
+    "a total": ([*ROWS, ["Total", 99, "", "", 99, 99]], {}),
     "day first": (dated("%d/%m/%Y"), {}),
     "month first": (dated("%m/%d/%y"), {}),
     "month names": (dated("%b %d, %Y"), {}),

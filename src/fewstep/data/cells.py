@@ -73,7 +73,7 @@ def number(cell: str, mark_nearby: Callable[[], str | None]) -> float:
 
 def _bare(cell: str) -> tuple[str, int]:
     """The digits and marks, and what to divide by. Accountants' brackets are a minus."""
-    bare = _ORNAMENTS.sub("", cell).replace("−", "-")
+    bare = _ORNAMENTS.sub("", cell.replace("．", ".")).replace("−", "-")
     if bare.startswith("(") and bare.endswith(")"):
         bare = f"-{bare[1:-1]}"
     return (bare[:-1], 100) if bare.endswith("%") else (bare, 1)

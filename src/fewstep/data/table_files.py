@@ -2,9 +2,12 @@
 
 import contextlib
 import csv
+import functools
 import io
 import itertools
 import json
+import logging
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -15,10 +18,13 @@ from fewstep.data.sources import SUFFIXES
 from fewstep.data.tables import Row, Table, as_cell
 from fewstep.errors import FewstepError
 
+log = logging.getLogger("fewstep")
+
 _PARQUET = (".parquet", ".pq")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _SEPARATORS = "\t;,|"  # in order of preference, where two fit equally
 _FIRST_ROWS = 60  # among which the header is
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 MAX_LINE = 2**22
 
 Record = tuple[int, list[str]]  # the line on which it ends, and its cells
@@ -53,13 +59,24 @@ def open_table(path: Path, wanted: Collection[str] = ()) -> Table:
     if not cells.is_text(header):
         raise _not_text(path)
 
+    @functools.cache
+    def note_total() -> None:
+        log.warning("Leaving out the last line of %s, which is a total.", path)
+
     def rows() -> Iterator[Row]:
-        number = 0
+        number, held = 0, []  # a row that may be a total waits to see if it is the last
         for at, record in _records(path, separator, len(header)):
             if len(record) <= width and not any(record[len(header) :]):
                 record = record[: len(header)]
             if at > line and record != header:  # joined files repeat their header
-                yield Row(number := number + 1, at, record)
+                held.append(Row(number := number + 1, at, record))
+                if not _TOTAL.fullmatch(record[0]):
+                    yield from held
+                    held.clear()
+        if len(held) == 1 < number:
+            note_total()
+        else:
+            yield from held
 
     return Table(str(path), header, rows, typed=False)
 

@@ -76,7 +76,10 @@ PRETRAINED: Defaults = {
         ("maml", "gap", "approx-gap"), _LAST_BLOCK | {"steps": 2, "test_steps": 5, "inner_lr": 0.05, "engine": "plain"}
     ),
     **_classical(_LAST_BLOCK | {"train_ways": 16, "head": "ridge"}, fc=0.03, hv=0.1),
-    **_reptile({"blocks": 1, "batch_size": 2, "queries": 1, "steps": 3, "inner_lr": 1e-4, "test_steps": 5}, wc=0.01),
+    **_reptile(
+        {"blocks": 1, "batch_size": 2, "train_shots": 5, "queries": 1, "steps": 5, "inner_lr": 3e-4, "test_steps": 20},
+        wc=0.01,
+    ),
 }
 
 
