@@ -47,7 +47,7 @@ def measure(support: torch.Tensor, query: torch.Tensor, truth: torch.Tensor, wro
     chosen = heads[cross_validation.choose(heads, y)]
     held, nested = cross_validation.held_out(chosen, y), cross_validation.nested(heads, y)
     sure, guesses = (cross_validation.sharpness(held) * chosen(rows, asked)).softmax(1).max(1)
-    accuracy, right = (guesses == truth).double().mean().item(), int((nested.outputs.argmax(1) == nested.y).sum())
+    accuracy, right = (guesses == truth).double().mean().item(), cross_validation.right(nested)
     low, high = cross_validation.wilson(right, len(y))
     peer = (torch.cdist(query, support.view(WAYS, SHOTS, -1).mean(1)).argmin(1) == truth).double().mean().item()
     spoilt = y.clone()

@@ -29,6 +29,19 @@ def test_ridge_is_scikit_learns_with_balanced_classes():
     assert np.allclose(linear.ridge(0.3, x, values)(x), theirs, atol=1e-4)
 
 
+@pytest.mark.parametrize("sizes", [[1, 3, 4], [9, 2, 9]])
+def test_the_discriminant_is_its_formula(sizes):
+    x, y = clusters(sizes, 0.5)
+    wide = x.double().numpy()
+    means = np.stack([wide[y == label].mean(0) for label in range(3)])
+    residuals, offsets, centred = wide - means[y], means - means.mean(0), wide - means.mean(0)
+    penalty = 0.3 * (residuals**2).sum(1).mean()
+    inverse = penalty * np.linalg.inv(residuals.T @ residuals + penalty * np.eye(12))
+    logits = centred @ inverse @ offsets.T / np.sqrt(np.diag(offsets @ inverse @ offsets.T))
+    assert np.allclose(linear.discriminant(0.3, x, y)(x), 10 * logits / np.sqrt((centred**2).sum(1).mean()), atol=1e-4)
+    assert not linear.discriminant(0.3, torch.ones_like(x), y)(x).any()
+
+
 def test_folds_take_neighbours_and_spare_a_lone_example():
     y = torch.tensor([2, 0, 2, *[1] * 10])
     assert cross_validation.folds(y).tolist() == [0, -1, 1, 0, 0, 1, 1, 2, 2, 3, 3, 4, 4]

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from helpers import ROOT, machines, write_classes
+from torch.testing import assert_close
 
 import fewstep
 
@@ -24,6 +25,6 @@ def test_a_model_of_version_1_predicts_as_it_did(name, tmp_path):
 def test_runs_of_version_1_adapt_as_they_did(tmp_path):
     (row,) = fewstep.adapt(FIXTURES / "table-run-v1", ROWS[:10]).predict(ROWS[10])
     assert [row.prediction] == pytest.approx(EXPECTED["table"], abs=2e-3)
-    support = write_classes(tmp_path, CLASSES, 5)
-    (image,) = fewstep.adapt(FIXTURES / "pretrained-run-v1", support).predict(support / "NA" / "0.png")
-    assert image.probabilities == pytest.approx(EXPECTED["dinov2"], abs=2e-3)
+    adapted = fewstep.adapt(FIXTURES / "pretrained-run-v1", write_classes(tmp_path, CLASSES, 5))
+    saved = fewstep.load(FIXTURES / "models-v1" / "dinov2.fewstep")
+    assert_close(adapted._network.body.state_dict(), saved._network.body.state_dict(), rtol=0, atol=0)

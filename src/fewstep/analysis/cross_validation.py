@@ -48,19 +48,21 @@ def held_out(predict: Predict, y: Tensor, among: Tensor | None = None) -> HeldOu
 
 
 def choose(candidates: Mapping[str, Predict], y: Tensor, among: Tensor | None = None) -> str:
-    """The first candidate, unless another's loss is lower by two standard errors. Bolder choices did worse."""
-    first = next(iter(candidates))
-    losses = {}
-    for name, predict in candidates.items() if len(candidates) > 1 else ():
-        if (held := held_out(predict, y, among)) is None:
-            return first
-        losses[name] = _losses(held)
-    gains = {name: losses[first] - own for name, own in losses.items()}
-    return max(
-        gains,
-        key=lambda name: float(gains[name].mean() - 2 * gains[name].std() / len(gains[name]) ** 0.5),
-        default=first,
-    )
+    """The first candidate, unless another makes fewer mistakes and its loss is lower by two standard errors."""
+    first, *others = candidates
+    if not others or (default := held_out(candidates[first], y, among)) is None:
+        return first
+    margins = {first: 0.0}
+    for name in others:
+        held = held_out(candidates[name], y, among)
+        if held is not None and (y.is_floating_point() or right(held) > right(default)):
+            gains = _losses(default) - _losses(held)
+            margins[name] = float(gains.mean() - 2 * gains.std() / len(gains) ** 0.5)
+    return max(margins, key=margins.__getitem__)
+
+
+def right(held: HeldOut) -> int:
+    return int((held.outputs.argmax(1) == held.y).sum())
 
 
 def nested(candidates: Mapping[str, Predict], y: Tensor) -> HeldOut | None:
@@ -72,11 +74,13 @@ def sharpness(held: HeldOut) -> float:
     """The factor on the logits that makes the held-out labels likeliest.
 
     As in Platt's scaling, n labels are each believed only to (n + 1)/(n + 2), or a clean run would mean certainty.
+    The rest of the belief goes to the likeliest other class.
     """
     logits = _centred(held.outputs)
     count, classes = logits.shape
-    doubt = 1 / (count + 2)
-    targets = torch.where(F.one_hot(held.y, classes).bool(), 1 - doubt, doubt / max(1, classes - 1))
+    own = F.one_hot(held.y, classes)
+    rival = F.one_hot(logits.masked_fill(own.bool(), -math.inf).argmax(1), classes)
+    targets = ((count + 1) * own + rival).double() / (count + 2)
     unit = 1 / max(float(logits.std()), 1e-30)
     low, high = math.log(1e-3 * unit), math.log(1e3 * unit)
     for _ in range(24):  # the loss is convex in the factor

@@ -7,6 +7,7 @@ from torch import Tensor
 from fewstep.heads.base import Head, Rule
 from fewstep.heads.ridge import Ridge
 
+_COSINE_SCALE = 10.0  # of the logits, until they are calibrated
 _MOST_EVENED = 300  # rows, for the solvers whose time grows fast
 
 
@@ -32,6 +33,24 @@ def ridge(penalty: float, x: Tensor, y: Tensor, balanced: bool = True) -> Rule:
     centre, offset, roots = weights @ x / len(x), weights @ targets / len(x), weights.sqrt()[:, None]
     rule = head._fit(roots * (x - centre), roots * (targets - offset))
     return Rule(rule.weight, offset - centre @ rule.weight)
+
+
+@torch.no_grad()
+def discriminant(shrinkage: float, x: Tensor, y: Tensor) -> Rule:
+    """The cosine to each class's mean μₖ, about the mean μ of those, with the variation within classes discounted.
+
+        logit ∝ (q − μ)ᵀ S⁻¹ (μₖ − μ) / √((μₖ − μ)ᵀ S⁻¹ (μₖ − μ))        S = RᵀR + λI
+
+    R holds each example less its class's mean, and λ is `shrinkage` times their mean squared norm.
+    """
+    wide, members = x.double(), F.one_hot(y).double()
+    means = members.T @ wide / members.sum(0)[:, None]
+    centre, residuals = means.mean(0), wide - means[y]
+    offsets = (means - centre).T
+    weight = offsets - Ridge(shrinkage, normalize=True)._fit(residuals, residuals @ offsets).weight  # λS⁻¹(μₖ − μ)
+    size = (offsets * weight).sum(0) * (wide - centre).square().sum(1).mean()
+    weight = torch.where(size > 0, _COSINE_SCALE * weight / size.sqrt(), 0)
+    return Rule(weight.to(x), (-centre @ weight).to(x))
 
 
 def evened(y: Tensor) -> Tensor:

@@ -62,8 +62,8 @@ def adapt(
         examples: a path to class folders, a zip, a manifest or a table; or, in memory, what `Model.predict` takes.
         labels: any hashable values, or numbers. Without them, examples in memory are (image, label) pairs, such as a
             `Dataset`'s, or rows that hold the target.
-        method: "auto", "ridge", "prototypes", "svm" or "steps", for that head on fixed features. By default a run's
-            own way to adapt, and "auto" for a backbone.
+        method: "auto", "discriminant", "ridge", "prototypes", "svm" or "steps", for that head on fixed features.
+            By default a run's own way to adapt, and "auto" for a backbone.
         steps: how many gradient steps. By default the run's own number for testing.
         image_size: for a backbone, by default 224. A run has its own.
         target: the column of answers in a manifest or a table, if it is not the one expected.

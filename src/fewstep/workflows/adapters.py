@@ -21,7 +21,7 @@ from fewstep.workflows.support import Support
 
 Solver = Callable[[Tensor, Tensor], Rule]
 
-HEADS = ("auto", "ridge", "prototypes", "svm", "steps")
+HEADS = ("auto", "discriminant", "ridge", "prototypes", "svm", "steps")
 MAX_STEPPING_EXAMPLES = 2000
 _MOST_FOR_STATISTICS = 512
 _MOST_FOR_AUTO_SVM = 100  # its time grows with the cube
@@ -90,14 +90,13 @@ class StepsAdapter(Adapter):
 def solvers(method: str, y: Tensor, steps: int | None) -> Mapping[str, Solver]:
     """The candidates for one of `HEADS`. The first is the default, which did best on other data."""
     regression = y.is_floating_point()
-    if regression and method in ("prototypes", "svm"):
+    if regression and method in ("discriminant", "prototypes", "svm"):
         raise FewstepError(f"The head {method} classifies, and cannot do regression. These can: auto, ridge, steps.")
-    ridges: dict[str, Solver] = {
-        f"ridge with penalty {penalty}": partial(linear.ridge, penalty) for penalty in (0.3, 0.03, 3)
-    }
-    prototypes: dict[str, Solver] = {"prototypes": partial(linear.centred, Prototypes(scale=5.0, normalize=True))}
-    svms: dict[str, Solver] = {
-        f"SVM with cost {c}": partial(linear.centred, SVM(c, 0.1, normalize=True)) for c in (10, 0.3)
+    heads: dict[str, dict[str, Solver]] = {
+        "discriminant": {f"a discriminant with shrinkage {s}": partial(linear.discriminant, s) for s in (0.3, 3)},
+        "ridge": {f"ridge with penalty {penalty}": partial(linear.ridge, penalty) for penalty in (0.3, 0.03, 3)},
+        "prototypes": {"prototypes": partial(linear.centred, Prototypes(scale=5.0, normalize=True))},
+        "svm": {f"an SVM with cost {c}": partial(linear.centred, SVM(c, 0.1, normalize=True)) for c in (10, 0.3)},
     }
     if method == "steps":
         counts = (100, 20, 500) if steps is None else (steps,)
@@ -105,9 +104,10 @@ def solvers(method: str, y: Tensor, steps: int | None) -> Mapping[str, Solver]:
             f"{count} gradient steps on a linear head": partial(linear.centred, GradientSteps(count))
             for count in counts
         }
-    if method != "auto":
-        return {"ridge": ridges, "prototypes": prototypes, "svm": svms}[method]
-    return ridges if regression else ridges | prototypes | (svms if len(y) <= _MOST_FOR_AUTO_SVM else {})
+    if method != "auto" or regression:
+        return heads.get(method, heads["ridge"])
+    tried = [each for name, each in heads.items() if name != "svm" or len(y) <= _MOST_FOR_AUTO_SVM]
+    return {name: solve for each in tried for name, solve in each.items()}
 
 
 def as_trained(head: Head, centred: bool, x: Tensor, y: Tensor) -> Rule:

@@ -57,6 +57,6 @@ def _estimate(held: HeldOut, y: Tensor, scale: float) -> dict[str, float]:
         assert constant is not None
         mean, baseline = (scale**2 * (each.outputs - each.y).square().mean().item() for each in (held, constant))
         return {"mean": mean, "baseline": baseline}
-    right, count = int((held.outputs.argmax(1) == held.y).sum()), len(held.y)
+    right, count = cross_validation.right(held), len(held.y)
     low, high = cross_validation.wilson(right, count)
     return {"mean": right / count, "low": low, "high": high, "baseline": int(held.y.bincount().max()) / count}
