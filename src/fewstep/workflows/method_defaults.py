@@ -28,13 +28,13 @@ def _reptile(shared: Settings, wc: float) -> Defaults:
 
 SINUSOID: Defaults = {
     "ridge": {"ridge_penalty": 0.01},
-    **_reptile({"train_shots": 50, "queries": 10, "inner_lr": 0.01, "test_steps": 30}, wc=0.01),
+    **_reptile({"train_shots": 50, "queries": 10, "inner_lr": 0.01, "test_steps": 30}, wc=0.1),
 }
 
 OMNIGLOT: Defaults = {
     **_heads({"batch_size": 1, "train_ways": 20, "lr": 1e-2}, {}, {"logit_scale": 10.0}, {"logit_scale": 5.0}),
     **_classical({"rotations": False, "train_ways": 120, "lr": 1e-2}, fc=0.3, hv=1.0),
-    **_reptile({"train_shots": 10, "queries": 1, "steps": 5, "inner_lr": 1e-2, "test_steps": 20}, wc=0.01),
+    **_reptile({"train_shots": 10, "queries": 1, "steps": 5, "inner_lr": 1e-2, "test_steps": 20}, wc=0.003),
 }
 
 # Each method sees 120 images in an iteration.
@@ -53,8 +53,8 @@ CIFAR: Defaults = {
 
 # These ask for no more classes, and no more images of each, than the recipe does with MAML.
 IMAGES: Defaults = {
-    **_heads({"lr": 3e-3}, {"logit_scale": 0.1}, {"logit_scale": 10.0, "ridge_penalty": 10.0}, {"logit_scale": 10.0}),
-    **_classical({"train_ways": 60, "lr": 3e-3, "head": "ridge"}, fc=0.3, hv=1.0),
+    **_heads({"lr": 3e-3}, {"logit_scale": 0.1}, {"logit_scale": 10.0, "ridge_penalty": 10.0}, {"logit_scale": 3.0}),
+    **_classical({"train_ways": 60, "lr": 3e-3, "head": "ridge"}, fc=0.03, hv=0.1),
     **_reptile({"train_shots": 5, "queries": 1, "steps": 4, "inner_lr": 3e-3, "test_steps": 20}, wc=0.01),
 }
 
