@@ -154,8 +154,10 @@ def test_each_recipe_builds_and_prints_as_a_file_that_reads_back(name, fewstep_c
     assert name in fewstep_cli("recipes")[1]
     (tmp_path / "mine.toml").write_text(fewstep_cli("recipes", name)[1])
     config = resolve(str(tmp_path / "mine.toml"), {})
-    assert config == RECIPES[name].config
-    assert build_learner(config, Layout()).preconditioner.learned()
+    assert config == resolve(name, {})
+    assert (config.dataset, config.iterations) == (RECIPES[name].config.dataset, RECIPES[name].config.iterations)
+    if name != "table":  # whose model follows from its columns
+        assert build_learner(config, Layout()).preconditioner.learned()
 
 
 def test_a_recipe_file_as_people_type_it(tmp_path):
@@ -174,7 +176,7 @@ def test_a_recipe_file_as_people_type_it(tmp_path):
         ("shots = 2.5", "whole number"),
         ("shots = true", "whole number"),
         ('shots = "5"', "Leave out the quotes"),
-        ("ways = 20", "use the recipe omniglot or images"),
+        ("ways = 20", "Use the recipe omniglot, images or table"),
         ('flips = "no"', "true or false"),
         ("method = gap", "line 1"),
         ("shots = 1\nSHOTS = 2", "twice"),

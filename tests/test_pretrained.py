@@ -37,20 +37,8 @@ def test_a_run_trains_the_last_block_and_outlives_its_backbone(
     data, through, trunk = write_classes(tmp_path / "data", NAMES), [], Pretrained.trunk
     monkeypatch.setenv("FEWSTEP_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(Pretrained, "trunk", lambda self, x: through.append(len(x)) or trunk(self, x))
-    command = [
-        "train",
-        "--data",
-        data,
-        "--backbone",
-        folder,
-        "--method",
-        method,
-        "--image-size",
-        32,
-        "--out",
-        run,
-        *TINY,
-    ]
+    command = ["train", "--data", data, "--backbone", folder, "--method", method, "--image-size", 32, *TINY]
+    command += ["--out", run, "--test-steps", 5]
     command += ["--blocks", 0] * (method == "ridge")
     assert fewstep_cli(*command)[0] == 0
     assert sum(through[:9]) == 15 * 8  # each image once. The rest are for the report's picture
