@@ -164,6 +164,14 @@ def test_a_number_that_could_be_two_is_refused():
         cells.number("1,234", lambda: None)
 
 
+@pytest.mark.parametrize("mark", ".,")
+@pytest.mark.parametrize("form", ["{:.3e}", "{:.3E}", "{:.2e}", "{:.6e}"])
+def test_a_mark_before_an_exponent_is_decimal(form, mark):
+    for value in (2.462e-5, -1.234e7):
+        written = form.format(value)
+        assert cells.number(written.replace(".", mark), lambda: None) == float(written)
+
+
 @pytest.mark.parametrize("as_dataset", [False, True])
 def test_arrays_and_datasets_with_any_labels(as_dataset):
     labels = [None, "01", 1, (2, "b"), frozenset([3]), 4.5] * 4

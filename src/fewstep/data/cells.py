@@ -14,11 +14,13 @@ LARGEST = 1e30  # well inside float32
 _ORNAMENTS = re.compile(r"\s*[$€£¥₹]\s*|\s+(?=%)|(?<=\d)[\s'’](?=\d{3}(?!\d))")
 _UNDECODED = re.compile("[\ud800-\udfff\0]")
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 and 1.234 are each two numbers
-_NUMBERS = {
-    mark: re.compile(rf"[+-]?((\d+|[1-9]\d{{0,2}}([{group}]\d{{2,3}})*[{group}]\d{{3}})([{mark}]\d*)?|[{mark}]\d+)"
-                     r"([eE][+-]?\d+)?")
+_NUMBERS = {  # thousands are never grouped before an exponent, so 2,462e-5 has a decimal comma
+    mark: re.compile(
+        rf"[+-]?((\d+([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?"
+        rf"|[1-9]\d{{0,2}}([{group}]\d{{2,3}})*[{group}]\d{{3}}([{mark}]\d*)?)"
+    )
     for mark, group in (".,", ",.")
-}  # fmt: skip
+}
 _DATE = re.compile(
     r"(\w+,? )?(\d{1,4}([-/.])\d{1,2}\3\d{1,4}|\d{1,2}\w{0,2}[-. ]+[a-z]{3,9}[-., ]+\d{2,4}"
     r"|[a-z]{3,9}\.? \d{1,2}\w{0,2},? \d{4})([t ,].{0,30})?",
