@@ -50,6 +50,7 @@ def measure(support: torch.Tensor, query: torch.Tensor, truth: torch.Tensor, wro
     accuracy, right = (guesses == truth).double().mean().item(), cross_validation.right(nested)
     low, high = cross_validation.wilson(right, len(y))
     peer = (torch.cdist(query, support.view(WAYS, SHOTS, -1).mean(1)).argmin(1) == truth).double().mean().item()
+    alone = {name: (head(rows, asked).argmax(1) == truth).double().mean().item() for name, head in heads.items()}
     spoilt = y.clone()
     spoilt[wrong] = (y[wrong] + 1) % WAYS
     heads = candidates(spoilt)
@@ -63,7 +64,7 @@ def measure(support: torch.Tensor, query: torch.Tensor, truth: torch.Tensor, wro
         "the mean probability": sure.mean().item(),
         "a planted wrong label is named": wrong in dict(found),
         "a right label is named": len(cross_validation.suspects(held)) / len(y),
-    }
+    } | {f"{name}, less the peer": value - peer for name, value in alone.items()}
 
 
 def main() -> None:
@@ -95,7 +96,7 @@ def main() -> None:
     print(describe(), vars(arguments), sep="\n")
     for name, values in results.items():
         score = estimate([values])
-        print(f"{name:34}{100 * score.mean:5.1f} ± {100 * score.ci95:.1f}")
+        print(f"{name:50}{100 * score.mean:6.2f} ± {100 * score.ci95:.2f}")
 
 
 if __name__ == "__main__":

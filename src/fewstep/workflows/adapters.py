@@ -93,7 +93,7 @@ def solvers(method: str, y: Tensor, steps: int | None) -> Mapping[str, Solver]:
     if regression and method in ("discriminant", "prototypes", "svm"):
         raise FewstepError(f"The head {method} classifies, and cannot do regression. These can: auto, ridge, steps.")
     heads: dict[str, dict[str, Solver]] = {
-        "discriminant": {f"a discriminant with shrinkage {s}": partial(linear.discriminant, s) for s in (0.3, 3)},
+        "discriminant": {f"a discriminant with shrinkage {s}": partial(linear.discriminant, s) for s in (1, 0.3, 3)},
         "ridge": {f"ridge with penalty {penalty}": partial(linear.ridge, penalty) for penalty in (0.3, 0.03, 3)},
         "prototypes": {"prototypes": partial(linear.centred, Prototypes(scale=5.0, normalize=True))},
         "svm": {f"an SVM with cost {c}": partial(linear.centred, SVM(c, 0.1, normalize=True)) for c in (10, 0.3)},
