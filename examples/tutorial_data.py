@@ -1,8 +1,9 @@
-"""Made-up data for the two tutorials, written to the current folder.
+"""Made-up data for a tutorial, written to the current folder. It replaces nothing.
 
-python examples/tutorial_data.py
+python examples/tutorial_data.py photos|tables
 """
 
+import argparse
 import csv
 from pathlib import Path
 
@@ -47,12 +48,28 @@ def write(name: str, rows: list[list[object]]) -> None:
         csv.writer(file).writerows([header[: len(rows[0])], *rows])
 
 
-Path("unsorted").mkdir()
-for name, corners in {"triangle": 3, "square": 4, "disc": 60}.items():
-    Path("photos", name).mkdir(parents=True)
-    for number in range(5):
-        picture(corners).save(f"photos/{name}/{number}.jpg")
-    picture(corners).save(f"unsorted/some-{name}.jpg")
-write("machines.csv", [row for machine in range(60) for row in readings(machine, int(random.integers(20, 60)))])
-write("new-machine.csv", readings(60, 10))
-write("planned.csv", [row[:-1] for row in readings(60, 3)])
+def photos() -> None:
+    Path("unsorted").mkdir()
+    for name, corners in {"triangle": 3, "square": 4, "disc": 60}.items():
+        Path("photos", name).mkdir(parents=True)
+        for number in range(5):
+            picture(corners).save(f"photos/{name}/{number}.jpg")
+        picture(corners).save(f"unsorted/some-{name}.jpg")
+
+
+def tables() -> None:
+    write("machines.csv", [row for machine in range(60) for row in readings(machine, int(random.integers(20, 60)))])
+    write("new-machine.csv", readings(60, 10))
+    write("planned.csv", [row[:-1] for row in readings(60, 3)])
+
+
+TUTORIALS = {
+    "photos": (photos, ["photos", "unsorted"]),
+    "tables": (tables, ["machines.csv", "new-machine.csv", "planned.csv"]),
+}
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("tutorial", choices=TUTORIALS)
+make, names = TUTORIALS[parser.parse_args().tutorial]
+if taken := [name for name in names if Path(name).exists()]:
+    parser.exit(1, f"Nothing was written, since these are already here: {', '.join(taken)}.\n")
+make()
