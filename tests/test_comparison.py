@@ -48,6 +48,7 @@ def test_pairing_finds_a_small_steady_gain_and_not_a_lucky_seed():
     assert result.entries[0].estimate.ci95 > 0.02
     assert [row[2] for row in result.tables()["Paired differences"][1:]] == ["steady is better", *["within noise"] * 2]
     assert result.record()["differences"][1]["equal_at"] == {"validation": 3, **dict.fromkeys(CLOCKS, [30, 10])}  # noqa: RUF024
+    assert result.tables()["Paired differences"][2][3].startswith("30 s and at most 10 s")
     assert comparison("mse", **scores).differences()[0].better == "a"
 
 

@@ -51,6 +51,15 @@ class Difference:
             return "within noise" if self.within_noise else "not finite"
         return f"{self.better} is better{' on this seed' if len(self.first.scores) == 1 else ''}"
 
+    @property
+    def times(self) -> str:
+        """A level that the first validation already meets may have been passed long before."""
+        clock = CLOCKS[0]
+        return " and ".join(
+            ("at most " if seconds <= entry.clocks[clock][:, 0].mean() else "") + duration(seconds)
+            for entry, seconds in zip((self.first, self.second), self.seconds[clock], strict=True)
+        )
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -104,7 +113,7 @@ class Comparison:
                 f"{pair.first.method} − {pair.second.method}",
                 f"{unit * pair.estimate.mean:+{form}} ± {unit * pair.estimate.ci95:{form}}",
                 pair.verdict,
-                f"{' and '.join(map(duration, pair.seconds[CLOCKS[0]]))}, to {unit * pair.level:.3g}{'%' * accuracy}",
+                f"{pair.times}, to {unit * pair.level:.3g}{'%' * accuracy}",
             ])  # fmt: skip
         return {"Methods": methods} | ({"Paired differences": pairs} if pairs[1:] else {})
 

@@ -17,7 +17,8 @@ def comparison_page(title: str, comparison: Comparison, settings: Mapping[str, M
     if "Paired differences" in tables:
         caption = (
             "Each is taken on the same task and seed, which removes much of the noise. Grey ones are within noise. The "
-            "times are those at which each method first validates as well as the weaker of the two does at its best."
+            "times are those at which each method first validates as well as the weaker of the two does at its best. "
+            "A lower --validate-every makes them finer."
         )
         sections.append(Section("Paired differences", caption, _differences(comparison), tables["Paired differences"]))
     caption = "Means over the seeds. The time leaves out validating, and includes any compiling."
