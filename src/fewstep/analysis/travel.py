@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fewstep.data.episode import Episode
+from fewstep.learners.batch import Batch
 from fewstep.learners.reptile import filter_weights
 from fewstep.learners.stepping import SteppingLearner
 
@@ -26,7 +27,7 @@ def travel(learner: SteppingLearner, episodes: Iterable[Episode], steps: int) ->
     with learner._testing():
         scales = {name: filter_weights(weight) for name, weight in start.items() if weight.ndim >= 2}
         for episode in episodes:
-            (end,) = learner._path(*episode.to(device)[:2], [steps])
+            ((end,),) = learner._path([episode.to(device)[:2]], [steps], Batch(1))
             squares = {name: (end[name] - weight).square() for name, weight in start.items()}
             plain = sum(square.sum().item() for square in squares.values())
             normalized = sum((squares[name] * scale).sum().item() for name, scale in scales.items())

@@ -1,7 +1,6 @@
 """The meta-gradient of a batch, by the compiled path where it can be and the plain one where it cannot."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Literal, get_args
 
@@ -15,6 +14,7 @@ from fewstep.engine.program import Program
 from fewstep.engine.tracing import settings
 from fewstep.errors import FewstepError, check_choice, check_count
 from fewstep.learners.base import Learner
+from fewstep.learners.batch import Batch
 
 log = logging.getLogger("fewstep")
 
@@ -43,26 +43,22 @@ class Engine:
         self._programs: dict[Hashable, Program | None] = {}
         self._noticed = False
 
-    def results(self, episodes: Sequence[Episode]) -> Iterator[Sequence[Tensor]]:
-        """[loss, *gradients] for one part of the batch after another. Their sum is the batch's."""
+    def results(self, episodes: Sequence[Episode], batch: Batch) -> Iterator[Sequence[Tensor]]:
+        """[loss, *gradients] for one part of the episodes after another. Their sum is the episodes'."""
         if self._learner._tasks_interact:
-            tensors = self._tensors()
-            program = self._program(tuple(map(self._shape, episodes)), episodes, tensors)
-            yield from (
-                [task_gradient(self._learner, *episodes)] if program is None else program.results(tensors, episodes)
-            )
+            self.path = "plain"
+            yield task_gradient(self._learner, *episodes, batch=batch)
             return
-        groups = defaultdict(list)
-        for episode in episodes:
-            groups[self._shape(episode)].append(episode)
-        for shape, group in groups.items():
+        for episode, stream in zip(episodes, batch.streams, strict=True):
             tensors = self._tensors()
-            # Groups of a mixed batch vary in number, so they go task by task and share one program per shape.
-            program = self._program(shape, group if len(groups) == 1 else group[:1], tensors)
-            if program is None:
-                yield from (task_gradient(self._learner, episode) for episode in group)
-            else:
-                yield from program.results(tensors, group)
+            program = self._program(self._shape(episode), [episode], tensors)
+            with stream.active():
+                result = (
+                    task_gradient(self._learner, episode)
+                    if program is None
+                    else next(program.results(tensors, [episode]))
+                )
+            yield result
 
     def state_dict(self) -> dict[str, Any]:
         return {"path": self.path, "shapes": self._shapes}

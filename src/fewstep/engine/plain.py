@@ -5,20 +5,21 @@ from torch import Tensor, nn
 
 from fewstep.data.episode import Episode
 from fewstep.learners.base import Learner
+from fewstep.learners.batch import Batch
 
 
 def trainable(learner: nn.Module) -> list[nn.Parameter]:
     return [weight for weight in learner.parameters() if weight.requires_grad]
 
 
-def task_gradient(learner: Learner, *episodes: Episode) -> list[Tensor]:
+def task_gradient(learner: Learner, *episodes: Episode, batch: Batch | None = None) -> list[Tensor]:
     """The meta-loss, followed by its gradient for each trainable parameter: zero where one is unused.
 
     Several episodes are tasks that interact, and give the sums.
     """
     weights = trainable(learner)
     with torch.enable_grad():
-        loss = learner.meta_loss(episodes[0]) if len(episodes) == 1 else learner._batch_loss(episodes)
+        loss = learner._batch_loss(episodes, batch or Batch(len(episodes)))
         if not loss.requires_grad:
             return [loss, *map(torch.zeros_like, weights)]
         gradients = torch.autograd.grad(loss, weights, materialize_grads=True)

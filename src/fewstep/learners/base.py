@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fewstep.data.episode import Episode, checked
 from fewstep.errors import FewstepError
+from fewstep.learners.batch import Batch, Rows
 from fewstep.learners.features import Forward
 from fewstep.learners.functional import batch_norms, evaluating, holding, tensors_of
 from fewstep.learners.kernels import differentiable_kernels
@@ -47,8 +48,10 @@ class Learner(nn.Module, abc.ABC):
         """A separate module that predicts for this task. The learner is unchanged."""
 
     @abc.abstractmethod
-    def _predictions(self, episode: Episode, steps: Sequence[int | None]) -> list[Tensor]:
-        """What `adapt(..., steps=k)(query_x)` gives for each k, without the cost of building predictors."""
+    def _predict_each(
+        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch
+    ) -> list[list[Tensor]]:
+        """What `adapt(..., steps=k)(query_x)` gives for each task and each k, without building predictors."""
 
     @abc.abstractmethod
     def _settings(self) -> dict[str, object]:
@@ -61,9 +64,12 @@ class Learner(nn.Module, abc.ABC):
     def forward(self, episode: Episode) -> Tensor:
         return self.meta_loss(episode)
 
-    def _batch_loss(self, episodes: Sequence[Episode]) -> Tensor:
-        """The sum of the tasks' losses."""
-        return torch.stack([self.meta_loss(episode) for episode in episodes]).sum()
+    def _predictions(self, episode: Episode, steps: Sequence[int | None]) -> list[Tensor]:
+        return self._predict_each([checked(episode)], steps, Batch(1))[0]
+
+    def _batch_loss(self, episodes: Sequence[Episode], batch: Batch) -> Tensor:
+        """The sum of the losses of those of the batch's tasks that this process holds."""
+        return torch.stack(batch.each(self.meta_loss, [(episode,) for episode in episodes])).sum()
 
     def _episode(self, item: object) -> Episode:
         """An item of the training data as an episode."""
@@ -75,8 +81,14 @@ class Learner(nn.Module, abc.ABC):
 
     def _features(self, extractor: Forward, support_x: Tensor, query_x: Tensor) -> tuple[Tensor, Tensor]:
         """The support set's features and the queries', before any adapting and as in testing."""
+        return self._features_of_each(extractor, [(support_x, query_x)], Batch(1))[0]
+
+    def _features_of_each(self, extractor: Forward, rows: Rows, batch: Batch) -> list[tuple[Tensor, Tensor]]:
         with self._testing():
-            return self._run_both(self._scratch(), support_x, query_x, extractor)
+            return batch.each(self._scratch_run, [(*row, extractor) for row in rows])
+
+    def _scratch_run(self, support_x: Tensor, query_x: Tensor, how: Forward) -> tuple[Tensor, Tensor]:
+        return self._run_both(self._scratch(), support_x, query_x, how)
 
     def _run_both(self, tensors: Tensors, support_x: Tensor, query_x: Tensor, how: Forward) -> tuple[Tensor, Tensor]:
         support, statistics = self._run(tensors, support_x, how=how)

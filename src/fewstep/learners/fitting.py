@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from fewstep.data.episode import Episode, check_examples, checked
+from fewstep.data.episode import Episode, check_examples
 from fewstep.heads.base import Head, check_head
 from fewstep.learners.base import Learner, Loss, plain_settings
+from fewstep.learners.batch import Batch
 from fewstep.learners.features import Extractor
 from fewstep.learners.normalization import Normalization
 from fewstep.learners.predictor import HeadPredictor
@@ -34,11 +35,15 @@ class FittingLearner(Learner):
             rule = self.head._fit(features, support_y)
             return HeadPredictor(self.model, tensors, statistics, self.normalization, extractor, rule)
 
-    def _predictions(self, episode: Episode, steps: Sequence[int | None]) -> list[Tensor]:
-        support_x, support_y, query_x, _ = checked(episode)
-        support, query = self._features(self._extractor(), support_x, query_x)
+    def _predict_each(
+        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch
+    ) -> list[list[Tensor]]:
+        features = self._features_of_each(self._extractor(), [(e.support_x, e.query_x) for e in episodes], batch)
         with self._testing():
-            return [self.head(support, support_y, query)] * len(steps)
+            return [
+                [self.head(support, episode.support_y, query)] * len(steps)
+                for (support, query), episode in zip(features, episodes, strict=True)
+            ]
 
     def _extractor(self) -> Extractor:
         return Extractor(self._layers)

@@ -1,7 +1,7 @@
 """The one inner loop."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from fewstep.data.episode import Episode, checked
 from fewstep.learners.base import Loss, Tensors, plain_settings
+from fewstep.learners.batch import Batch
 from fewstep.learners.functional import batch_norms, evaluating, tensors_of
 from fewstep.learners.kernels import differentiable_kernels
 from fewstep.learners.normalization import Normalization
 from fewstep.learners.selection import Patterns
-from fewstep.learners.stepping import SteppingLearner
+from fewstep.learners.stepping import SteppingLearner, Support
 from fewstep.learners.wrapping import adapted_names, attach
 from fewstep.preconditioners.base import Preconditioner
 
@@ -68,14 +69,14 @@ class MAML(SteppingLearner):
         return f"steps={self.steps}, lr={self.lr}, first_order={self.first_order}, normalization={self.normalization!r}"
 
     def meta_loss(self, episode: Episode) -> Tensor:
-        support_x, support_y, query_x, query_y = checked(episode)
+        support_x, support_y, _, query_y = episode = checked(episode)
         if not torch.is_grad_enabled():
             return self._loss(self._predictions(episode, [None])[0], query_y)
         tensors = tensors_of(self.model) if self.training else self._scratch()
         with evaluating(batch_norms(self.model)), differentiable_kernels(self.model):
             for step in range(self.steps):
                 tensors = self._step(tensors, support_x, support_y, step, meta=True)
-            return self._loss(self._predict(tensors, support_x, query_x), query_y)
+            return self._query_loss(tensors, episode)
 
     def _settings(self) -> dict[str, object]:
         own = {"steps": self.steps, "inner_lr": self.lr, "first_order": self.first_order, "adapted": self._adapted}
@@ -85,13 +86,13 @@ class MAML(SteppingLearner):
             **plain_settings("preconditioner", self.preconditioner),
         }
 
-    def _walk(self, x: Tensor, y: Tensor) -> Iterator[Tensors]:
-        tensors = self._scratch()
+    def _walk(self, supports: Sequence[Support], batch: Batch) -> Iterator[list[Tensors]]:
+        adapted = [self._scratch() for _ in supports]
         for step in itertools.count():
-            yield tensors
-            tensors = self._step(tensors, x, y, step, meta=False)
+            yield adapted
+            adapted = batch.each(self._step, [(t, x, y, step) for t, (x, y) in zip(adapted, supports, strict=True)])
 
-    def _step(self, tensors: Tensors, x: Tensor, y: Tensor, step: int, *, meta: bool) -> Tensors:
+    def _step(self, tensors: Tensors, x: Tensor, y: Tensor, step: int, *, meta: bool = False) -> Tensors:
         """θ − α·P(g). With `meta`, the result is differentiable in θ and in P."""
         weights = {name: tensors[name] for name in self._adapted}
         weights = {name: w if meta and w.requires_grad else w.detach().requires_grad_() for name, w in weights.items()}
@@ -109,5 +110,5 @@ class MAML(SteppingLearner):
             if gradient is not None:
                 if self.preconditioner is not None and name in learned:
                     gradient = self.preconditioner.precondition(gradient, learned[name], step)
-                stepped[name] = weight - self.lr * gradient
+                stepped[name] = torch.add(weight, gradient, alpha=-self.lr)
         return stepped

@@ -3,7 +3,7 @@
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,22 +13,21 @@ from fewstep.data.episode import Episode, checked
 from fewstep.data.labels import interleaved
 from fewstep.errors import check_count, check_rate
 from fewstep.learners.base import Loss, Tensors
+from fewstep.learners.batch import Batch
 from fewstep.learners.functional import batch_norms, evaluating, tensors_of
 from fewstep.learners.kernels import differentiable_kernels
 from fewstep.learners.normalization import Normalization
-from fewstep.learners.stepping import SteppingLearner
+from fewstep.learners.stepping import SteppingLearner, Support
 from fewstep.learners.wrapping import adapted_names
 
 _BETA2, _EPSILON = 0.999, 1e-8
 
 
-@dataclass
-class _Copy:
+class _Copy(NamedTuple):
     """One task's model while it is fine-tuned."""
 
     tensors: Tensors
     squares: Sequence[Tensor]  # Adam's second moments
-    batches: Iterator[tuple[Tensor, Tensor]]
 
 
 class Reptile(SteppingLearner):
@@ -88,77 +87,76 @@ class Reptile(SteppingLearner):
         if not torch.is_grad_enabled():
             losses = [self._loss(self._predictions(each, [None])[0], checked(each).query_y) for each in episodes]
             return torch.stack(losses).mean()
-        return self._batch_loss(episodes) / len(episodes)
+        return self._batch_loss(episodes, Batch(len(episodes))) / len(episodes)
 
-    def _batch_loss(self, episodes: Sequence[Episode]) -> Tensor:
+    def _batch_loss(self, episodes: Sequence[Episode], batch: Batch) -> Tensor:
         episodes = [checked(episode) for episode in episodes]
-        if self.clustering and len(episodes) == 1:
+        if self.clustering and batch.size == 1:
             warnings.warn(
                 "Weight clustering does nothing on one task. Raise the batch size, or call meta_loss(*episodes).",
                 stacklevel=1,
             )
         with torch.no_grad(), evaluating(batch_norms(self.model)), differentiable_kernels(self.model):
-            copies = [self._copy(episode.support_x, episode.support_y) for episode in episodes]
-            for step in range(self.steps):
-                for copy, pull in zip(copies, self._pulls(copies), strict=True):
-                    self._step(copy, step, pull)
-            losses = [
-                self._loss(self._predict(copy.tensors, support_x, query_x), query_y)
-                for copy, (support_x, _, query_x, query_y) in zip(copies, episodes, strict=True)
-            ]
+            walk = self._fine_tune([episode[:2] for episode in episodes], batch, bool(self.clustering))
+            copies = next(itertools.islice(walk, self.steps, None))
+            losses = batch.each(self._query_loss, [(c.tensors, e) for c, e in zip(copies, episodes, strict=True)])
             own = tensors_of(self.model)
             travel = {name: sum(own[name] - copy.tensors[name] for copy in copies) for name in self._adapted}
             if self.training:
-                self._keep_state(copies)
+                self._keep_state(copies, batch)
         zero_with_gradient = sum(((own[name] - own[name].detach()) * travel[name]).sum() for name in self._adapted)
-        return torch.stack(losses).sum() + zero_with_gradient
+        return torch.as_tensor(sum(losses) + zero_with_gradient)
 
     def _settings(self) -> dict[str, object]:
         own = {"steps": self.steps, "inner_lr": self.lr, "inner_batch": self.inner_batch, "clustering": self.clustering}
         return {"learner": "Reptile", "normalization": self.normalization, **own}
 
-    def _walk(self, x: Tensor, y: Tensor) -> Iterator[Tensors]:
-        copy = self._copy(x, y)
-        for step in itertools.count():
-            yield copy.tensors
-            self._step(copy, step, {})
+    def _walk(self, supports: Sequence[Support], batch: Batch) -> Iterator[list[Tensors]]:
+        return ([copy.tensors for copy in copies] for copies in self._fine_tune(supports, batch, clustered=False))
 
-    def _copy(self, x: Tensor, y: Tensor) -> _Copy:
-        return _Copy(self._scratch(), list(self.adam_squares.buffers()), _batches(x, y, self.inner_batch))
+    def _fine_tune(self, supports: Sequence[Support], batch: Batch, clustered: bool) -> Iterator[list[_Copy]]:
+        """The tasks' copies after 0, 1, 2, … steps."""
+        copies = [_Copy(self._scratch(), list(self.adam_squares.buffers())) for _ in supports]
+        examples = [_batches(x, y, self.inner_batch) for x, y in supports]
+        for step in itertools.count(1):
+            yield copies
+            debias = (1 - _BETA2 ** (self.adam_steps + step).double()).rsqrt()
+            centre = self._centre(copies, batch) if clustered else {}
+            rows = [(copy, *next(some), debias, centre) for copy, some in zip(copies, examples, strict=True)]
+            copies = batch.each(self._step, rows)
 
-    def _pulls(self, copies: Sequence[_Copy]) -> list[Tensors]:
-        """For each copy, the gradient of c·d(θᵢ, θ̄)²."""
-        pulls: list[Tensors] = [{} for _ in copies]
-        for name in self._adapted if self.clustering else ():
-            if copies[0].tensors[name].ndim >= 2:
-                weights = torch.stack([copy.tensors[name] for copy in copies])
-                centre = weights.mean(0)
-                gradients = (weights - centre) * (2 * self.clustering * filter_weights(centre))
-                for pull, gradient in zip(pulls, gradients, strict=True):
-                    pull[name] = gradient
-        return pulls
+    def _centre(self, copies: Sequence[_Copy], batch: Batch) -> Tensors:
+        """θ̄, without the vectors."""
+        own = tensors_of(self.model)
+        names = [name for name in self._adapted if own[name].ndim >= 2]
+        sums = [sum((copy.tensors[name] for copy in copies), torch.zeros_like(own[name])) for name in names]
+        return {name: total / batch.size for name, total in zip(names, batch.total(sums), strict=True)}
 
-    def _step(self, copy: _Copy, step: int, pull: Tensors) -> None:
-        x, y = next(copy.batches)
+    def _step(self, copy: _Copy, x: Tensor, y: Tensor, debias: Tensor, centre: Tensors) -> _Copy:
         weights = {name: copy.tensors[name].detach().requires_grad_() for name in self._adapted}
         with torch.enable_grad():
             loss = self._loss(self._run(copy.tensors | weights, x, fused=True)[0], y)
         if not loss.requires_grad:  # this task's examples reach none of the weights
-            return
+            return copy
         own = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
-        gradients = [g + pull[name] if name in pull else g for name, g in zip(weights, own, strict=True)]
-        decayed = torch._foreach_mul(list(copy.squares), _BETA2)
-        copy.squares = torch._foreach_addcmul(decayed, gradients, gradients, 1 - _BETA2)
-        debias = (1 - _BETA2 ** (self.adam_steps + step + 1).double()).rsqrt().to(gradients[0].dtype)
-        roots = torch._foreach_add(torch._foreach_mul(torch._foreach_sqrt(copy.squares), debias), _EPSILON)
-        stepped = torch._foreach_addcdiv([copy.tensors[name] for name in weights], gradients, roots, -self.lr)
-        copy.tensors = copy.tensors | dict(zip(weights, stepped, strict=True))
+        tensors, squares = dict(copy.tensors), []
+        for name, gradient, square in zip(weights, own, copy.squares, strict=True):
+            if name in centre:  # the gradient of c·d(θᵢ, θ̄)²
+                gradient = gradient + (tensors[name] - centre[name]) * (
+                    2 * self.clustering * filter_weights(centre[name])
+                )
+            squares.append(torch.addcmul(square * _BETA2, gradient, gradient, value=1 - _BETA2))
+            root = squares[-1].sqrt() * debias.to(gradient.dtype) + _EPSILON
+            tensors[name] = torch.addcdiv(tensors[name], gradient, root, value=-self.lr)
+        return _Copy(tensors, squares)
 
-    def _keep_state(self, copies: Sequence[_Copy]) -> None:
+    def _keep_state(self, copies: Sequence[_Copy], batch: Batch) -> None:
         self.adam_steps.add_(self.steps)
-        for index, kept in enumerate(self.adam_squares.buffers()):
-            kept.copy_(torch.stack([copy.squares[index] for copy in copies]).mean(0))
-        for name, buffer in self.model.named_buffers():  # such as spectral norm's, which a forward pass updates
+        kept = list(self.adam_squares.buffers())
+        sums = [sum((copy.squares[index] for copy in copies), torch.zeros_like(old)) for index, old in enumerate(kept)]
+        for old, total in zip(kept, batch.total(sums), strict=True):
+            old.copy_(total / batch.size)
+        for name, buffer in self.model.named_buffers() if copies else ():  # such as spectral norm's
             buffer.copy_(copies[0].tensors[name])
 
 

@@ -5,14 +5,17 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 
-from fewstep.data.episode import Episode, check_examples, checked
+from fewstep.data.episode import Episode, check_examples
 from fewstep.errors import check_count, check_rate
 from fewstep.learners.base import Learner, Loss, Tensors
+from fewstep.learners.batch import Batch
 from fewstep.learners.features import Extractor
 from fewstep.learners.normalization import Normalization, Statistics, queries_use_support
 from fewstep.learners.predictor import Predictor
 from fewstep.learners.selection import output_modules
 from fewstep.learners.wrapping import warn_without_statistics
+
+Support = tuple[Tensor, Tensor]
 
 
 class SteppingLearner(Learner):
@@ -27,8 +30,8 @@ class SteppingLearner(Learner):
         self.lr = float(lr)
 
     @abc.abstractmethod
-    def _walk(self, x: Tensor, y: Tensor) -> Iterator[Tensors]:
-        """The model's tensors after 0, 1, 2, … steps, without end and without a graph."""
+    def _walk(self, supports: Sequence[Support], batch: Batch) -> Iterator[list[Tensors]]:
+        """Each task's tensors after 0, 1, 2, … steps, without end and without a graph."""
 
     def adapt(self, support_x: Tensor, support_y: Tensor, *, steps: int | None = None) -> nn.Module:
         """Return a separate module that predicts for this task. The learner is unchanged, and no graph is kept.
@@ -37,27 +40,30 @@ class SteppingLearner(Learner):
         """
         check_examples("support", support_x, support_y)
         with self._testing():
-            *_, tensors = self._path(support_x, support_y, [steps])
+            ((tensors,),) = self._path([(support_x, support_y)], [steps], Batch(1))
             return Predictor(self.model, tensors, self._statistics(tensors, support_x), self.normalization)
 
-    def _predictions(self, episode: Episode, steps: Sequence[int | None]) -> list[Tensor]:
-        support_x, support_y, query_x, _ = checked(episode)
-        wanted = self._counts(steps)
+    def _predict_each(
+        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch
+    ) -> list[list[Tensor]]:
+        wanted, predictions = self._counts(steps), {}
         with self._testing():
-            path = zip(sorted(set(wanted)), self._path(support_x, support_y, steps), strict=True)
-            predictions = {count: self._predict(tensors, support_x, query_x) for count, tensors in path}
-        return [predictions[count] for count in wanted]
+            path = self._path([episode[:2] for episode in episodes], steps, batch)
+            for count, adapted in zip(sorted(set(wanted)), path, strict=True):
+                rows = [(tensors, e.support_x, e.query_x) for tensors, e in zip(adapted, episodes, strict=True)]
+                predictions[count] = batch.each(self._predict, rows)
+        return [[predictions[count][task] for count in wanted] for task in range(len(episodes))]
 
     def _extractor(self) -> Extractor:
         return Extractor(output_modules(self.model))
 
-    def _path(self, x: Tensor, y: Tensor, steps: Sequence[int | None]) -> Iterator[Tensors]:
-        """The weights after each of the distinct step counts, in ascending order."""
+    def _path(self, supports: Sequence[Support], steps: Sequence[int | None], batch: Batch) -> Iterator[list[Tensors]]:
+        """The tasks' weights after each of the distinct step counts, in ascending order."""
         wanted = set(self._counts(steps))
-        x, y = (tensor.clone() if tensor.is_inference() else tensor for tensor in (x, y))
-        for step, tensors in zip(range(max(wanted) + 1), self._walk(x, y), strict=False):
+        supports = [(_ordinary(x), _ordinary(y)) for x, y in supports]
+        for step, adapted in zip(range(max(wanted) + 1), self._walk(supports, batch), strict=False):
             if step in wanted:
-                yield tensors
+                yield adapted
 
     def _counts(self, steps: Sequence[int | None]) -> list[int]:
         counts = [self.steps if count is None else count for count in steps]
@@ -69,5 +75,12 @@ class SteppingLearner(Learner):
         given = self._statistics(tensors, support_x) if queries_use_support(self.normalization, query_x) else None
         return self._run(tensors, query_x, given)[0]
 
+    def _query_loss(self, tensors: Tensors, episode: Episode) -> Tensor:
+        return self._loss(self._predict(tensors, episode.support_x, episode.query_x), episode.query_y)
+
     def _statistics(self, tensors: Tensors, support_x: Tensor) -> Statistics:
         return self._run(tensors, support_x)[1] if self._steers_batch_norm() else {}
+
+
+def _ordinary(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.is_inference() else tensor

@@ -12,13 +12,15 @@ from typing import Any
 
 import torch
 
+from fewstep import randomness
 from fewstep.data.episode import Episode
 from fewstep.data.stream import TaskStream
 from fewstep.engine.engine import Engine, EngineChoice
 from fewstep.errors import DivergenceError, FewstepError, check_choice, check_count
 from fewstep.files import sole_writer
 from fewstep.learners.base import Learner, Optimizer
-from fewstep.training import checkpoints, randomness
+from fewstep.learners.batch import Batch
+from fewstep.training import checkpoints
 from fewstep.training.evaluation import Score, evaluate, take
 from fewstep.training.feed import Feed
 from fewstep.training.history import History
@@ -119,8 +121,12 @@ class Trainer:
             episodes = [episode.to(self._device) for episode in episodes]
         factor = 1.0 if self._schedule is None else self._schedule(self._iteration)
         before = [buffer.clone() for buffer in self.learner.buffers()] if self._has_buffers else []
+        seed = torch.initial_seed()
+        streams = [randomness.Stream(self._device, seed, self._iteration, task) for task in range(len(episodes))]
         try:
-            loss = self._optimizer.step(self._engine.results(episodes), len(episodes), factor)
+            loss = self._optimizer.step(
+                self._engine.results(episodes, Batch(len(episodes), streams)), len(episodes), factor
+            )
         except DivergenceError as error:
             for buffer, old in zip(self.learner.buffers(), before, strict=False):
                 buffer.detach().copy_(old)

@@ -1,0 +1,76 @@
+"""The global random generators of PyTorch, NumPy and Python: saving them, and giving each task a stream of its own."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_HELD_OUT_SEED = 2_718_281_829  # any number that nobody trains with
+
+State = tuple[dict[str, Tensor], dict[str, Any]]  # plain tensors and JSON
+
+
+def capture(device: torch.device) -> State:
+    tensors = {"cpu": torch.get_rng_state()}
+    if device.type != "cpu":
+        tensors[device.type] = torch.get_device_module(device).get_rng_state(device)
+    numpy_state: Any = np.random.get_state()
+    name, keys, *rest = numpy_state
+    return tensors, {"python": random.getstate(), "numpy": [name, keys.tolist(), *rest]}
+
+
+def restore(device: torch.device, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
+    torch.set_rng_state(tensors["cpu"])
+    if device.type != "cpu" and device.type in tensors:
+        torch.get_device_module(device).set_rng_state(tensors[device.type], device)
+    version, words, gaussian = state["python"]
+    random.setstate((version, tuple(words), gaussian))
+    np.random.set_state(tuple(state["numpy"]))
+
+
+class Stream:
+    """While `active`, the global generators draw from here. They go on from `state`, and are put back afterwards."""
+
+    def __init__(self, device: torch.device, *key: int) -> None:
+        self._device = device
+        self._key = key
+        self.state: State | None = None
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        before = capture(self._device)
+        try:
+            if self.state is None:
+                _seed(self._device, self._first_seed())
+            else:
+                restore(self._device, *self.state)
+            yield
+            self.state = capture(self._device)
+        finally:
+            restore(self._device, *before)
+
+    def _first_seed(self) -> int:
+        return int(np.random.SeedSequence(self._key).generate_state(1)[0])
+
+
+@contextlib.contextmanager
+def set_apart(device: torch.device) -> Iterator[None]:
+    """What is drawn inside is the same every time, is not what training draws, and leaves training's draws alone."""
+    before = capture(device)
+    try:
+        _seed(device, _HELD_OUT_SEED)
+        yield
+    finally:
+        restore(device, *before)
+
+
+def _seed(device: torch.device, seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
