@@ -5,6 +5,7 @@ import json
 import os
 import tempfile
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,10 +20,21 @@ torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True, scope="session")
-def private_cache():
+def private_cache(tmp_path_factory):
+    """Each worker has its own, except for the kernels, which take seconds to build."""
+    kernels = tmp_path_factory.getbasetemp().parent / "kernels"
+    kernels.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["FEWSTEP_CACHE"] = folder
+        Path(folder, "kernels").symlink_to(kernels)
         yield
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
@@ -42,10 +54,10 @@ def graphs(monkeypatch):
     """Run traced graphs as they are, without the minute that compiling each would take, and list them."""
     import torch._inductor
 
-    from fewstep.engine import compiling
+    from fewstep.engine import running
 
     seen = []
-    monkeypatch.setattr(compiling, "_require_compiler", lambda: None)
+    monkeypatch.setattr(running, "require_compiler", lambda: None)
     monkeypatch.setattr(torch._inductor, "compile", lambda graph, inputs, options: seen.append(graph) or graph)
     return seen
 

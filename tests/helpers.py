@@ -15,6 +15,8 @@ import torch
 from PIL import Image
 
 import fewstep
+from fewstep.learners.batch import Batch
+from fewstep.randomness import Stream
 
 ROOT = Path(__file__).parent.parent
 OMNIGLOT = Path(os.environ.get("FEWSTEP_TEST_OMNIGLOT", ROOT.parent / "shared" / "data" / "omniglot"))
@@ -69,6 +71,22 @@ def meta_gradient(learner, episode):
     weights = [weight for weight in learner.parameters() if weight.requires_grad]
     gradients = torch.autograd.grad(learner.meta_loss(episode), weights, materialize_grads=True)
     return torch.cat([gradient.flatten() for gradient in gradients])
+
+
+def batch_of(tasks):
+    return Batch(tasks, [Stream(torch.device("cpu"), task) for task in range(tasks)])
+
+
+def assert_matches_plain(engine, learner, episodes, tolerance=1e-7):
+    """Returns the number of calls that the engine made."""
+    twin, expected = copy.deepcopy(learner), 0
+    for episode, stream in zip(episodes, batch_of(len(episodes)).streams, strict=True):
+        with stream.active():
+            expected += meta_gradient(twin, episode)
+    parts = list(engine.results(episodes, batch_of(len(episodes))))
+    assert distance(sum(torch.cat([g.flatten() for g in part[1:]]) for part in parts), expected) < tolerance
+    torch.testing.assert_close(learner.state_dict(), twin.state_dict())
+    return len(parts)
 
 
 def finite_differences(learner, episode, directions=None, step=1e-6):

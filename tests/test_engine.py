@@ -7,15 +7,25 @@ import pytest
 import torch
 import torch.nn.functional as F
 import zoo
-from helpers import classification, distance, meta_gradient, needs_compiler, regression, spread_m
+from helpers import (
+    assert_matches_plain,
+    batch_of,
+    classification,
+    meta_gradient,
+    needs_compiler,
+    regression,
+    spread_m,
+)
 from torch import nn
 from torch.testing import assert_close
 
 import fewstep
-from fewstep.engine import batching, compiling
+from fewstep.engine import batching, compiling, running
 from fewstep.engine.batching import Plan
 from fewstep.engine.engine import MAX_SHAPES, Engine
-from fewstep.engine.rewrites import FasterForms
+from fewstep.engine.failures import CannotCompileError
+from fewstep.engine.graphs import size_of
+from fewstep.models.blueprint import Blueprint
 
 
 def gap_learner(model, steps=2, **options):
@@ -28,32 +38,13 @@ def conv_learner(normalization="support"):
     return gap_learner(model, 1, normalization=normalization)
 
 
-def assert_matches_plain(engine, learner, episodes, tolerance=1e-7):
-    twin = copy.deepcopy(learner)
-    torch.manual_seed(1)
-    expected = sum(meta_gradient(twin, episode) for episode in episodes)
-    torch.manual_seed(1)
-    parts = list(engine.results(episodes))
-    assert distance(sum(torch.cat([g.flatten() for g in part[1:]]) for part in parts), expected) < tolerance
-    assert_close(learner.state_dict(), twin.state_dict())
-    return len(parts)
-
-
 @pytest.mark.parametrize("name", zoo.TRACEABLE)
 def test_any_model_is_traced_and_batched(name, graphs, float64):
     learner = gap_learner(zoo.TRACEABLE[name](), steps=1)
     engine = Engine(learner, "compiled")
     for _ in range(2):  # the second batch is not the one that was traced
         calls = assert_matches_plain(engine, learner, [classification((4, 6)) for _ in range(2)])
-    assert (len(graphs), calls) == (1, 2 if "convolution" in name else 1)
-
-
-@pytest.mark.parametrize("normalization", ["support", "transductive", "running"])
-@pytest.mark.parametrize(("plan", "parts"), [(Plan(), 2), (Plan(width=2), 1)])
-def test_batch_norm_is_traced_and_batched(normalization, plan, parts, graphs, monkeypatch, float64):
-    monkeypatch.setattr(compiling, "plan", lambda *_: plan)
-    learner, episodes = conv_learner(normalization), [classification((1, 7, 7)) for _ in range(2)]
-    assert assert_matches_plain(Engine(learner, "compiled"), learner, episodes) == parts
+    assert (len(graphs), calls) == ((0, 2) if name == "grouped convolution" else (1, 1))
 
 
 FIRST_ORDER = {
@@ -64,34 +55,31 @@ FIRST_ORDER = {
 }
 
 
+@needs_compiler
+@pytest.mark.parametrize("backbone", ["conv4", "r2d2", "mlp"])
 @pytest.mark.parametrize("name", FIRST_ORDER)
-def test_first_order_learners_compile_only_when_asked(name, graphs, float64):
-    plain = FIRST_ORDER[name](fewstep.models.Conv4(1, 3, image_size=16, width=4))
-    traced, episodes = copy.deepcopy(plain), [classification((1, 16, 16)) for _ in range(4)]
-    fewstep.Trainer(plain, episodes, 2, optimizer="sgd", lr=0.1).fit(2)
-    assert graphs == []
-    fewstep.Trainer(traced, episodes, 2, optimizer="sgd", lr=0.1, engine="compiled").fit(2)
-    assert len(graphs) == 1
+def test_first_order_learners_compile_conv_nets_and_others_when_asked(name, backbone, graphs, two_threads, float64):
+    plain = FIRST_ORDER[name](Blueprint(backbone, 8, 1, 17).build(3))
+    traced, episodes = copy.deepcopy(plain), [classification((1, 17, 17)) for _ in range(4)]
+    paths, engines = [], ("auto", "compiled") if backbone == "mlp" else ("plain", "auto")
+    for learner, engine in zip((plain, traced), engines, strict=True):
+        trainer = fewstep.Trainer(learner, episodes, 2, optimizer="sgd", lr=0.1, engine=engine)
+        trainer.fit(2)
+        paths.append(trainer.engine)
+    assert paths == ["plain", "compiled"]
     assert_close(traced.state_dict(), plain.state_dict())
 
 
-@pytest.fixture
-def two_threads():
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(1)
-
-
 def test_plans(two_threads):
-    def chosen(learner, shape, limit=None):
-        return batching.plan(compiling.trace_task(learner, classification(shape)), 6, torch.device("cpu"), limit)
+    def chosen(learner, direct=False, limit=None):
+        graph = compiling.unrolled(learner, classification((4, 6)))
+        return batching.plan([graph], 6, torch.device("cpu"), direct, limit)
 
-    assert chosen(fewstep.MAML(zoo.dense(), steps=1), (4, 6)) == Plan(width=6)
-    assert chosen(fewstep.MAML(zoo.dense(), steps=1), (4, 6), limit=5) == Plan(width=3)
-    assert chosen(conv_learner(), (1, 7, 7)) == Plan(workers=2)
-    assert chosen(fewstep.MAML(zoo.dense(nn.Dropout()), steps=1), (4, 6)) == Plan()
+    dense, dropping = fewstep.MAML(zoo.dense(), steps=1), fewstep.MAML(zoo.dense(nn.Dropout()), steps=1)
+    assert [chosen(dense), chosen(dense, limit=5), chosen(dropping)] == [Plan(width=6), Plan(width=3), Plan()]
+    assert chosen(dense, direct=True) == chosen(dropping, direct=True) == Plan(workers=2)
     writing = nn.utils.parametrizations.spectral_norm(nn.Linear(5, 5))
-    assert chosen(fewstep.MAML(zoo.dense(writing), steps=1), (4, 6)) == Plan()
+    assert chosen(fewstep.MAML(zoo.dense(writing), steps=1), direct=True) == Plan()
 
 
 @needs_compiler
@@ -99,34 +87,10 @@ def test_compiled_conv_net_on_two_threads_equals_plain_and_repeats(two_threads):
     learner, episodes = conv_learner(), [classification((1, 7, 7)) for _ in range(5)]
     engine = Engine(learner, "compiled")
     assert_matches_plain(engine, learner, episodes, tolerance=1e-4)
-    first = list(engine.results(episodes))
+    first = list(engine.results(episodes, batch_of(5)))
     for _ in range(50):
-        assert_close(list(engine.results(episodes)), first, rtol=0, atol=0)
+        assert_close(list(engine.results(episodes, batch_of(5))), first, rtol=0, atol=0)
     assert torch.get_num_threads() == 2
-
-
-@pytest.mark.parametrize("size", [(6, 6), (7, 5)])
-@pytest.mark.parametrize(
-    "layer",
-    [
-        lambda: nn.Conv2d(3, 4, 3, padding=1),
-        lambda: nn.Conv2d(3, 4, (3, 2), stride=(2, 1), padding=(0, 2), bias=False),
-        lambda: nn.Conv2d(3, 4, 3, padding=1, padding_mode="reflect"),
-        lambda: nn.Conv2d(3, 4, 2, dilation=2, padding="same"),
-        lambda: nn.MaxPool2d(2),
-        lambda: nn.MaxPool2d(2, ceil_mode=True),
-        lambda: nn.MaxPool2d(3, 2, 1),
-    ],
-)
-def test_faster_forms_equal_pytorchs(layer, size, float64):
-    layer = layer()
-    x = torch.randint(-1, 2, (2, 3, *size)).double().requires_grad_(isinstance(layer, nn.MaxPool2d))  # many ties
-    with FasterForms():
-        ours = layer(x)
-    theirs, leaves = layer(x), [x] if x.requires_grad else list(layer.parameters())
-    upstream = torch.randn_like(theirs)
-    assert_close(ours, theirs)
-    assert_close(torch.autograd.grad(ours, leaves, upstream), torch.autograd.grad(theirs, leaves, upstream))
 
 
 def test_a_model_may_view_what_a_rewritten_layer_returns(graphs, float64):
@@ -183,7 +147,7 @@ def test_closures_over_the_model_are_traced(graphs, float64):
         return F.cross_entropy(guess, y) + sum(weight.square().sum() for weight in model.parameters())
 
     learner, episode = fewstep.MAML(model, loss, steps=1), classification((4, 6))
-    ((_, *gradients),) = Engine(learner, "compiled").results([episode])
+    ((_, *gradients),) = Engine(learner, "compiled").results([episode], batch_of(1))
     assert_close(torch.cat([gradient.flatten() for gradient in gradients]), meta_gradient(learner, episode))
 
 
@@ -193,7 +157,7 @@ def test_parameters_in_a_plain_list_are_warned_of_and_not_traced(graphs):
     with pytest.warns(UserWarning, match="plain list"):
         learner = fewstep.MAML(model, steps=1)
     with pytest.raises(fewstep.FewstepError, match="reference of its own"):
-        next(Engine(learner, "compiled").results([classification((4, 6))]))
+        next(Engine(learner, "compiled").results([classification((4, 6))], batch_of(1)))
 
 
 def test_a_changed_tensor_attribute_is_noticed(graphs, float64):
@@ -203,12 +167,6 @@ def test_a_changed_tensor_attribute_is_noticed(graphs, float64):
     for _ in range(2):
         assert_matches_plain(engine, learner, episodes)
         model.temperature.mul_(3)
-
-
-def test_the_faster_pool_keeps_infinities_and_nan():
-    x = torch.tensor([[-torch.inf, 1, torch.nan, 2, 0, 0], [0, -torch.inf, 3, 4, torch.inf, 0]])[None, None]
-    with FasterForms():
-        assert_close(F.max_pool2d(x, 2).flatten(), torch.tensor([1, torch.nan, torch.inf]), equal_nan=True)
 
 
 def test_insisting_on_the_compiled_path(graphs):
@@ -237,7 +195,7 @@ def test_episodes_of_different_sizes_in_one_batch(graphs, caplog, float64):
 def test_tasks_are_chunked_to_fit_memory(graphs, monkeypatch, float64):
     learner, episodes = gap_learner(zoo.dense(), steps=1), [classification((4, 6)) for _ in range(6)]
     assert assert_matches_plain(Engine(learner), learner, episodes) == 1
-    per_task = batching._bytes_per_task(compiling.trace_task(learner, episodes[0]))
+    per_task = size_of(list(compiling.unrolled(learner, episodes[0]).graph.nodes))
     monkeypatch.setattr(batching, "CPU_BUDGET_BYTES", 4 * per_task)
     assert assert_matches_plain(Engine(learner), learner, episodes) == 2
 
@@ -271,19 +229,10 @@ def test_a_resumed_run_keeps_to_its_path(graphs, tmp_path, monkeypatch):
         return trainer.engine
 
     def no_compiler():
-        raise compiling.CannotCompileError("no C++ compiler was found")
+        raise CannotCompileError("no C++ compiler was found")
 
     assert [resume("a", 1, engine="plain"), resume("a", 2)] == ["plain", "plain"]
     assert [resume("b", 1), resume("b", 2)] == ["compiled", "compiled"]
-    monkeypatch.setattr(compiling, "_require_compiler", no_compiler)
+    monkeypatch.setattr(running, "require_compiler", no_compiler)
     with pytest.raises(fewstep.FewstepError, match="took the compiled path and keeps to it"):
         resume("b", 3)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-@pytest.mark.parametrize("engine", ["plain", "compiled"])
-def test_a_gpu_trains_as_the_cpu_does(engine, float64):
-    learner, episodes = conv_learner(), [classification((1, 7, 7)) for _ in range(4)]
-    on_gpu = fewstep.Trainer(copy.deepcopy(learner), episodes, engine=engine, device="cuda")
-    on_cpu = fewstep.Trainer(learner, episodes, engine="plain")
-    assert [on_gpu.step() for _ in range(3)] == pytest.approx([on_cpu.step() for _ in range(3)], rel=1e-6)

@@ -15,18 +15,13 @@ State = tuple[dict[str, Tensor], dict[str, Any]]  # plain tensors and JSON
 
 
 def capture(device: torch.device) -> State:
-    tensors = {"cpu": torch.get_rng_state()}
-    if device.type != "cpu":
-        tensors[device.type] = torch.get_device_module(device).get_rng_state(device)
     numpy_state: Any = np.random.get_state()
     name, keys, *rest = numpy_state
-    return tensors, {"python": random.getstate(), "numpy": [name, keys.tolist(), *rest]}
+    return _capture_torch(device), {"python": random.getstate(), "numpy": [name, keys.tolist(), *rest]}
 
 
 def restore(device: torch.device, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
-    torch.set_rng_state(tensors["cpu"])
-    if device.type != "cpu" and device.type in tensors:
-        torch.get_device_module(device).set_rng_state(tensors[device.type], device)
+    _restore_torch(device, tensors)
     version, words, gaussian = state["python"]
     random.setstate((version, tuple(words), gaussian))
     np.random.set_state(tuple(state["numpy"]))
@@ -53,6 +48,21 @@ class Stream:
         finally:
             restore(self._device, *before)
 
+    @contextlib.contextmanager
+    def active_in_torch(self) -> Iterator[None]:
+        """The same for PyTorch's generators alone, at a tenth of the cost."""
+        if self.state is None:
+            with self.active():
+                yield
+            return
+        before = _capture_torch(self._device)
+        try:
+            _restore_torch(self._device, self.state[0])
+            yield
+            self.state = _capture_torch(self._device), self.state[1]
+        finally:
+            _restore_torch(self._device, before)
+
     def _first_seed(self) -> int:
         return int(np.random.SeedSequence(self._key).generate_state(1)[0])
 
@@ -74,3 +84,16 @@ def _seed(device: torch.device, seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+
+
+def _capture_torch(device: torch.device) -> dict[str, Tensor]:
+    tensors = {"cpu": torch.get_rng_state()}
+    if device.type != "cpu":
+        tensors[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return tensors
+
+
+def _restore_torch(device: torch.device, tensors: dict[str, Tensor]) -> None:
+    torch.set_rng_state(tensors["cpu"])
+    if device.type != "cpu" and device.type in tensors:
+        torch.get_device_module(device).set_rng_state(tensors[device.type], device)

@@ -1,12 +1,15 @@
-"""How many tasks to compute at once. The choice is by rule, not by timing, so that a run repeats exactly."""
+"""How many tasks to compute at once, and how. The choice is by rule, not by timing, so that a run repeats exactly."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from fewstep.engine.tracing import WRITES_INPUTS
+from fewstep.engine.capture import eigh
+from fewstep.engine.graphs import draws, inputs_of, join_decompositions, size_of, with_reshapes, writes_inputs
+from fewstep.engine.tracing import record
 
 CPU_BUDGET_BYTES = 4 * 2**30
 
@@ -14,19 +17,19 @@ CPU_BUDGET_BYTES = 4 * 2**30
 class Plan(NamedTuple):
     width: int = 1  # tasks batched into one call
     workers: int = 1  # calls at the same time, each on a thread of its own
-    whole: bool = False  # one call takes every task's tensors, side by side
 
 
-def plan(graph: GraphModule, tasks: int, device: torch.device, limit: int | None) -> Plan:
-    """The largest chunk that divides `tasks`, fits in memory and is within `limit`."""
-    operators = {node.target for node in graph.graph.nodes if isinstance(node.target, torch._ops.OpOverload)}
-    # In order and one by one, tasks draw the same dropout masks and leave the same buffers as on the plain path.
-    if graph.meta[WRITES_INPUTS] or any(torch.Tag.nondeterministic_seeded in op.tags for op in operators):
+def plan(graphs: Sequence[GraphModule], tasks: int, device: torch.device, direct: bool, limit: int | None) -> Plan:
+    """The largest chunk that fits in memory and is within `limit`. A batched one divides `tasks`."""
+    if any(map(writes_inputs, graphs)):  # in order, tasks leave the same buffers as on the plain path
         return Plan()
-    limit = limit or max(1, _budget(device) // _bytes_per_task(graph))
-    if device.type == "cpu" and torch.ops.aten.convolution.default in operators:
-        # Batching would make grouped convolutions, which are slower on a CPU.
+    # An upper bound, as if nothing were freed or fused.
+    per_task = max(size_of([node for node in graph.graph.nodes if node.op != "placeholder"]) for graph in graphs)
+    limit = limit or max(1, _budget(device) // max(1, per_task))
+    if direct:  # batching would make grouped convolutions, which are slower on a CPU
         return Plan(workers=min(tasks, limit, torch.get_num_threads()))
+    if any(map(draws, graphs)):  # one batched draw cannot come from each task's own stream
+        return Plan()
     return Plan(width=max(size for size in range(1, min(tasks, limit) + 1) if tasks % size == 0))
 
 
@@ -34,7 +37,30 @@ def _budget(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).total_memory // 2 if device.type == "cuda" else CPU_BUDGET_BYTES
 
 
-def _bytes_per_task(graph: GraphModule) -> int:
-    """An upper bound: as if nothing were freed or fused."""
-    results = (node.meta.get("val") for node in graph.graph.nodes if not getattr(node.target, "is_view", False))
-    return max(1, sum(result.numel() * result.element_size() for result in results if isinstance(result, Tensor)))
+def examples(graph: GraphModule, shared: int = 0, width: int = 1) -> list[Tensor]:
+    """Tensors like a graph's inputs. With a `width`, those after the first `shared` are stacked."""
+    values = [node.meta["val"] for node in inputs_of(graph)]
+    return [
+        torch.empty_strided(v.shape, v.stride(), dtype=v.dtype, device=v.device)
+        if index < shared or width == 1
+        else torch.empty((width, *v.shape), dtype=v.dtype, device=v.device)
+        for index, v in enumerate(values)
+    ]
+
+
+def batchable(graph: GraphModule) -> GraphModule:
+    """Batching changes strides, so a `view` becomes a `reshape`. That may copy, so nothing may write in place."""
+    return with_reshapes(record(torch.func.functionalize(graph), examples(graph)))
+
+
+def batched(graph: GraphModule, shared: int, width: int, summed: bool) -> GraphModule:
+    """The same graph for tasks stacked along a new first dimension. Its first `shared` inputs are the same for all."""
+    inputs = examples(graph, shared, width)
+    mapped = torch.vmap(batchable(graph), (None,) * shared + (0,) * (len(inputs) - shared))
+
+    def whole(*values: Tensor) -> list[Tensor]:
+        return [result.sum(0) if summed else result.contiguous() for result in mapped(*values)]
+
+    graph = record(whole, inputs)
+    joined = join_decompositions(graph, eigh)
+    return graph if joined is graph else record(joined, inputs)

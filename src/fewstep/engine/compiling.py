@@ -1,89 +1,88 @@
-"""Turning a traced meta-gradient into machine code, with PyTorch's Inductor."""
+"""From a learner and a shape of episode to the program that computes its meta-gradient."""
 
-import contextlib
+import functools
 import logging
-import os
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
 
 from fewstep.data.episode import Episode
-from fewstep.engine.batching import Plan, plan
-from fewstep.engine.program import Program, joined
-from fewstep.engine.tracing import DATA_DEPENDENT, UntraceableError, batch_over_tasks, graph_inputs, trace_task
+from fewstep.data.labels import assuming
+from fewstep.engine import running
+from fewstep.engine.batching import Plan, batched, plan
+from fewstep.engine.graphs import draws, writes_inputs
+from fewstep.engine.plain import task_gradient, trainable
+from fewstep.engine.program import Program, Task
+from fewstep.engine.stepwise import Stepwise
+from fewstep.engine.tracing import quietly, trace
 from fewstep.learners.base import Learner
+from fewstep.learners.functional import tensors_of
+from fewstep.learners.maml import MAML
 
 log = logging.getLogger("fewstep")
 
-_OPTIONS = {
-    "cpp_wrapper": True,  # for a small model, calling each kernel from Python would cost more than the kernels
-    "fallback_random": True,  # draw the same random numbers as the plain path
-}
+UNROLLED_STEPS = 5  # up to here a small model is compiled whole, which saves the calls between its steps
 
 
-class CannotCompileError(Exception):
-    """The message completes "… because"."""
+def has_convolutions(learner: nn.Module) -> bool:
+    return any(isinstance(module, nn.Conv2d) for module in learner.modules())
 
 
-def compile_program(learner: Learner, episodes: Sequence[Episode], chunk_size: int | None) -> Program:
+def runs_directly(learner: nn.Module) -> bool:
+    """A conv net on a CPU spends its time in a few large kernels, and Inductor would add only the wait for it."""
+    return has_convolutions(learner) and next(learner.parameters()).is_cpu
+
+
+def compile_program(learner: Learner, episodes: Sequence[Episode], half: bool, chunk_size: int | None) -> Program:
     """Compile for the shape that `episodes` share, at a width that divides their number."""
-    import torch._inductor  # slow to import, and of no use to a program that only adapts
-
-    _require_compiler()
-    traced = episodes if learner._tasks_interact else episodes[:1]
-    with _quietly():
+    direct, device = runs_directly(learner), episodes[0].support_x.device
+    if not direct:
+        running.require_compiler()
+    with assuming(learner._classes(episodes[0])):
+        stepwise = _stepwise(learner, episodes[0], half)
+        graphs = stepwise.graphs() if stepwise else [unrolled(learner, episodes[0], half)]
+    chosen, ready = plan(graphs, len(episodes), device, direct, chunk_size), {graph: graph for graph in graphs}
+    repeatable = not any(draws(graph) or writes_inputs(graph) for graph in graphs)
+    if chosen.width > 1:
         try:
-            graph = trace_task(learner, *traced)
-        except Exception as error:  # a model can be untraceable in any way
-            raise CannotCompileError(f"the model cannot be traced: {_cause(error)}") from error
-        inputs = graph_inputs(learner, *traced)
-        chosen = (
-            Plan(whole=True) if learner._tasks_interact else plan(graph, len(episodes), inputs[0].device, chunk_size)
-        )
-        if chosen.width > 1:
-            stacked = [*inputs[:-4], *joined(episodes[: chosen.width])]
-            try:
-                graph, inputs = batch_over_tasks(graph, stacked), stacked
-            except Exception:  # an operator with no batching rule
-                log.debug("Tasks cannot be batched, and are computed one by one.", exc_info=True)
-                chosen = Plan()
-        log.info("Compiling the meta-gradient. The first time takes a minute or two, and the result is cached.")
-        threads = torch.get_num_threads() // chosen.workers
-        try:
-            with torch.no_grad():
-                function = torch._inductor.compile(graph, [*inputs], options=_OPTIONS | {"cpp.threads": threads})
-            return Program(function, chosen, threads)
-        except Exception as error:
-            raise CannotCompileError(f"compiling failed: {_cause(error)}") from error
+            with quietly():
+                ready = {g: batched(g, len(tensors_of(learner)), chosen.width, summed=not stepwise) for g in graphs}
+        except Exception:  # an operator with no batching rule
+            log.debug("Tasks cannot be batched, and are computed one by one.", exc_info=True)
+            chosen = Plan()
+    if not direct:
+        log.info("Compiling the meta-gradient. The first time takes about a minute, and the result is cached.")
+
+    def make(graph: GraphModule) -> running.Runnable:
+        # The first stage of plain MAML only hands the weights on.
+        idle = all(node.op != "call_function" for node in ready[graph].graph.nodes)
+        return (running.direct if direct or idle else running.inductor)(ready[graph])
+
+    if stepwise is None:
+        return Program(make(graphs[0]), chosen, captured=device.type == "cuda" and repeatable)
+    stepwise.prepare(make)
+    task: Task = functools.partial(_totals, stepwise, trainable(learner), chosen.width > 1)
+    return Program(task, chosen, captured=device.type == "cuda" and repeatable)
 
 
-def _require_compiler() -> None:
-    from torch._inductor.cpp_builder import get_cpp_compiler
-
-    try:
-        get_cpp_compiler()
-    except (RuntimeError, OSError) as error:
-        raise CannotCompileError("no C++ compiler was found (install g++ or clang++, or set CXX)") from error
+def unrolled(learner: Learner, episode: Episode, half: bool = False) -> GraphModule:
+    return trace(learner, functools.partial(task_gradient, learner), (episode,), half).graph
 
 
-def _cause(error: Exception) -> str:
-    if isinstance(error, UntraceableError):
-        return str(error)
-    if "DataDependent" in type(error).__name__ or "DynamicOutputShape" in type(error).__name__:
-        return DATA_DEPENDENT
-    return f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0][:200].rstrip('.')}"
+def _stepwise(learner: Learner, episode: Episode, half: bool) -> Stepwise | None:
+    if not isinstance(learner, MAML) or type(learner).meta_loss is not MAML.meta_loss:
+        return None
+    if learner.steps <= UNROLLED_STEPS and not has_convolutions(learner):
+        return None
+    stepwise = Stepwise(learner, episode, half)
+    # A step that writes to a buffer cannot be computed a second time.
+    return None if any(map(writes_inputs, stepwise.graphs())) else stepwise
 
 
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """PyTorch logs its own tracebacks and advice while tracing. A failure is reported once, in our words."""
-    loggers = [logging.getLogger(name) for name in ("torch._inductor", "torch._subclasses", "torch.fx")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module=r"torch\.(_|jit|fx|utils)")
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+def _totals(
+    stepwise: Callable[..., list[Tensor | None]], weights: Sequence[Tensor], stacked: bool, *arguments: object
+) -> list[Tensor]:
+    results = zip(stepwise(*arguments), (weights[0], *weights), strict=True)
+    return [torch.zeros_like(like) if value is None else value.sum(0) if stacked else value for value, like in results]

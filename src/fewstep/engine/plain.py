@@ -24,3 +24,9 @@ def task_gradient(learner: Learner, *episodes: Episode, batch: Batch | None = No
             return [loss, *map(torch.zeros_like, weights)]
         gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
     return [loss.detach(), *gradients]
+
+
+def is_watched(learner: nn.Module) -> bool:
+    """Whether hooks expect to see each pass, which a trace would show them once."""
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return any(getattr(module, kind) for module in learner.modules() for kind in kinds)

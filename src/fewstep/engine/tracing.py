@@ -1,36 +1,55 @@
-"""Recording a meta-gradient as a flat graph of tensor operations.
+"""Recording what a learner computes as a flat graph of tensor operations.
 
 `torch.compile` cannot differentiate twice. A trace needs no differentiating: it already holds both backward passes.
 """
 
 import contextlib
+import logging
+import os
 import pickle
 import random
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
-from fewstep.data.episode import Episode
-from fewstep.data.labels import assuming
-from fewstep.engine.plain import task_gradient
-from fewstep.engine.rewrites import FasterForms
+from fewstep.engine.failures import DATA_DEPENDENT, CannotCompileError, UntraceableError
+from fewstep.engine.forms import FasterForms
+from fewstep.engine.graphs import pruned
+from fewstep.engine.precision import HalfProducts
 from fewstep.learners.base import Learner
 from fewstep.learners.functional import holding, loose_values, tensors_of
 
-WRITES_INPUTS = "writes_inputs"  # in a graph's `meta`: whether the model updates a buffer in place
-DATA_DEPENDENT = "its control flow or its shapes depend on the data"
 _SETTING_TYPES = frozenset({bool, int, float, str, np.float32, np.float64, np.int64, Tensor})
 
 
-class UntraceableError(Exception):
-    """One trace would not stand for every call."""
+@dataclass(frozen=True)
+class Trace:
+    """`graph` maps the learner's parameters and buffers, and then the arguments' tensors, to the result's."""
+
+    graph: GraphModule
+    layout: TreeSpec
+    holes: list[bool]  # where the result holds None
+
+    def result(self, tensors: Iterable[Any]) -> Any:
+        rest = iter(tensors)
+        return tree_unflatten([None if hole else next(rest) for hole in self.holes], self.layout)
+
+
+class AnyStep:
+    """Stands for a step's number. Any use of it raises, so a trace that succeeds holds for every step."""
+
+    def _used(self, *_: object) -> NoReturn:
+        raise UntraceableError("it depends on the step")
+
+    __bool__ = __eq__ = __ne__ = __hash__ = __index__ = __format__ = __str__ = _used
 
 
 def settings(modules: Iterable[nn.Module]) -> list[Hashable]:
@@ -39,47 +58,79 @@ def settings(modules: Iterable[nn.Module]) -> list[Hashable]:
     return [(id(value), value._version) if type(value) is Tensor else value for value in values]
 
 
-def trace_task(learner: Learner, *episodes: Episode) -> GraphModule:
-    """(the learner's parameters and buffers, each episode's four tensors) → `task_gradient`.
+@contextlib.contextmanager
+def modes(half: bool, forms: bool, fusing: bool = True) -> Iterator[None]:
+    with (
+        HalfProducts() if half else contextlib.nullcontext(),
+        FasterForms(fusing, half) if forms else contextlib.nullcontext(),
+    ):
+        yield
+
+
+def trace(learner: Learner, function: Callable[..., Any], arguments: Sequence[Any], half: bool = False) -> Trace:
+    """Record `function(*arguments)`. Whatever in the arguments is not a tensor is taken for a constant.
 
     The tensors hold no values while tracing, so a model that branches on its data raises and is never half recorded.
     """
-    try:
-        return _trace(learner, episodes, FasterForms())
-    except (RuntimeError, ValueError):  # their results are channels-last, which a model's `.view` may not take
-        return _trace(learner, episodes, contextlib.nullcontext())
+    with quietly():
+        try:
+            try:
+                return _trace(learner, function, arguments, modes(half, forms=True))
+            except RuntimeError:  # the forms have two derivatives, and a model may take its own
+                return _trace(learner, function, arguments, modes(half, forms=False))
+        except CannotCompileError:
+            raise
+        except Exception as error:  # a model can be untraceable in any way
+            raise CannotCompileError(f"the model cannot be traced: {cause(error)}") from error
 
 
 def _trace(
-    learner: Learner, episodes: Sequence[Episode], forms: contextlib.AbstractContextManager[object]
-) -> GraphModule:
-    tensors = tensors_of(learner)
-    facts = {}
+    learner: Learner,
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    forms: contextlib.AbstractContextManager[object],
+) -> Trace:
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols  # it brings sympy, which is slow to import
+
+    tensors, (leaves, layout) = tensors_of(learner), tree_flatten(list(arguments))
+    found: list[Any] = []
 
     def traced(*inputs: Tensor) -> list[Tensor]:
-        leaves = {
-            name: value.detach().requires_grad_() if own.requires_grad else value
-            for (name, own), value in zip(tensors.items(), inputs, strict=False)
-        }
-        versions = [value._version for value in inputs]
-        with holding(learner, leaves), forms:
-            starts = range(len(tensors), len(inputs), 4)
-            results = task_gradient(learner, *(Episode(*inputs[start : start + 4]) for start in starts))
-        facts[WRITES_INPUTS] = versions != [value._version for value in inputs]
-        return results
+        rest = iter(inputs)
+        with torch.enable_grad():
+            held = {
+                name: next(rest).detach().requires_grad_() if own.requires_grad else next(rest)
+                for name, own in tensors.items()
+            }
+        given = tree_unflatten([next(rest) if isinstance(leaf, Tensor) else leaf for leaf in leaves], layout)
+        with holding(learner, held), forms:
+            results, shape = tree_flatten(function(*given))
+        if not all(result is None or isinstance(result, Tensor) for result in results):
+            raise UntraceableError("it returns something other than tensors")
+        found[:] = shape, [result is None for result in results]
+        return [result for result in results if result is not None]
 
-    with _without_side_effects(learner), assuming(learner._classes(episodes[0])):
-        graph = _record(traced, graph_inputs(learner, *episodes))
+    # Fresh tensors, because a trace takes one given twice (support as query, say) for a single input.
+    examples = [
+        torch.empty_like(leaf, memory_format=torch.contiguous_format) for leaf in leaves if isinstance(leaf, Tensor)
+    ]
+    with _without_side_effects(learner):
+        graph = record(traced, [*(tensor.detach() for tensor in tensors.values()), *examples])
     constants = [getattr(graph, node.target) for node in graph.graph.find_nodes(op="get_attr")]
     own = {tensor.untyped_storage().data_ptr() for tensor in tensors.values() if tensor.numel()}
     if any(isinstance(value, Tensor) and value.untyped_storage().data_ptr() in own for value in constants):
         raise UntraceableError("it reaches a parameter or a buffer by a reference of its own, such as a plain list")
-    graph.graph.eliminate_dead_code()
-    if any(free_unbacked_symbols(value) for value in _values(graph)):
+    graph = pruned(graph)
+    values = (node.meta.get("val") for node in graph.graph.nodes)
+    if any(free_unbacked_symbols(v) for v in values if isinstance(v, Tensor | torch.SymInt | torch.SymFloat)):
         raise UntraceableError(DATA_DEPENDENT)
-    graph.recompile()
-    graph.meta.update(facts)
-    return graph
+    return Trace(graph, *found)
+
+
+def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
 
 
 @contextlib.contextmanager
@@ -105,35 +156,25 @@ def _without_side_effects(learner: Learner) -> Iterator[None]:
             (store.extend if isinstance(store, list) else store.update)(old)
 
 
-def _values(graph: GraphModule) -> list[Any]:
-    values = (node.meta.get("val") for node in graph.graph.nodes)
-    return [value for value in values if isinstance(value, Tensor | torch.SymInt | torch.SymFloat)]
+def cause(error: Exception) -> str:
+    if isinstance(error, UntraceableError):
+        return str(error)
+    if "DataDependent" in type(error).__name__ or "DynamicOutputShape" in type(error).__name__:
+        return DATA_DEPENDENT
+    return f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0][:200].rstrip('.')}"
 
 
-def graph_inputs(learner: Learner, *episodes: Episode) -> list[Tensor]:
-    # Fresh copies, because a trace takes one tensor given twice (support as query, say) for a single input.
-    examples = (
-        tensor.detach().clone(memory_format=torch.contiguous_format) for episode in episodes for tensor in episode
-    )
-    return [*(tensor.detach() for tensor in tensors_of(learner).values()), *examples]
-
-
-def batch_over_tasks(graph: GraphModule, inputs: Sequence[Tensor]) -> GraphModule:
-    """The same graph for episodes stacked along a new first dimension, with its results summed over them."""
-    in_dims = (None,) * (len(inputs) - 4) + (0,) * 4
-    # Batching changes strides, so each `view` becomes a `reshape`. That may copy, so first nothing may write in place.
-    one_task = [*inputs[:-4], *(stacked[0] for stacked in inputs[-4:])]
-    graph = _record(torch.func.functionalize(graph), one_task)
-    for node in graph.graph.nodes:
-        if node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
-            node.target = torch.ops.aten.reshape.default
-    graph.recompile()
-
-    def batched(*values: Tensor) -> list[Tensor]:
-        return [result.sum(0) for result in torch.vmap(graph, in_dims)(*values)]
-
-    return _record(batched, inputs)
-
-
-def _record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:
-    return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """PyTorch logs its own tracebacks and advice while tracing. A failure is reported once, in our words."""
+    loggers = [logging.getLogger(name) for name in ("torch._inductor", "torch._subclasses", "torch.fx")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"torch\.(_|jit|fx|utils)")
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)

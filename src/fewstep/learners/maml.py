@@ -1,5 +1,6 @@
 """The one inner loop."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -69,14 +70,32 @@ class MAML(SteppingLearner):
         return f"steps={self.steps}, lr={self.lr}, first_order={self.first_order}, normalization={self.normalization!r}"
 
     def meta_loss(self, episode: Episode) -> Tensor:
-        support_x, support_y, _, query_y = episode = checked(episode)
+        episode = checked(episode)
         if not torch.is_grad_enabled():
-            return self._loss(self._predictions(episode, [None])[0], query_y)
-        tensors = tensors_of(self.model) if self.training else self._scratch()
-        with evaluating(batch_norms(self.model)), differentiable_kernels(self.model):
+            return self._loss(self._predictions(episode, [None])[0], episode.query_y)
+        with self._training():
+            state = self._begin(episode)
             for step in range(self.steps):
-                tensors = self._step(tensors, support_x, support_y, step, meta=True)
-            return self._query_loss(tensors, episode)
+                state = self._advance(episode, state, step)
+            return self._end(episode, state)
+
+    @contextlib.contextmanager
+    def _training(self) -> Iterator[None]:
+        with evaluating(batch_norms(self.model)), differentiable_kernels(self.model):
+            yield
+
+    def _begin(self, episode: Episode) -> Tensors:
+        """A task's state before its first step. The steps keep its names and shapes."""
+        if not self.training:
+            return self._scratch()
+        # Views, so that a loss which closes over the model's own weights adds nothing to the first inner gradient.
+        return {name: w.view_as(w) if w.requires_grad else w for name, w in tensors_of(self.model).items()}
+
+    def _advance(self, episode: Episode, state: Tensors, step: int) -> Tensors:
+        return self._step(state, episode.support_x, episode.support_y, step, meta=True)
+
+    def _end(self, episode: Episode, state: Tensors) -> Tensor:
+        return self._query_loss(state, episode)
 
     def _settings(self) -> dict[str, object]:
         own = {"steps": self.steps, "inner_lr": self.lr, "first_order": self.first_order, "adapted": self._adapted}

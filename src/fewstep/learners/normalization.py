@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, wrap_torch_function
 
 from fewstep.errors import FewstepError
 
@@ -20,6 +20,21 @@ Statistics = Mapping[str, Sequence[Tensor]]
 def queries_use_support(normalization: str, queries: Tensor) -> bool:
     """A lone query has no batch to take statistics from, so it borrows the support set's even when transductive."""
     return normalization == "support" or (normalization == "transductive" and len(queries) == 1)
+
+
+@wrap_torch_function(lambda x, *_: (x,))
+def normalize(
+    x: Tensor, given: tuple[Tensor, ...] | None, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    """BatchNorm under a `given` mean and variance or the batch's own, and those two, stacked."""
+    per_channel, others = (-1, *[1] * (x.ndim - 2)), [0, *range(2, x.ndim)]
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    mean = wide.mean(others) if given is None else given[0]
+    centred = wide - mean.view(per_channel)
+    variance = (centred * centred).mean(others) if given is None else given[1]
+    scale = (variance + eps).rsqrt()
+    y = centred * (scale if weight is None else scale * weight).view(per_channel)
+    return (y if bias is None else y + bias.view(per_channel)).to(x.dtype), torch.stack([mean, variance])
 
 
 class BatchStatistics(TorchFunctionMode):
@@ -57,20 +72,11 @@ class BatchStatistics(TorchFunctionMode):
             return F.batch_norm(x, None, None, weight, bias, training=True, eps=eps)
         # A layer is known by a tensor that it owns. Those that own none are told apart by the order of their calls.
         layer = self._names.get(id(running_mean)) or self._names.get(id(weight), "")
-        per_channel = (-1, *[1] * (x.ndim - 2))
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        if self._given is None:
-            others = [0, *range(2, x.ndim)]
-            mean = wide.mean(others)
-            centred = wide - mean.view(per_channel)
-            variance = (centred * centred).mean(others)
-            self.seen.setdefault(layer, []).append(torch.stack([mean, variance]))
-        else:
-            mean, variance = self._recall(self._given, layer, running_mean, running_var)
-            centred = wide - mean.view(per_channel)
-        scale = (variance + eps).rsqrt()
-        y = centred * (scale if weight is None else scale * weight).view(per_channel)
-        return (y if bias is None else y + bias.view(per_channel)).to(x.dtype)
+        given = None if self._given is None else self._recall(self._given, layer, running_mean, running_var)
+        y, statistics = normalize(x, given, weight, bias, eps)
+        if given is None:
+            self.seen.setdefault(layer, []).append(statistics)
+        return y
 
     def _recall(
         self, given: Statistics, layer: str, running_mean: Tensor | None, running_var: Tensor | None

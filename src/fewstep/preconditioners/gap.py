@@ -4,12 +4,13 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.overrides import wrap_torch_function
 
 from fewstep.errors import check_choice, check_rate
 from fewstep.preconditioners.unfolded import UnfoldedPreconditioner
 
 # Eigenvalue gaps below this share of the largest eigenvalue are rounding noise, and are damped whatever τ is.
-_NOISE = 1e-10
+NOISE = 1e-10
 
 
 class GAP(UnfoldedPreconditioner):
@@ -46,11 +47,17 @@ class GAP(UnfoldedPreconditioner):
         return f"gradient={self.gradient!r}, tau={self.tau}, mode={self.mode}"
 
     def _scale(self, matrix: Tensor, diagonal: Tensor) -> Tensor:
-        with torch.autocast(matrix.device.type, enabled=False):
-            eigenvalues, basis = _spectrum(matrix.detach())
-            if self.gradient == "exact":
-                return _MovingBasis.apply(matrix, diagonal, basis, eigenvalues, self.tau)
+        return scale(matrix, diagonal, self.tau if self.gradient == "exact" else None)
+
+
+@wrap_torch_function(lambda matrix, *_: (matrix,))
+def scale(matrix: Tensor, diagonal: Tensor, tau: float | None) -> Tensor:
+    """U M Uᵀ G. Without a τ, U is constant in the derivative."""
+    with torch.autocast(matrix.device.type, enabled=False):
+        eigenvalues, basis = _spectrum(matrix.detach())
+        if tau is None:
             return _in_basis(matrix, diagonal, basis)
+        return _MovingBasis.apply(matrix, diagonal, basis, eigenvalues, tau)
 
 
 def _spectrum(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -88,7 +95,7 @@ class _MovingBasis(torch.autograd.Function):
             largest = eigenvalues[0].sqrt().clamp(min=torch.finfo(matrix.dtype).tiny)
             relative = eigenvalues / largest / largest
             gap = relative[:, None] - relative
-            damping = ctx.tau * (relative[:, None] + relative) + _NOISE
+            damping = ctx.tau * (relative[:, None] + relative) + NOISE
             coupling = (diagonal[:, None] - diagonal) * (gap / (gap * gap + damping * damping)).to(matrix.dtype)
 
             unit = largest.to(matrix.dtype)

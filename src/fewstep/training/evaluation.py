@@ -2,17 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence, Sized
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fewstep.data.episode import Episode, checked
-from fewstep.errors import FewstepError, check_count
+from fewstep.data.episode import Episode
+from fewstep.engine.predicting import Predict, predictions
+from fewstep.errors import FewstepError, check_choice, check_count
 from fewstep.heads.base import Head, check_head
 from fewstep.learners.base import Learner
+from fewstep.learners.batch import Batch
 
 DEFAULT_EPISODES = 600
 
@@ -63,6 +66,7 @@ def evaluate(
     episodes: int | None = None,
     steps: int | None = None,
     fine_tuner: Head | None = None,
+    engine: Literal["auto", "plain"] = "auto",
 ) -> Score:
     """Adapt to each task's support set and score its queries. Nothing about the learner changes.
 
@@ -72,10 +76,13 @@ def evaluate(
         episodes: how many to take. By default all of a list, or 600 from a stream.
         steps: adaptation steps, 0 included. By default as many as in training.
         fine_tuner: a head to fit to the learner's features, in place of its own way to adapt.
+        engine: "auto" traces the adaptation where there are enough tasks to pay for it.
     """
+    check_choice("engine", engine, ("auto", "plain"))
     chosen = take(tasks, episodes)
-    scores = score_steps(learner, chosen, [steps]) if fine_tuner is None else score_heads(learner, chosen, [fine_tuner])
-    return scores[0].summary()
+    if fine_tuner is None:
+        return score_steps(learner, chosen, [steps], fast=engine == "auto")[0].summary()
+    return score_heads(learner, chosen, [fine_tuner], fast=engine == "auto")[0].summary()
 
 
 def take(tasks: Iterable[Episode], episodes: int | None) -> Iterable[Episode]:
@@ -88,33 +95,34 @@ def take(tasks: Iterable[Episode], episodes: int | None) -> Iterable[Episode]:
     )
 
 
-def score_steps(learner: Learner, episodes: Iterable[Episode], steps: Sequence[int | None]) -> list[TaskScores]:
+def score_steps(
+    learner: Learner, episodes: Iterable[Episode], steps: Sequence[int | None], *, fast: bool = True
+) -> list[TaskScores]:
     """Scores for each number of steps, from one adaptation per task."""
-    return _score(learner, episodes, lambda episode: learner._predictions(episode, steps))
+    return _score(learner, episodes, lambda chunk, batch: learner._predict_each(chunk, steps, batch), fast)
 
 
-def score_heads(learner: Learner, episodes: Iterable[Episode], heads: Sequence[Head]) -> list[TaskScores]:
+def score_heads(
+    learner: Learner, episodes: Iterable[Episode], heads: Sequence[Head], *, fast: bool = True
+) -> list[TaskScores]:
     """Scores for each fine-tuner, from one pass through the extractor per task."""
     for head in heads:
         check_head(head)
     extractor = learner._extractor()
 
     @torch.no_grad()
-    def predict(episode: Episode) -> list[Tensor]:
-        support, query = learner._features(extractor, episode.support_x, episode.query_x)
-        return [head(support, episode.support_y, query) for head in heads]
+    def predict(chunk: Sequence[Episode], batch: Batch) -> list[list[Tensor]]:
+        features = learner._features_of_each(extractor, [(e.support_x, e.query_x) for e in chunk], batch)
+        pairs = zip(features, chunk, strict=True)
+        return [[head(support, episode.support_y, query) for head in heads] for (support, query), episode in pairs]
 
-    return _score(learner, episodes, predict)
+    return _score(learner, episodes, predict, fast)
 
 
-def _score(
-    learner: Learner, episodes: Iterable[Episode], predict: Callable[[Episode], list[Tensor]]
-) -> list[TaskScores]:
-    device = next(learner.parameters()).device
+def _score(learner: Learner, episodes: Iterable[Episode], predict: Predict, fast: bool) -> list[TaskScores]:
     rows = []
-    for task in episodes:
-        episode = checked(task).to(device)
-        measured = [_measure(learner, guess, episode.query_y) for guess in predict(episode)]
+    for episode, guesses in predictions(learner, episodes, predict, fast):
+        measured = [_measure(learner, guess, episode.query_y) for guess in guesses]
         metric = measured[0][0]
         rows.append([value for _, value in measured])
     if not rows:

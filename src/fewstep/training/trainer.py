@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -16,7 +16,8 @@ from fewstep import randomness
 from fewstep.data.episode import Episode
 from fewstep.data.stream import TaskStream
 from fewstep.engine.engine import Engine, EngineChoice
-from fewstep.errors import DivergenceError, FewstepError, check_choice, check_count
+from fewstep.engine.precision import Precision
+from fewstep.errors import DivergenceError, FewstepError, check_count
 from fewstep.files import sole_writer
 from fewstep.learners.base import Learner, Optimizer
 from fewstep.learners.batch import Batch
@@ -42,7 +43,7 @@ class Trainer:
         learner: what to train, in place.
         tasks: any iterable of episodes. One that ends is gone through again.
         batch_size: tasks per outer update.
-        precision: "fp32", which computes in the model's own floating type.
+        precision: "fp32" computes in the model's own floating type. With "bf16", its layers multiply in bfloat16.
         optimizer: "adam", or "sgd" with Nesterov's `momentum`. By default Adam, and SGD for Reptile.
         lr: the outer rate of the model's weights. By default 1e-3, and 1 for Reptile.
         weight_decay: this multiple of the model's weights is added to their gradient, after clipping.
@@ -59,7 +60,7 @@ class Trainer:
         learner: Learner,
         tasks: Iterable[Episode] | Iterable[Sequence[torch.Tensor]],
         batch_size: int = 4,
-        precision: str = "fp32",
+        precision: Precision = "fp32",
         *,
         optimizer: Optimizer | None = None,
         lr: float | None = None,
@@ -75,7 +76,6 @@ class Trainer:
         if not isinstance(learner, Learner):
             raise FewstepError(f"Trainer takes a learner, not a {type(learner).__name__}. Use fewstep.MAML(model).")
         check_count("batch_size", batch_size)
-        check_choice("precision", precision, ["fp32"])
         if isinstance(tasks, TaskStream) and tasks._labels_are_global != learner._labels_are_global:
             raise FewstepError(
                 "Classical training takes ImageSet.batches, in which a label always names the same class. "
@@ -88,7 +88,8 @@ class Trainer:
         outer = OuterSettings(optimizer, *rates, clip, momentum, weight_decay)
         self.learner = learner if device is None else learner.to(usable_device(device))
         self._optimizer = OuterOptimizer(learner, outer)
-        self._engine = Engine(learner, engine, chunk_size)
+        self._engine = Engine(learner, engine, chunk_size, precision)
+        self._evaluation: Literal["auto", "plain"] = "plain" if engine == "plain" else "auto"
         self._device = next(learner.parameters()).device
         self._feed = Feed(tasks, learner._episode)
         self._batch_size = int(batch_size)
@@ -175,7 +176,7 @@ class Trainer:
             due = self._iteration % validate_every == 0 or self._iteration == iterations
             if due and held_out is not None:
                 with randomness.set_apart(self._device):
-                    score = evaluate(self.learner, held_out, steps=validation_steps)
+                    score = evaluate(self.learner, held_out, steps=validation_steps, engine=self._evaluation)
                 if not math.isfinite(score.mean):
                     log.warning("Adapting diverges on validation tasks. Lower the inner rate, or take fewer steps.")
                 if keeper is not None:

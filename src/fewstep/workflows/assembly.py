@@ -76,6 +76,7 @@ def build_trainer(config: Config, tasks: Iterable[Episode], layout: Layout) -> T
         build_learner(config, layout),
         tasks,
         config.batch_size,
+        config.precision,
         optimizer=config.optimizer,
         lr=config.lr,
         preconditioner_lr=config.preconditioner_lr,

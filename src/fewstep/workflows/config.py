@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_origin
 
 from fewstep.engine.engine import EngineChoice
+from fewstep.engine.precision import Precision
 from fewstep.errors import FewstepError, check_choice, did_you_mean
 from fewstep.learners.base import Optimizer
 from fewstep.learners.normalization import Normalization
@@ -86,7 +87,8 @@ class Config:
     validation_episodes: int = _field(200, "tasks per validation", 2, 100_000)
     test_episodes: int = _field(600, "test tasks scored when training ends", 2, 10**6)
     seed: int = _field(0, "for the initial weights and the training tasks", 0, 2**63 - 1)
-    engine: EngineChoice = _field("auto", "auto compiles the meta-gradient of MAML's family if it can")
+    engine: EngineChoice = _field("auto", "auto compiles the meta-gradient where that is faster")
+    precision: Precision = _field("fp32", "with bf16, the model's layers multiply in bfloat16 in training")
     chunk_size: int = _field(0, "the most tasks to compute at once; 0 chooses by speed and memory")
     device: str = _field("cpu", "such as cpu, cuda or cuda:1")
 

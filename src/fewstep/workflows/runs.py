@@ -39,7 +39,7 @@ Which = Literal["best", "latest"]
 
 # The data is compared by its contents, so it may move, and a run may go on on another device. `uneven` changes no
 # task that could be drawn without it.
-_FREE_TO_CHANGE = ("iterations", "data", "device", "test_episodes", "uneven")
+_FREE_TO_CHANGE = ("iterations", "data", "device", "precision", "chunk_size", "test_episodes", "uneven")
 
 
 @dataclass(frozen=True)

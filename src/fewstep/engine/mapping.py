@@ -1,0 +1,105 @@
+"""`Batch.each`, made fast: a learner's method is traced once, and then run for many tasks on threads or batched."""
+
+import itertools
+import logging
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten
+
+from fewstep.engine.batching import Plan, batchable, plan
+from fewstep.engine.compiling import runs_directly
+from fewstep.engine.failures import CannotCompileError
+from fewstep.engine.native import memory
+from fewstep.engine.running import Runnable, direct, on_threads
+from fewstep.engine.tracing import AnyStep, Trace, quietly, settings, trace
+from fewstep.learners.base import Learner
+from fewstep.learners.batch import Rows
+from fewstep.learners.functional import tensors_of
+from fewstep.randomness import Stream
+
+log = logging.getLogger("fewstep")
+
+MAX_TRACES = 64
+
+
+@dataclass
+class _Mapped:
+    trace: Trace
+    single: Runnable
+    plan: Plan
+    batchable: Runnable | None = None
+
+
+class Mapper:
+    """Gives None for tasks of several shapes, and for what cannot be traced, whose reason it keeps as `failure`.
+
+    Nothing goes through Inductor, so there is no wait. A whole number in a row is taken for the step's.
+    """
+
+    def __init__(self, learner: Learner, half: bool = False, chunk_size: int | None = None) -> None:
+        self.failure: CannotCompileError | None = None
+        self._learner, self._half, self._chunk_size = learner, half, chunk_size
+        weakref.finalize(self, memory.release)
+        self._modules = list(learner.modules())
+        self._known: dict[Hashable, _Mapped | None] = {}
+
+    def __call__(self, function: Callable[..., Any], rows: Rows, streams: Sequence[Stream]) -> list[Any] | None:
+        flat = [tree_flatten([None if type(value) is int else value for value in row]) for row in rows]
+        shapes = {tuple((v.shape, v.dtype) if isinstance(v, Tensor) else v for v in leaves) for leaves, _ in flat}
+        if self.failure or len(shapes) > 1:
+            return None
+        tensors = list(tensors_of(self._learner).values())
+        own = (id(self._learner.loss), tensors[0].dtype, tensors[0].device, *settings(self._modules))
+        if (mapped := self._find((function, *shapes, len(rows), *own), function, rows)) is None:
+            return None
+        inputs = [[leaf for leaf in leaves if isinstance(leaf, Tensor)] for leaves, _ in flat]
+        results = self._batched(mapped, tensors, inputs) if mapped.plan.width > 1 else None
+        if results is None:
+            tasks = itertools.zip_longest(streams, inputs)
+            results = list(on_threads(lambda t: mapped.single(t[0], *tensors, *t[1]), tasks, mapped.plan.workers))
+        return [mapped.trace.result(result) for result in results]
+
+    def _find(self, key: Hashable, function: Callable[..., Any], rows: Rows) -> _Mapped | None:
+        steps = tuple(value for value in rows[0] if type(value) is int)
+        for name in dict.fromkeys([(key, ()), (key, steps)]):  # first for every step, and then for this one
+            if name not in self._known and len(self._known) < MAX_TRACES:
+                row = rows[0] if name[1] else [AnyStep() if type(value) is int else value for value in rows[0]]
+                try:
+                    self._known[name] = self._prepare(trace(self._learner, function, row, self._half), len(rows))
+                except CannotCompileError as error:
+                    self._known[name], self.failure = None, error if name[1] == steps else None
+            if (mapped := self._known.get(name)) is not None:
+                return mapped
+        return None
+
+    def _prepare(self, traced: Trace, tasks: int) -> _Mapped:
+        device = next(self._learner.parameters()).device
+        chosen = plan([traced.graph], tasks, device, runs_directly(self._learner), self._chunk_size)
+        return _Mapped(traced, direct(traced.graph), chosen)
+
+    def _batched(
+        self, mapped: _Mapped, tensors: list[Tensor], inputs: list[list[Tensor]]
+    ) -> list[Sequence[Tensor]] | None:
+        results: list[Sequence[Tensor]] = []
+        try:
+            with quietly(), torch.no_grad():
+                mapped.batchable = mapped.batchable or direct(batchable(mapped.trace.graph))
+                for start in range(0, len(inputs), mapped.plan.width):
+                    columns = list(zip(*inputs[start : start + mapped.plan.width], strict=True))
+                    # What every task shares, such as a frozen weight, is not copied.
+                    dims = [None if all(each is column[0] for each in column) else 0 for column in columns]
+                    given = [c[0] if dim is None else torch.stack(c) for c, dim in zip(columns, dims, strict=True)]
+                    outputs = torch.vmap(mapped.batchable, (None,) * (1 + len(tensors)) + (*dims,))(
+                        None, *tensors, *given
+                    )
+                    results += zip(*(output.unbind() for output in outputs), strict=True)
+        except (RuntimeError, ValueError):  # an operator with no batching rule, or too little memory
+            log.debug("Tasks cannot be batched, and are computed one by one.", exc_info=True)
+            mapped.plan = Plan()
+            return None
+        return results

@@ -1,0 +1,44 @@
+"""Activations in the kernels' layout. Large ones reuse memory, since faulting it in again outlasts a kernel."""
+
+import math
+import weakref
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_LARGE_BYTES = 2**20
+_ALIGNMENT = 64
+
+_free: defaultdict[int, list[Any]] = defaultdict(list)  # by size, a power of two. Pages never written cost nothing
+
+
+def pixels(images: Tensor) -> Tensor:
+    return images.contiguous(memory_format=torch.channels_last)
+
+
+def new_images(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    dtype, (_, channels, height, width) = dtype or like.dtype, shape
+    size = math.prod(shape) * dtype.itemsize
+    if size < _LARGE_BYTES or type(like) is not Tensor:
+        return torch.empty(shape, dtype=dtype, device="cpu", memory_format=torch.channels_last)
+    capacity = 1 << (size - 1).bit_length()
+    free = _free[capacity]
+    try:
+        block = free.pop()
+    except IndexError:
+        block = np.empty(capacity + _ALIGNMENT, np.uint8)
+    used = block[-block.ctypes.data % _ALIGNMENT :][:size]
+    weakref.finalize(used, free.append, block)
+    storage, strides = (
+        torch.from_numpy(used).untyped_storage(),
+        (channels * height * width, 1, channels * width, channels),
+    )
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
+
+
+def release() -> None:
+    """Give back what is not in use, and what is when it is freed."""
+    _free.clear()

@@ -1,0 +1,91 @@
+"""Making a graph callable: as it is, or as machine code from PyTorch's Inductor."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from fewstep.engine.batching import examples
+from fewstep.engine.failures import NO_COMPILER, CannotCompileError
+from fewstep.engine.graphs import draws, inputs_of, is_random, outputs_of, part, with_reshapes, without_alphas
+from fewstep.engine.native.library import FUNCTIONS
+from fewstep.engine.tracing import cause, quietly
+from fewstep.randomness import Stream
+
+T = TypeVar("T")
+Runnable = Callable[..., Sequence[Tensor]]  # (the task's random stream or None, *the graph's inputs)
+
+_GENERATOR = threading.Lock()
+
+
+def direct(graph: GraphModule) -> Runnable:
+    """Call one kernel after another from Python. For a conv net there are few, and each releases Python's lock."""
+    graph = with_reshapes(part(graph, inputs_of(graph), outputs_of(graph)))
+    with graph.graph.inserting_before():
+        stream = graph.graph.placeholder("stream")
+    for node in graph.graph.nodes:
+        if is_random(node):
+            node.target, node.args = _drawing, (stream, node.target, *node.args)
+        else:
+            node.target = FUNCTIONS.get(node.target, node.target)
+    graph.recompile()
+    return graph.forward
+
+
+def _drawing(stream: Stream | None, operator: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    if stream is None:
+        return operator(*arguments, **options)
+    with _GENERATOR, stream.active_in_torch():
+        return operator(*arguments, **options)
+
+
+def inductor(graph: GraphModule) -> Runnable:
+    import torch._inductor  # slow to import, and of no use to a program that only adapts
+
+    inputs = examples(graph)
+    options = {
+        "cpp_wrapper": inputs[0].is_cpu,  # for a small model, calling each kernel from Python would cost more than it
+        "fallback_random": True,  # draw the same random numbers as the plain path
+        "cpp.threads": torch.get_num_threads(),
+    }
+    random = draws(graph)
+    try:
+        with quietly(), torch.no_grad():
+            function = torch._inductor.compile(without_alphas(graph), [*inputs], options=options)
+    except Exception as error:
+        raise CannotCompileError(f"compiling failed: {cause(error)}") from error
+    return lambda stream, *tensors: _drawing(stream if random else None, function, *tensors)
+
+
+def require_compiler() -> None:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except (RuntimeError, OSError) as error:
+        raise CannotCompileError(NO_COMPILER) from error
+
+
+def on_threads(function: Callable[[Any], T], items: Iterable[Any], workers: int) -> Iterator[T]:
+    """`map` in order and without autograd, with PyTorch's threads shared out among the workers."""
+    threads = max(1, torch.get_num_threads() // workers)
+
+    def run(item: Any) -> T:
+        if workers > 1 and torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)  # for this worker: threads that have run PyTorch keep their own
+        with torch.no_grad():
+            return function(item)
+
+    return map(run, items) if workers == 1 else _pool(workers, os.getpid()).map(run, items)
+
+
+@functools.cache
+def _pool(workers: int, process: int) -> ThreadPoolExecutor:
+    """Threads are kept, with their kernels' scratch memory. A forked process has none of them."""
+    return ThreadPoolExecutor(workers, "fewstep")

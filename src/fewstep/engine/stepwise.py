@@ -1,0 +1,176 @@
+"""The meta-gradient one inner step at a time, so that neither compiling nor activations grow with the steps.
+
+A step is traced once together with its adjoint, which is a Hessian-vector product, and the graph is cut between them.
+Walking forward keeps each step's weights, random state and decompositions. Walking back recomputes the activations
+from those, except for the last few steps, whose activations were kept.
+"""
+
+import copy
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from fewstep.data.episode import Episode
+from fewstep.engine.failures import CannotCompileError
+from fewstep.engine.graphs import inputs_of, outputs_of, part, size_of
+from fewstep.engine.native import spectral
+from fewstep.engine.plain import trainable
+from fewstep.engine.running import Runnable
+from fewstep.engine.tracing import AnyStep, trace
+from fewstep.learners.base import Tensors
+from fewstep.learners.functional import tensors_of
+from fewstep.learners.maml import MAML
+from fewstep.randomness import Stream
+
+KEPT_STEPS = 5
+KEPT_BYTES = 2**28  # of activations, for one task
+
+_DECOMPOSITIONS = (torch.ops.aten._linalg_eigh.default, torch.ops.aten._linalg_svd.default, spectral.spectrum)
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """A map from state to state. Each graph first takes the learner's tensors and the episode's."""
+
+    forward: GraphModule  # state → the new state, decompositions, activations
+    replay: GraphModule | None  # state, decompositions → activations
+    backward: GraphModule  # activations, the new state's cotangents → gradients
+    decompositions: int
+    reached: list[int]  # which of the state's entries and the trainable parameters the gradients are for
+    size: int  # of the activations
+
+
+class Stepwise:
+    """(random stream, the learner's tensors, an episode's) → [loss, *gradients], once `prepare` has been called."""
+
+    def __init__(self, learner: MAML, episode: Episode, half: bool) -> None:
+        self._learner, self._half = learner, half
+        self._weights = trainable(learner)
+        self._fixed = {name for name, tensor in tensors_of(learner.model).items() if not tensor.requires_grad}
+        self._fixed -= set(learner._adapted)
+        start = trace(learner, self._within(lambda e, _: learner._begin(e)), (episode, {}), half)
+        values = (node.meta["val"] for node in outputs_of(start.graph))
+        state = start.result(torch.empty(v.shape, dtype=v.dtype, device=v.device) for v in values)
+        self._entries = len(state)
+        self._moving = [index for index, entry in enumerate(state.items()) if self._moves(*entry)]
+        self._stages = [self._stage(lambda e, _: learner._begin(e), episode, {}, state)]
+        try:
+            self._stages += [self._step(AnyStep(), episode, state)] * learner.steps
+        except CannotCompileError:
+            self._stages += [self._step(step, episode, state) for step in range(learner.steps)]
+        ending = trace(learner, self._within(self._ending), (episode, state), half)
+        self._end, self._end_reached = ending.graph, _present(ending.holes[1:])
+        self._kept = min(KEPT_STEPS, KEPT_BYTES // max(1, *(stage.size for stage in self._stages)))
+        self._run: dict[GraphModule, Runnable] = {}
+
+    def graphs(self) -> list[GraphModule]:
+        replayed = [stage.replay for index, stage in enumerate(self._stages) if stage.replay and self._drops(index)]
+        both = (graph for stage in self._stages for graph in (stage.forward, stage.backward))
+        return list(dict.fromkeys([*both, *replayed, self._end]))
+
+    def prepare(self, make: Callable[[GraphModule], Runnable]) -> None:
+        self._run = {graph: make(graph) for graph in self.graphs()}
+
+    def __call__(self, stream: Stream | None, *given: Tensor) -> list[Tensor | None]:
+        state: Sequence[Tensor] = ()
+        tape: list[tuple[Stream | None, Sequence[Tensor]]] = []
+        for index, stage in enumerate(self._stages):
+            rewound, cut = copy.copy(stream), self._entries + stage.decompositions
+            results = self._run[stage.forward](stream, *given, *state)
+            tape.append((rewound, [*state, *results[self._entries : cut]] if self._drops(index) else results[cut:]))
+            state = results[: self._entries]
+        del results
+        loss, *gradients = self._run[self._end](stream, *given, *state)
+        sums: list[Tensor | None] = [None] * len(self._weights)
+        cotangents = self._collect(self._end_reached, gradients, sums, state)
+        for index, stage in reversed(list(enumerate(self._stages))):
+            rewound, saved = tape.pop()
+            if self._drops(index):
+                saved = self._run[stage.replay or stage.forward](rewound, *given, *saved)
+                saved = saved if stage.replay else saved[self._entries :]
+            gradients = list(self._run[stage.backward](None, *given, *saved, *cotangents))
+            cotangents = self._collect(stage.reached, gradients, sums, state if index else ())
+        return [loss, *sums]
+
+    def _drops(self, index: int) -> bool:
+        return self._stages[index].size > 0 and index < len(self._stages) - self._kept
+
+    def _collect(
+        self, reached: list[int], gradients: list[Tensor], sums: list[Tensor | None], state: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """Add the parameters' gradients to `sums`, and return the state's."""
+        found = dict(zip(reached, gradients, strict=True))
+        for index, total in enumerate(sums):
+            if (gradient := found.get(index)) is not None:
+                sums[index] = gradient if total is None else total + gradient
+        places = enumerate(self._moving if state else (), len(sums))
+        return [found[place] if place in found else torch.zeros_like(state[entry]) for place, entry in places]
+
+    def _moves(self, name: str, tensor: Tensor) -> bool:
+        return tensor.is_floating_point() and name not in self._fixed
+
+    def _within(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapped(episode: Episode, state: Tensors, *rest: Any) -> Any:
+            with torch.enable_grad(), self._learner._training():
+                state = {k: v.detach().requires_grad_() if self._moves(k, v) else v for k, v in state.items()}
+                return function(episode, state, *rest)
+
+        return wrapped
+
+    def _gradients(self, outputs: list[Tensor], cotangents: Sequence[Tensor], state: Tensors) -> list[Tensor | None]:
+        leaves = [*trainable(self._learner), *(v for k, v in state.items() if self._moves(k, v))]
+        pairs = [pair for pair in zip(outputs, cotangents, strict=True) if pair[0].requires_grad]
+        if not pairs:
+            return [None] * len(leaves)
+        found = torch.autograd.grad([y for y, _ in pairs], leaves, [c for _, c in pairs], allow_unused=True)
+        return [None if gradient is None else gradient.contiguous() for gradient in found]
+
+    def _ending(self, episode: Episode, state: Tensors) -> list[Tensor | None]:
+        loss = self._learner._end(episode, state)
+        return [loss, *self._gradients([loss], [torch.ones_like(loss)], state)]
+
+    def _step(self, step: Any, episode: Episode, state: Tensors) -> _Stage:
+        return self._stage(lambda e, s: self._learner._advance(e, s, step), episode, state, state)
+
+    def _stage(
+        self, function: Callable[[Episode, Tensors], Tensors], episode: Episode, before: Tensors, after: Tensors
+    ) -> _Stage:
+        def joint(episode: Episode, state: Tensors, cotangents: list[Tensor]) -> list[Tensor | None]:
+            result = function(episode, state)
+            new = [result[name].contiguous() for name in after]
+            return [*new, *self._gradients([new[entry] for entry in self._moving], cotangents, state)]
+
+        cotangents = [tensor for name, tensor in after.items() if self._moves(name, tensor)]
+        traced = trace(self._learner, self._within(joint), (episode, before, cotangents), self._half)
+        graph, inputs, outputs = traced.graph, inputs_of(traced.graph), outputs_of(traced.graph)
+        last = len(inputs) - len(cotangents)
+        given, state, seeds = inputs[: last - len(before)], inputs[last - len(before) : last], inputs[last:]
+        new, gradients = outputs[: len(after)], outputs[len(after) :]
+
+        nodes = [node for node in graph.graph.nodes if node.op not in ("placeholder", "output")]
+        cut = next((index for index, node in enumerate(nodes) if set(node.all_input_nodes) & set(seeds)), len(nodes))
+        early, late = nodes[:cut], nodes[cut:]
+        needed = {source for node in late for source in node.all_input_nodes} | set(gradients)
+        saved = [node for node in (*state, *early) if node in needed]
+        solved = [node for node in early if node.target is operator.getitem and _is_decomposition(node.args[0])]
+        return _Stage(
+            part(graph, [*given, *state], [*new, *solved, *saved], early),
+            part(graph, [*given, *state, *solved], saved, early) if solved else None,
+            part(graph, [*given, *saved, *seeds], gradients, late),
+            len(solved),
+            _present(traced.holes[len(after) :]),
+            size_of(saved),
+        )
+
+
+def _is_decomposition(node: Any) -> bool:
+    return isinstance(node, Node) and node.target in _DECOMPOSITIONS
+
+
+def _present(holes: Sequence[bool]) -> list[int]:
+    return [index for index, hole in enumerate(holes) if not hole]
