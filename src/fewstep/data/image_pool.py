@@ -43,10 +43,13 @@ class ImagePool(Pool):
         if self.flips:
             mirrored = random.random(pixels.shape[:2]) < 0.5
             pixels[mirrored] = pixels[mirrored][..., ::-1]
-        x = self._scaled(pixels).flatten(0, 1)
+        return self._augmented(self._scaled(pixels), random)
+
+    def _augmented(self, images: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
+        x = images.flatten(0, 1)
         x = augmentation.crop(x, self.crop, random) if self.crop else x
         x = augmentation.jitter(x, self.jitter, random) if self.jitter else x
-        return x.unflatten(0, pixels.shape[:2])
+        return x.unflatten(0, images.shape[:2])
 
     def take(self, rows: NDArray[np.int64]) -> torch.Tensor:
         return self._scaled(self.values[rows])

@@ -62,6 +62,8 @@ class OuterOptimizer:
             i for i, weight in enumerate(self._weights) if settings.weight_decay and id(weight) in of_model
         ]
         self._fused = all(w.device.type in ("cpu", "cuda") and w.is_floating_point() for w in self._weights)
+        # Fused optimisers can skip an update on the device's own verdict, so a card need not be waited for first.
+        self._checks_last = self._fused and self._weights[0].is_cuda
 
         of_preconditioner = {id(w) for m in learner.modules() if isinstance(m, Preconditioner) for w in m.parameters()}
         columns = [self._weights, self._gradients, *self._state.values()]
@@ -74,7 +76,7 @@ class OuterOptimizer:
     def step(self, results: Iterable[Sequence[Tensor]], tasks: int, factor: float) -> float:
         """Update from sums of [loss, *gradients] over `tasks` tasks, and return the mean loss.
 
-        If anything is not finite, nothing changes.
+        If anything is not finite, nothing changes. The device is read from once.
         """
         if any(weight.requires_grad == frozen for weight, frozen in self._frozen):
             raise FewstepError("A parameter was frozen or unfrozen after the Trainer was made. Make a new Trainer.")
@@ -84,27 +86,48 @@ class OuterOptimizer:
                 (torch._foreach_add_ if losses else torch._foreach_copy_)(self._gradients, gradients)
             losses.append(loss)
         with torch.no_grad():
-            mean_loss = sum(loss.item() for loss in losses) / tasks
-            norms = torch.stack(torch._foreach_norm(self._gradients)).tolist()
-            norm = math.hypot(*norms) / tasks
-            if not math.isfinite(mean_loss):
-                raise DivergenceError(f"the query loss is {mean_loss}")
-            if not math.isfinite(norm):
-                name = next(name for name, size in zip(self._names, norms, strict=True) if not math.isfinite(size))
-                raise DivergenceError(f"the meta-gradient of {name} is not finite")
+            measured = torch.stack([*torch._foreach_norm(self._gradients), *losses])
+            if self._checks_last:
+                self._update_unread(measured, tasks, factor)
+                return self._read(measured, tasks)[0]
+            mean_loss, norm = self._read(measured, tasks)
             shrink = self._clip / norm if self._clip is not None and norm > self._clip else 1.0
             torch._foreach_mul_(self._gradients, shrink / tasks)
-            for index in self._decaying:
-                self._gradients[index].add_(self._weights[index], alpha=self._settings.weight_decay)
-            for rate, columns in self._groups:
-                (self._adam if self._settings.optimizer == "adam" else self._sgd)(rate * factor, *columns)
+            self._update(factor)
         return mean_loss
 
-    def _adam(self, rate: float, *columns: list[Tensor]) -> None:
+    def _read(self, measured: Tensor, tasks: int) -> tuple[float, float]:
+        """From each gradient's norm and then the losses: the mean loss and its gradient's norm, if both are finite."""
+        values = measured.tolist()
+        norms = values[: len(self._weights)]
+        mean_loss, norm = sum(values[len(norms) :]) / tasks, math.hypot(*norms) / tasks
+        if not math.isfinite(mean_loss):
+            raise DivergenceError(f"the query loss is {mean_loss}")
+        if not math.isfinite(norm):
+            name = next(name for name, size in zip(self._names, norms, strict=True) if not math.isfinite(size))
+            raise DivergenceError(f"the meta-gradient of {name} is not finite")
+        return mean_loss, norm
+
+    def _update_unread(self, measured: Tensor, tasks: int, factor: float) -> None:
+        if self._clip is None:
+            torch._foreach_mul_(self._gradients, 1 / tasks)
+        else:
+            norm = measured[: len(self._weights)].double().norm() / tasks
+            torch._foreach_mul_(self._gradients, ((self._clip / norm).clamp_max(1) / tasks).to(measured.dtype))
+        self._update(factor, skip=measured.isfinite().all().logical_not().float())
+
+    def _update(self, factor: float, skip: Tensor | None = None) -> None:
+        for index in self._decaying:
+            self._gradients[index].add_(self._weights[index], alpha=self._settings.weight_decay)
+        for rate, columns in self._groups:
+            (self._adam if self._settings.optimizer == "adam" else self._sgd)(rate * factor, skip, *columns)
+
+    def _adam(self, rate: float, skip: Tensor | None, *columns: list[Tensor]) -> None:
         weights, gradients, first, second, steps = columns
         adam(
             *(weights, gradients, first, second, [], steps),
             fused=self._fused,
+            found_inf=skip,
             amsgrad=False,
             beta1=0.9,
             beta2=0.999,
@@ -114,14 +137,16 @@ class OuterOptimizer:
             maximize=False,
         )
 
-    def _sgd(self, rate: float, *columns: list[Tensor]) -> None:
+    def _sgd(self, rate: float, skip: Tensor | None, *columns: list[Tensor]) -> None:
         weights, gradients, velocities = columns
         momentum = self._settings.momentum
         sgd(
             weights,
             gradients,
             [*velocities],
-            foreach=True,
+            foreach=skip is None,
+            fused=skip is not None,
+            found_inf=skip,
             weight_decay=0.0,
             momentum=momentum,
             lr=rate,
