@@ -15,11 +15,13 @@ from rich.console import Console
 from fewstep.adapted.model import load
 from fewstep.cli.arguments import parse, settings
 from fewstep.cli.predictions import summary_text, write_csv
+from fewstep.cli.processes import cooperating, current_team
 from fewstep.cli.progress import messages, training_bar
 from fewstep.cli.tables import aligned, comparison_text, diagnosis_text
 from fewstep.errors import FewstepError
 from fewstep.files import check_free
 from fewstep.training.checkpoints import finite_or_null
+from fewstep.training.distributed.team import LostProcessError
 from fewstep.training.evaluation import Score
 from fewstep.training.trainer import usable_device
 from fewstep.workflows.adapt import adapt
@@ -34,10 +36,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 1 for a mistake, 130 for Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # names may be in any script, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
-    with messages() as console:
+    with messages() as console, contextlib.ExitStack() as until_reported:
         try:
-            parsed = parse(arguments)
-            _COMMANDS[parsed.command](parsed, console)
+            team = until_reported.enter_context(cooperating(console))
+            with team.together():
+                parsed = parse(arguments)
+                if team.size > 1 and parsed.command not in ("train", "evaluate"):
+                    raise FewstepError(
+                        f"Only train and evaluate share out work. Run {parsed.command} without torchrun."
+                    )
+                _COMMANDS[parsed.command](parsed, console)
+        except LostProcessError as error:
+            console.quiet = False  # the process that prints may be the one that is lost
+            console.print(f"Error: {error}", style="red")
+            return 1
         except FewstepError as error:
             console.print(f"Error: {error}", style="red")
             return 1
@@ -72,7 +84,7 @@ def _train(parsed: argparse.Namespace, console: Console) -> None:
     config = resolve(parsed.recipe, settings(parsed))
     warn_of_idle_settings([config], settings(parsed))
     with _watch(console, config, parsed.out) as on_step:
-        result = train(config, parsed.out, on_step)
+        result = train(config, parsed.out, on_step, team=current_team())
     print(result)
     if result.baselines:
         print(f"\n{aligned(baselines_table(result.score, result.baselines))}\n")
@@ -81,7 +93,9 @@ def _train(parsed: argparse.Namespace, console: Console) -> None:
 
 def _evaluate(parsed: argparse.Namespace, console: Console) -> None:
     with console.status("evaluating"):
-        result = evaluate_run(parsed.run, settings(parsed), parsed.split, parsed.checkpoint, parsed.fine_tuner)
+        result = evaluate_run(
+            parsed.run, settings(parsed), parsed.split, parsed.checkpoint, parsed.fine_tuner, current_team()
+        )
     print(json.dumps(result.record()) if parsed.json else result)
 
 

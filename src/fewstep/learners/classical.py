@@ -69,6 +69,10 @@ class Classical(FittingLearner):
 
     def meta_loss(self, episode: Episode | tuple[Tensor, Tensor]) -> Tensor:
         """The training loss of a batch (x, y)."""
+        return self._loss_through(self._extractor().with_output, episode)
+
+    def _loss_through(self, forward: Callable[[nn.Module, Tensor], tuple[Tensor, Tensor]], episode: object) -> Tensor:
+        """`forward` gives the model's features and logits for a batch."""
         support_x, support_y, query_x, query_y = self._episode(episode)
         x, labels = torch.cat([support_x, query_x]), torch.cat([support_y, query_y])
         learning = self.training and torch.is_grad_enabled()
@@ -76,7 +80,7 @@ class Classical(FittingLearner):
             holding(self.model, tensors_of(self.model) if learning else self._scratch()),
             evaluating([] if learning else batch_norms(self.model)),
         ):
-            features, logits = self._extractor().with_output(self.model, x)
+            features, logits = forward(self.model, x)
         if holds_values(labels) and class_count(labels) > logits.shape[-1]:
             raise FewstepError(
                 f"A label is {int(labels.max())}, but the model has {logits.shape[-1]} outputs. "

@@ -3,16 +3,19 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fewstep.data.episode import Episode, checked
+from fewstep.data.stream import TaskStream
 from fewstep.errors import FewstepError, check_count
 from fewstep.heads.base import Head, check_head
 from fewstep.learners.base import Learner
+from fewstep.training.distributed.joining import aligned, join
+from fewstep.training.distributed.team import ALONE, Team
 
 DEFAULT_EPISODES = 600
 
@@ -63,6 +66,7 @@ def evaluate(
     episodes: int | None = None,
     steps: int | None = None,
     fine_tuner: Head | None = None,
+    distributed: bool = False,
 ) -> Score:
     """Adapt to each task's support set and score its queries. Nothing about the learner changes.
 
@@ -72,10 +76,36 @@ def evaluate(
         episodes: how many to take. By default all of a list, or 600 from a stream.
         steps: adaptation steps, 0 included. By default as many as in training.
         fine_tuner: a head to fit to the learner's features, in place of its own way to adapt.
+        distributed: share the tasks among torchrun's processes. Each gets the score of the first one's learner.
     """
+    team = join() if distributed else ALONE
+    with team.together(), aligned(team, learner):
+        return score_share(team, learner, take_share(team, tasks, episodes), steps, fine_tuner).summary()
+
+
+def take_share(team: Team, tasks: Iterable[Episode], episodes: int | None) -> Iterable[Episode]:
+    """This process's part of `take`, which is dealt in turn. Our own streams make no other tasks."""
     chosen = take(tasks, episodes)
-    scores = score_steps(learner, chosen, [steps]) if fine_tuner is None else score_heads(learner, chosen, [fine_tuner])
-    return scores[0].summary()
+    if team.size == 1:
+        return chosen
+    if isinstance(tasks, TaskStream):
+        return map(tasks._task, range(team.rank, episodes or DEFAULT_EPISODES, team.size))
+    return itertools.islice(chosen, team.rank, None, team.size)
+
+
+def score_share(
+    team: Team, learner: Learner, share: Iterable[Episode], steps: int | None, head: Head | None = None
+) -> TaskScores:
+    """Score this process's `take_share`, and give the scores of every process's in the tasks' own order."""
+    remaining = iter(share)
+    first = list(itertools.islice(remaining, 1))
+    own = []
+    if first or team.leads:  # the first process is dealt to first, so if it has none, that is an error
+        tasks = itertools.chain(first, remaining)
+        own = score_steps(learner, tasks, [steps]) if head is None else score_heads(learner, tasks, [head])
+    parts = [part for each in team.gather(own) for part in each]
+    turns = itertools.zip_longest(*(part.values for part in parts))
+    return replace(parts[0], values=[value for turn in turns for value in turn if value is not None])
 
 
 def take(tasks: Iterable[Episode], episodes: int | None) -> Iterable[Episode]:

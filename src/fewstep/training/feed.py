@@ -36,6 +36,13 @@ class Feed:
         self.position += count
         return batch
 
+    def draw_share(self, count: int, share: range) -> list[Episode]:
+        """Those at `share` among the next `count`, for use in the place of `draw`. Our own streams make no others."""
+        if not isinstance(self._tasks, TaskStream):
+            return self.draw(count)[share.start : share.stop]
+        start, self.position = self.position, self.position + count
+        return [self._as_episode(self._tasks._task(start + place)) for place in share]
+
     def state_dict(self) -> dict[str, Any]:
         return {"position": self.position, "passes": self._passes, "generator": self._generator}
 

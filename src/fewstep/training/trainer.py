@@ -14,14 +14,19 @@ import torch
 
 from fewstep import randomness
 from fewstep.data.episode import Episode
+from fewstep.data.placing import drawn_on
 from fewstep.data.stream import TaskStream
+from fewstep.data.transfer import upload
 from fewstep.engine.engine import Engine, EngineChoice
 from fewstep.errors import DivergenceError, FewstepError, check_choice, check_count
 from fewstep.files import sole_writer
 from fewstep.learners.base import Learner, Optimizer
 from fewstep.learners.batch import Batch
 from fewstep.training import checkpoints
-from fewstep.training.evaluation import Score, evaluate, take
+from fewstep.training.distributed.joining import align, claim_card, join
+from fewstep.training.distributed.sharing import Sharing
+from fewstep.training.distributed.team import ALONE
+from fewstep.training.evaluation import Score, score_share, take_share
 from fewstep.training.feed import Feed
 from fewstep.training.history import History
 from fewstep.training.interrupts import deferred_stop
@@ -52,6 +57,7 @@ class Trainer:
         engine: "auto" compiles MAML if it can, and says so once if it cannot. "compiled" and "plain" insist.
         chunk_size: the most tasks to compute at once. By default, as many as pay off and fit in memory.
         device: where to move the learner. Episodes follow it.
+        distributed: share the work among torchrun's processes, each of which makes the same calls.
     """
 
     def __init__(
@@ -71,6 +77,7 @@ class Trainer:
         engine: EngineChoice = "auto",
         chunk_size: int | None = None,
         device: torch.device | str | None = None,
+        distributed: bool = False,
     ) -> None:
         if not isinstance(learner, Learner):
             raise FewstepError(f"Trainer takes a learner, not a {type(learner).__name__}. Use fewstep.MAML(model).")
@@ -86,11 +93,14 @@ class Trainer:
             lr = learner._outer[1] if optimizer == learner._outer[0] else Learner._outer[1]
         rates = lr, lr if preconditioner_lr is None else preconditioner_lr
         outer = OuterSettings(optimizer, *rates, clip, momentum, weight_decay)
-        self.learner = learner if device is None else learner.to(usable_device(device))
+        self._team = team = join() if distributed else ALONE
+        with team.together():
+            claim_card(team, device)
+            self.learner = learner if device is None else learner.to(usable_device(device))
         self._optimizer = OuterOptimizer(learner, outer)
         self._engine = Engine(learner, engine, chunk_size)
         self._device = next(learner.parameters()).device
-        self._feed = Feed(tasks, learner._episode)
+        self._feed = Feed(tasks if self._device.type == "cpu" else drawn_on(self._device, tasks), learner._episode)
         self._batch_size = int(batch_size)
         self._schedule = schedule
         self._history = History()
@@ -99,6 +109,9 @@ class Trainer:
         # What a checkpoint must have been made with. A schedule is a function, and cannot be compared.
         self._settings = {"batch_size": int(batch_size), **dataclasses.asdict(outer), **learner._settings()}
         self._has_buffers = next(learner.buffers(), None) is not None
+        self._sharing = Sharing(team, learner, self._engine, self._batch_size) if team.size > 1 else None
+        team.check_same(self._settings, "Give each the same settings.")
+        align(team, learner)
 
     @property
     def iteration(self) -> int:
@@ -116,21 +129,31 @@ class Trainer:
         Raises:
             DivergenceError: the loss or the meta-gradient is not finite. The learner is left as it was.
         """
-        episodes = self._feed.draw(self._batch_size)
+        if self._sharing is None:
+            return self._update(self._feed.draw(self._batch_size), range(self._batch_size))
+        with self._team.telling():
+            places = self._sharing.tasks()
+            return self._update(self._feed.draw_share(self._batch_size, places), places)
+
+    def _update(self, episodes: list[Episode], places: range) -> float:
+        """`episodes` are the tasks at `places` in the batch. Other processes hold the rest."""
         if self._device.type != "cpu":
-            episodes = [episode.to(self._device) for episode in episodes]
+            episodes = [Episode(*(upload(tensor, self._device) for tensor in episode)) for episode in episodes]
         factor = 1.0 if self._schedule is None else self._schedule(self._iteration)
         before = [buffer.clone() for buffer in self.learner.buffers()] if self._has_buffers else []
         seed = torch.initial_seed()
-        streams = [randomness.Stream(self._device, seed, self._iteration, task) for task in range(len(episodes))]
+        streams = [randomness.Stream(self._device, seed, self._iteration, task) for task in places]
         try:
-            loss = self._optimizer.step(
-                self._engine.results(episodes, Batch(len(episodes), streams)), len(episodes), factor
+            results = (
+                self._engine.results(episodes, Batch(len(episodes), streams))
+                if self._sharing is None
+                else self._sharing.results(episodes, streams)
             )
+            loss = self._optimizer.step(results, self._batch_size, factor)
         except DivergenceError as error:
             for buffer, old in zip(self.learner.buffers(), before, strict=False):
                 buffer.detach().copy_(old)
-            if all(tensor.isfinite().all() for episode in episodes for tensor in episode):
+            if not self._team.anyone(not all(tensor.isfinite().all() for episode in episodes for tensor in episode)):
                 advice = "Lower the inner or the outer rate, or clip the meta-gradient."
             else:
                 advice = "An episode of this batch holds NaN or infinity: mend the data."
@@ -162,10 +185,14 @@ class Trainer:
         check_count("iterations", iterations)
         check_count("validate_every", validate_every)
         row_every = max(1, min(validate_every, iterations) // ROWS_PER_VALIDATION)
-        with randomness.set_apart(self._device):
-            held_out = None if validation is None else list(take(validation, validation_episodes))
-        if held_out == []:
-            raise FewstepError("There are no validation tasks. A generator can be used once only: pass a list.")
+        team = self._team
+        with team.together(), randomness.set_apart(self._device):
+            held_out = None if validation is None else list(take_share(team, validation, validation_episodes))
+            if held_out == [] and team.leads:
+                raise FewstepError("There are no validation tasks. A generator can be used once only: pass a list.")
+        plan = {"iterations": iterations, "validate_every": validate_every, "validating": validation is not None}
+        team.check_same(plan, "Call fit with the same arguments in each.")
+        align(team, self.learner)
 
         def advance(keeper: Keeper | None) -> bool:
             """One update with its records. Returns whether a checkpoint is due."""
@@ -175,8 +202,8 @@ class Trainer:
             due = self._iteration % validate_every == 0 or self._iteration == iterations
             if due and held_out is not None:
                 with randomness.set_apart(self._device):
-                    score = evaluate(self.learner, held_out, steps=validation_steps)
-                if not math.isfinite(score.mean):
+                    score = score_share(team, self.learner, held_out, validation_steps).summary()
+                if not math.isfinite(score.mean) and team.leads:
                     log.warning("Adapting diverges on validation tasks. Lower the inner rate, or take fewer steps.")
                 if keeper is not None:
                     keeper.offer_best(self.learner, self._iteration, score)
@@ -187,7 +214,7 @@ class Trainer:
                 callback(self._iteration, loss, score)
             return due
 
-        with self._keeping(out) as keeper:
+        with team.together(), self._keeping(out) as keeper:
             # The first step compiles, so Ctrl-C must act at once. It has nothing new to lose.
             if self._iteration < iterations:
                 advance(keeper)
@@ -195,25 +222,30 @@ class Trainer:
             while self._iteration < iterations:
                 save_at = time.monotonic() + CHECKPOINT_SECONDS
                 with deferred_stop() as stop:
-                    while not (advance(keeper) or stop or time.monotonic() > save_at):
+                    while not (advance(keeper) or team.anyone(stop or time.monotonic() > save_at)):
                         pass
                     self._save(keeper)
+                    stop.extend(number for theirs in team.gather(list(stop)) for number in theirs)
         return list(self._history.rows)
 
     @contextlib.contextmanager
     def _keeping(self, out: str | os.PathLike[str] | None) -> Iterator[Keeper | None]:
-        if out is None:
+        """Resume from `out`. Only the first process opens it, and has a keeper."""
+        folder = self._team.from_leader(lambda: None if out is None else Path(out))
+        if folder is None:
             yield None
             return
-        with sole_writer(Path(out)):
-            keeper = Keeper(Path(out))
-            if saved := keeper.latest():
+        with sole_writer(folder) if self._team.leads else contextlib.nullcontext():
+            keeper = Keeper(folder) if self._team.leads else None
+            if saved := self._team.from_leader(lambda: keeper.latest() if keeper else None):
                 self._resume(saved)
             self._save(keeper)
+            self._saved_in = folder.resolve()
             try:
                 yield keeper
             except DivergenceError:
-                keeper.withdraw(self._iteration)
+                if keeper is not None:
+                    keeper.withdraw(self._iteration)
                 raise
 
     def _save(self, keeper: Keeper | None) -> None:
@@ -234,7 +266,6 @@ class Trainer:
             "random": python_generators,
         }
         keeper.keep(Snapshot(self._iteration, checkpoints.encode(tensors, state), self._history.json_lines()))
-        self._saved_in = keeper.folder.resolve()
 
     def _resume(self, saved: checkpoints.Checkpoint) -> None:
         folder, state = saved.path.parent, saved.state

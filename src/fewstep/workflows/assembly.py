@@ -71,7 +71,7 @@ def build_learner(config: Config, layout: Layout, outputs: int | None = None) ->
     )
 
 
-def build_trainer(config: Config, tasks: Iterable[Episode], layout: Layout) -> Trainer:
+def build_trainer(config: Config, tasks: Iterable[Episode], layout: Layout, distributed: bool = False) -> Trainer:
     return Trainer(
         build_learner(config, layout),
         tasks,
@@ -86,6 +86,7 @@ def build_trainer(config: Config, tasks: Iterable[Episode], layout: Layout) -> T
         engine=config.engine,
         chunk_size=config.chunk_size or None,
         device=config.device,
+        distributed=distributed,
     )
 
 

@@ -14,7 +14,10 @@ from fewstep.errors import FewstepError
 from fewstep.heads import GradientSteps
 from fewstep.learners.wrapping import warn_without_statistics
 from fewstep.training.checkpoints import finite_or_null
-from fewstep.training.evaluation import Score, score_heads, score_steps, take
+from fewstep.training.distributed.joining import align, claim_card
+from fewstep.training.distributed.team import ALONE, Team
+from fewstep.training.evaluation import Score, score_share, take_share
+from fewstep.workflows.agreeing import check_same_job
 from fewstep.workflows.config import Config, flag
 from fewstep.workflows.datasets import Data, load_data
 from fewstep.workflows.methods import FINE_TUNERS, METHODS, check_fine_tuner
@@ -74,6 +77,7 @@ def evaluate_run(
     split: Split = "test",
     which: Which = "best",
     fine_tuner: str | None = None,
+    team: Team = ALONE,
 ) -> Result:
     """Score a checkpoint. `changes` are fields of the configuration that differ for this test."""
     keep_freed_memory()
@@ -85,14 +89,15 @@ def evaluate_run(
         if isinstance(head, GradientSteps):
             head.steps = changes.get("test_steps", head.steps)
             config = config.updated({"test_steps": head.steps})
+    claim_card(team, config.device)
     learner, iteration = run.learner(which, config.device)
     if not METHODS[config.method].takes_steps:  # the other learners say so themselves
         warn_without_statistics(learner.model, config.normalization)
     data = held_out_data(run, split)
-    tasks = take(data.tasks(split), config.test_episodes)
-    (scores,) = (
-        score_steps(learner, tasks, [config.test_steps]) if head is None else score_heads(learner, tasks, [head])
-    )
+    check_same_job(team, data)
+    align(team, learner)
+    tasks = take_share(team, data.tasks(split), config.test_episodes)
+    scores = score_share(team, learner, tasks, config.test_steps, head)
     result = Result(
         data.summary(scores, split),
         config,

@@ -13,7 +13,7 @@ from fewstep.learners.stepping import SteppingLearner
 from fewstep.report import table_sections
 from fewstep.report.page import Section
 from fewstep.report.run_page import example_section, run_page
-from fewstep.training.evaluation import Score, score_steps
+from fewstep.training.evaluation import Score, TaskScores, score_steps
 from fewstep.workflows.datasets import Data
 from fewstep.workflows.evaluate import Result
 from fewstep.workflows.methods import METHODS
@@ -31,9 +31,9 @@ DATASETS = {
 }
 
 
-def test_result(run: Run, learner: Learner, iteration: int, data: Data) -> Result:
+def test_result(run: Run, learner: Learner, iteration: int, data: Data, scores: TaskScores | None = None) -> Result:
     """The best checkpoint's score, and for a table the baselines', if their training and validation rows are there."""
-    config, scores = data.config, test_scores(run, learner, data, [OWN])[OWN]
+    config, scores = data.config, scores or test_scores(run, learner, data, [OWN])[OWN]
     baselines, tasks = [], data.task_count(config.test_episodes)
     if isinstance(data.groups, TableSet) and all(data.groups.split.values()):
         streams, own = (data.tasks("val"), data.tasks("test")), data.independent(scores.values)

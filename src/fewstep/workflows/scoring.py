@@ -10,7 +10,8 @@ from fewstep.data.episode import Episode
 from fewstep.errors import FewstepError
 from fewstep.files import write_whole
 from fewstep.learners.base import Learner
-from fewstep.training.evaluation import TaskScores, score_heads, score_steps
+from fewstep.training.distributed.team import ALONE, Team
+from fewstep.training.evaluation import TaskScores, score_heads, score_share, take_share
 from fewstep.version import __version__
 from fewstep.workflows.datasets import Data
 from fewstep.workflows.methods import FINE_TUNERS
@@ -24,28 +25,36 @@ def test_tasks(data: Data, most: int | None = None, pixels: bool = False) -> "it
     return itertools.islice(data.tasks("test", pixels), min(episodes, most or episodes))
 
 
-def test_scores(run: Run, learner: Learner, data: Data, ways_to_adapt: Sequence[str]) -> dict[str, TaskScores]:
+def test_scores(
+    run: Run, learner: Learner, data: Data, ways_to_adapt: Sequence[str], team: Team = ALONE
+) -> dict[str, TaskScores]:
     """Scores of the best checkpoint, which `learner` holds, under "own" or a fine-tuner's name."""
-    key, kept = _key(run, data), {}
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # then they are measured again
-        saved = json.loads((run.folder / SCORES).read_bytes())
-        if saved["key"] == key:
-            kept = {
-                name: TaskScores(scores["metric"], [float(value) for value in scores["values"]], learner.normalization)
-                for name, scores in saved["scores"].items()
-            }
+    key = team.from_leader(lambda: _key(run, data))
+    kept = team.from_leader(lambda: _kept(run, key, learner.normalization))
     missing = [name for name in ways_to_adapt if name not in kept]
     if OWN in missing:
-        (kept[OWN],) = score_steps(learner, test_tasks(data), [run.config.test_steps])
+        share = take_share(team, data.tasks("test"), data.config.test_episodes)
+        kept[OWN] = score_share(team, learner, share, run.config.test_steps)
     if tuners := [name for name in missing if name != OWN]:
         heads = [FINE_TUNERS[name]() for name in tuners]
         kept |= zip(tuners, score_heads(learner, test_tasks(data), heads), strict=True)
-    if missing:
+    if missing and team.leads:
         # As text, since JSON has no NaN.
         scores = {name: {"metric": each.metric, "values": list(map(repr, each.values))} for name, each in kept.items()}
         with contextlib.suppress(FewstepError):  # a run that cannot be written to costs time only
             write_whole(run.folder / SCORES, json.dumps({"key": key, "scores": scores}).encode())
     return {name: kept[name] for name in ways_to_adapt}
+
+
+def _kept(run: Run, key: str, normalization: str) -> dict[str, TaskScores]:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # then they are measured again
+        saved = json.loads((run.folder / SCORES).read_bytes())
+        if saved["key"] == key:
+            return {
+                name: TaskScores(scores["metric"], [float(value) for value in scores["values"]], normalization)
+                for name, scores in saved["scores"].items()
+            }
+    return {}
 
 
 def _key(run: Run, data: Data) -> str:

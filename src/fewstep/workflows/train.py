@@ -1,5 +1,6 @@
 """`fewstep train`: from a configuration to a finished run folder."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
@@ -11,30 +12,37 @@ from fewstep.data.stream import SPLITS
 from fewstep.engine.allocator import keep_freed_memory
 from fewstep.errors import DivergenceError
 from fewstep.files import sole_writer
+from fewstep.learners.base import Learner
 from fewstep.training import checkpoints
-from fewstep.training.evaluation import Score
+from fewstep.training.distributed.joining import align, claim_card
+from fewstep.training.distributed.team import ALONE, Team
+from fewstep.training.evaluation import Score, TaskScores
+from fewstep.workflows.agreeing import check_same_job
 from fewstep.workflows.assembly import build_trainer
 from fewstep.workflows.config import Config
 from fewstep.workflows.datasets import Data, load_data
 from fewstep.workflows.evaluate import Result
 from fewstep.workflows.reporting import test_result, write_report
 from fewstep.workflows.runs import REPORT, Run, begin_run, check_target
+from fewstep.workflows.scoring import OWN, test_scores
 
 OnStep = Callable[[int, float, Score | None], object]
 
 
-def train(config: Config, folder: Path, on_step: OnStep, data: Data | None = None) -> Result:
-    """Train or resume, then test the best checkpoint and write the report. Nothing is written until all checks pass."""
-    resumed = check_target(folder, config)
+def train(config: Config, folder: Path, on_step: OnStep, data: Data | None = None, team: Team = ALONE) -> Result:
+    """Train or resume, then test the best checkpoint and write the report. Nothing is written until all checks pass.
+
+    Only the team's first process opens the folder, and calls `on_step`.
+    """
+    layout = team.from_leader(lambda: resumed.layout() if (resumed := check_target(folder, config)) else None)
+    claim_card(team, config.device)
     keep_freed_memory()
-    data = data or load_data(config, resumed.layout() if resumed else None)
+    data = data or load_data(config, layout)
     tasks = {split: data.tasks(split) for split in SPLITS}
-    trainer = build_trainer(config, tasks["train"], data.layout)
-    with sole_writer(folder):
-        before = check_target(folder, config)
-        if before is not None and before.config.test_episodes != config.test_episodes:
-            (folder / REPORT).unlink(missing_ok=True)
-        run, trained = begin_run(folder, data), False
+    check_same_job(team, data)
+    trainer = build_trainer(config, tasks["train"], data.layout, distributed=team.size > 1)
+    with sole_writer(folder) if team.leads else contextlib.nullcontext():
+        run, trained = team.from_leader(lambda: _begin(folder, data)), False
 
         def after_step(iteration: int, loss: float, score: Score | None) -> None:
             nonlocal run, trained
@@ -55,21 +63,32 @@ def train(config: Config, folder: Path, on_step: OnStep, data: Data | None = Non
                 validation_episodes=config.validation_episodes,
                 validation_steps=config.test_steps,
                 out=folder,
-                callback=after_step,
+                callback=after_step if team.leads else None,
             )
         except DivergenceError as error:
+            if not team.leads:
+                raise
             kept = checkpoints.load(folder / checkpoints.LATEST).state["iteration"]
             raise DivergenceError(
                 f"{error} The flags are --inner-lr, --lr and --clip, with a new --out. "
                 f"{folder} keeps its last good checkpoint, from iteration {kept}."
             ) from None
-        return _conclude(run, data, trained)
+        learner, best = run.learner("best", config.device) if team.leads else (trainer.learner, 0)
+        align(team, learner)
+        scores = test_scores(run, learner, data, [OWN], team)[OWN]
+        return team.from_leader(lambda: _conclude(run, learner, best, data, scores, trained))
 
 
-def _conclude(run: Run, data: Data, trained: bool) -> Result:
+def _begin(folder: Path, data: Data) -> Run:
+    before = check_target(folder, data.config)
+    if before is not None and before.config.test_episodes != data.config.test_episodes:
+        (folder / REPORT).unlink(missing_ok=True)
+    return begin_run(folder, data)
+
+
+def _conclude(run: Run, learner: Learner, iteration: int, data: Data, scores: TaskScores, trained: bool) -> Result:
     config = run.config
-    learner, iteration = run.learner("best", config.device)
-    result = test_result(run, learner, iteration, data)
+    result = test_result(run, learner, iteration, data, scores)
     if trained or not (run.folder / REPORT).exists():
         write_report(run.folder / REPORT, run, learner, data, result)
     if not math.isfinite(result.score.mean):

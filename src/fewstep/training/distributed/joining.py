@@ -1,0 +1,89 @@
+"""Finding the other processes, and starting from the same place as they do."""
+
+import atexit
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from fewstep import randomness
+from fewstep.errors import FewstepError
+from fewstep.learners.functional import tensors_of
+from fewstep.training.distributed.team import ALONE, Team
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def join() -> Team:
+    """The default process group's team. The group is made from torchrun's variables if there is none yet."""
+    if not (dist.is_available() and dist.is_initialized()):
+        if os.environ.get("WORLD_SIZE", "1") == "1":
+            return ALONE
+        if not dist.is_available():
+            raise FewstepError("This build of PyTorch has no torch.distributed. Run one process, or install another.")
+        try:
+            dist.init_process_group("gloo")
+        except (RuntimeError, ValueError) as error:
+            raise FewstepError(
+                f"The processes could not meet ({str(error).strip().splitlines()[0]}). Start them with torchrun. "
+                "On several machines, set GLOO_SOCKET_IFNAME to the network interface that joins them."
+            ) from None
+        atexit.register(_leave)
+    return _team_of(dist.group.WORLD)
+
+
+@functools.lru_cache(maxsize=1)
+def _team_of(group: object) -> Team:
+    return Team(dist.get_rank(), dist.get_world_size())
+
+
+def _leave() -> None:
+    _team_of.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def claim_card(team: Team, device: torch.device | str | None) -> None:
+    """Make a bare "cuda" mean the card of this process's LOCAL_RANK."""
+    if team.size == 1 or str(device) != "cuda" or "LOCAL_RANK" not in os.environ or not torch.cuda.is_available():
+        return
+    if (card := int(os.environ["LOCAL_RANK"])) >= (cards := torch.cuda.device_count()):
+        raise FewstepError(f"This machine has {cards} GPU(s), and each process needs one. Lower --nproc-per-node.")
+    torch.cuda.set_device(card)
+
+
+@torch.no_grad()
+def align(team: Team, learner: nn.Module) -> None:
+    """Take the first process's weights, buffers and global random state."""
+    if team.size == 1:
+        return
+    tensors, device = tensors_of(learner), next(learner.parameters()).device
+    layout = {
+        name: f"{tuple(t.shape)} {t.dtype} on {t.device.type}{', trained' * t.requires_grad}"
+        for name, t in tensors.items()
+    }
+    team.check_same(layout, "Build the same learner in each.")
+    if device.type == "cuda" and len(set(team.gather(str(torch.cuda.get_device_properties(device).uuid)))) < team.size:
+        raise FewstepError("Two processes are on the same GPU. Give the device as 'cuda', with no number.")
+    own = [tensors[name] for name in sorted(tensors)]
+    for tensor, value in zip(own, team.leaders(own), strict=True):
+        tensor.copy_(value)
+    randomness.restore(device, *team.from_leader(lambda: randomness.capture(device)))
+
+
+@contextlib.contextmanager
+def aligned(team: Team, learner: nn.Module) -> Iterator[None]:
+    """`align` for a while: the learner gets its own values back."""
+    own = [] if team.leads else [(tensor, tensor.detach().clone()) for tensor in tensors_of(learner).values()]
+    try:
+        align(team, learner)
+        yield
+    finally:
+        for tensor, value in own:
+            tensor.detach().copy_(value)

@@ -1,0 +1,77 @@
+"""One update's tasks, shared out among the processes and summed again."""
+
+import logging
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from fewstep.data.episode import Episode
+from fewstep.engine.engine import Engine
+from fewstep.engine.plain import trainable
+from fewstep.learners.base import Learner
+from fewstep.learners.batch import Batch
+from fewstep.learners.classical import Classical
+from fewstep.randomness import Stream
+from fewstep.training.distributed.buffers import BufferMerge
+from fewstep.training.distributed.examples import ExampleSplit
+from fewstep.training.distributed.team import Team
+
+log = logging.getLogger("fewstep")
+
+
+class Sharing:
+    """Processes take runs of whole tasks. Where classical training has too few to go round, they split each one."""
+
+    def __init__(self, team: Team, learner: Learner, engine: Engine, batch_size: int) -> None:
+        self._team = team
+        self._learner = learner
+        self._engine = engine
+        self._batch_size = batch_size
+        self._path_agreed = False
+        self._split = None
+        if isinstance(learner, Classical) and type(learner).meta_loss is Classical.meta_loss and batch_size < team.size:
+            self._split = ExampleSplit(team, learner)
+        elif batch_size < team.size and team.leads:
+            idle = team.size - batch_size
+            log.warning("%d of the %d processes have no task to train on. Raise the batch size.", idle, team.size)
+
+    def tasks(self) -> range:
+        """The places in the batch of the tasks that this process works on."""
+        return range(self._batch_size) if self._splitting() else self._team.share(self._batch_size)
+
+    def results(self, episodes: Sequence[Episode], streams: Sequence[Stream]) -> list[Sequence[Tensor]]:
+        """[loss, *gradients] of the whole batch, the same in every process. So are the buffers afterwards."""
+        batch = Batch(self._batch_size, streams, self._team.total)
+        if split := self._splitting():
+            self._engine.path = "plain"
+            return [self._team.total(self._summed(batch.each(split.result, [(episode,) for episode in episodes])))]
+        # A learner whose tasks interact has already summed the buffers that it keeps outside its model.
+        buffers = BufferMerge(self._team, self._learner.model if self._learner._tasks_interact else self._learner)
+        own = self._summed(self._engine.results(episodes, batch))
+        sums = list(self._team.total([*own, *buffers.outgoing()]))
+        buffers.take(sums[len(own) :])
+        if not self._path_agreed:
+            self._agree_on_path()
+        return [sums[: len(own)]]
+
+    def _splitting(self) -> ExampleSplit | None:
+        return None if self._engine.path == "compiled" else self._split
+
+    def _summed(self, results: Iterable[Sequence[Tensor]]) -> list[Tensor]:
+        """In types that depend on the weights alone, since a process with no task must send the same as the others."""
+        weights = trainable(self._learner)
+        loss = weights[0].new_zeros((), dtype=torch.promote_types(weights[0].dtype, torch.float32))
+        sums = [loss, *map(torch.zeros_like, weights)]
+        for result in results:
+            with torch.no_grad():
+                torch._foreach_add_(sums, list(result))
+        return sums
+
+    def _agree_on_path(self) -> None:
+        """A run records one path and keeps to it, so it must be one that every process can take."""
+        paths = self._team.gather(self._engine.path)
+        if "plain" in paths and self._engine.path == "compiled" and self._team.leads:
+            log.warning("Taking the plain path, which is slower, because process %d must.", paths.index("plain"))
+        self._engine.path = "plain" if "plain" in paths else paths[0]
+        self._path_agreed = True
