@@ -93,6 +93,14 @@ def test_a_classical_batch_is_split_unless_that_changes_the_result(results):
         assert [each[name]["examples"] for each in results] == [[15], [15]]
 
 
+def test_other_buffers_agree(results):
+    assert_close(results[0]["buffers"], results[1]["buffers"], rtol=0, atol=0)
+
+
+def test_a_process_group_is_ignored_unless_asked_for(results, float64):
+    assert [each["unshared"] for each in results] == [workers.unshared(rank) for rank in range(2)]
+
+
 def test_evaluation_equals_one_process_and_each_draws_only_its_own_tasks(results, float64):
     first, second = (each["streams"] for each in results)
     assert first["scores"] == second["scores"] == workers.streams()["scores"]

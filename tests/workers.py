@@ -107,6 +107,17 @@ def streams(rank=0):
     return {"scores": values, "unchanged": unchanged, "trained": tasks.drawn, "tested": held_out.drawn}
 
 
+def written_buffers():
+    torch.manual_seed(0)
+    learner = fewstep.MAML(nn.utils.parametrizations.spectral_norm(nn.Linear(3, 4)), lambda guess, y: guess.std())
+    sharing(learner, [regression() for _ in range(3)]).fit(2)
+    return learner.state_dict()
+
+
+def unshared(rank):
+    return fewstep.Trainer(waves(rank), Noting("train"), engine="plain").step()
+
+
 def resumed(folder, rank):
     """The second process is given a folder of its own, as on another machine. Their clocks disagree too."""
     trainer_module.CHECKPOINT_SECONDS = -1 if rank else 30
@@ -171,8 +182,10 @@ def killed(folder, rank):
 if __name__ == "__main__":
     torch.set_default_dtype(torch.float64)
     folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
+    torch.distributed.init_process_group("gloo")
     results = {"failures": failures(folder, rank)}  # first, since all that follows needs the processes in step
     results |= {name: train(name, rank) for name in CASES}
     results |= {"streams": streams(rank), "resumed": resumed(folder, rank), "stopped": stopped(folder, rank)}
+    results |= {"buffers": written_buffers(), "unshared": unshared(rank)}
     torch.save(results, folder / f"{rank}.pt")
     killed(folder, rank)
