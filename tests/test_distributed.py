@@ -93,6 +93,10 @@ def test_a_classical_batch_is_split_unless_that_changes_the_result(results):
         assert [each[name]["examples"] for each in results] == [[15], [15]]
 
 
+def test_the_engines_path_is_agreed(results):
+    assert [each["paths"] for each in results] == [["plain", "plain"]] * 2
+
+
 def test_other_buffers_agree(results):
     assert_close(results[0]["buffers"], results[1]["buffers"], rtol=0, atol=0)
 

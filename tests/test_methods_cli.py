@@ -152,7 +152,7 @@ def test_compare_resumes_and_agrees_with_evaluate(as_json, fewstep_cli, tmp_path
     assert tuned == as_json("evaluate", tmp_path / "maml-seed4", "--fine-tuner", "ridge")["mean"] != means[1][0]
     (tmp_path / "maml-seed5" / "scores.json").write_text("[")
     assert as_json(*command, "--seeds", 4, 5) == record
-    monkeypatch.delattr(scoring, "score_steps")  # so nothing can be measured again
+    monkeypatch.delattr(scoring, "score_share")  # so nothing can be measured again
     assert as_json(*command, "--seeds", 4, 5) == record
     assert "--shots is 10 there" in fewstep_cli(*command, "--seeds", 6, 4, "--shots", 3)[2]
     assert not (tmp_path / "ridge-seed6").exists()

@@ -114,6 +114,14 @@ def written_buffers():
     return learner.state_dict()
 
 
+def agreed_paths(rank):
+    """Of a process that has no task to settle its path, and of one that is ready to compile while another is not."""
+    idle = fewstep.Trainer(fewstep.HeadLearner(conv(), Ridge()), [classification(SHAPE)], 1, distributed=True)
+    differing = fewstep.Trainer(waves(), Noting("train"), 1, engine="compiled" if rank else "plain", distributed=True)
+    idle.step(), differing.step()
+    return [idle.engine, differing.engine]
+
+
 def unshared(rank):
     return fewstep.Trainer(waves(rank), Noting("train"), engine="plain").step()
 
@@ -186,6 +194,6 @@ if __name__ == "__main__":
     results = {"failures": failures(folder, rank)}  # first, since all that follows needs the processes in step
     results |= {name: train(name, rank) for name in CASES}
     results |= {"streams": streams(rank), "resumed": resumed(folder, rank), "stopped": stopped(folder, rank)}
-    results |= {"buffers": written_buffers(), "unshared": unshared(rank)}
+    results |= {"buffers": written_buffers(), "unshared": unshared(rank), "paths": agreed_paths(rank)}
     torch.save(results, folder / f"{rank}.pt")
     killed(folder, rank)
