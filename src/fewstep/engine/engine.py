@@ -55,13 +55,13 @@ class Engine:
         self._learner = learner
         self._modules = list(learner.modules())
         self._chunk_size = chunk_size
-        self._half = precision == "bf16"
+        self.half = precision == "bf16"
         self._resumed = False
         self._shapes: list[str] = []  # those that are compiled, in order of arrival
         self._programs: dict[Hashable, Program | None] = {}
-        self._mapper = Mapper(learner, self._half, chunk_size)
+        self._mapper = Mapper(learner, self.half, chunk_size)
         self._noticed = False
-        if self._half and weight.is_cpu:
+        if self.half and weight.is_cpu:
             convolutional = has_convolutions(learner)
             warn_if_slower(convolutional, native=convolutional and choice != "plain" and available())
 
@@ -123,14 +123,14 @@ class Engine:
                 return results
             if self._mapper.failure is not None and self.path != "plain":
                 self._give_up(self._mapper.failure, episodes[0], required=True)
-            with modes(self._half, forms=False):
+            with modes(self.half, forms=False):
                 return batch.each(function, rows)
 
         return task_gradient(self._learner, *episodes, batch=dataclasses.replace(batch, mapper=mapper))
 
     def _untraced(self, episodes: Sequence[Episode], batch: Batch) -> Sequence[Tensor]:
         """Ordinary autograd. On the compiled path, a conv net still gets the kernels."""
-        with modes(self._half, forms=self.path == "compiled" and runs_directly(self._learner), fusing=False):
+        with modes(self.half, forms=self.path == "compiled" and runs_directly(self._learner), fusing=False):
             return task_gradient(self._learner, *episodes, batch=batch)
 
     def _shape(self, episode: Episode) -> Hashable:
@@ -158,7 +158,7 @@ class Engine:
             self._notice(f"The learner's attributes keep changing. The first {MAX_COMPILATIONS} settings are compiled")
             return None
         try:
-            self._programs[key] = compile_program(self._learner, episodes, self._half, self._chunk_size)
+            self._programs[key] = compile_program(self._learner, episodes, self.half, self._chunk_size)
         except CannotCompileError as error:
             self._give_up(error, episodes[0], required=name in self._shapes or not self._shapes)
             self._programs[key] = None

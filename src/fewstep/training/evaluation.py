@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -11,11 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fewstep.data.episode import Episode
+from fewstep.data.stream import TaskStream
 from fewstep.engine.predicting import Predict, predictions
 from fewstep.errors import FewstepError, check_choice, check_count
 from fewstep.heads.base import Head, check_head
 from fewstep.learners.base import Learner
 from fewstep.learners.batch import Batch
+from fewstep.training.distributed.joining import aligned, join
+from fewstep.training.distributed.team import ALONE, Team
 
 DEFAULT_EPISODES = 600
 
@@ -67,6 +70,7 @@ def evaluate(
     steps: int | None = None,
     fine_tuner: Head | None = None,
     engine: Literal["auto", "plain"] = "auto",
+    distributed: bool = False,
 ) -> Score:
     """Adapt to each task's support set and score its queries. Nothing about the learner changes.
 
@@ -77,12 +81,47 @@ def evaluate(
         steps: adaptation steps, 0 included. By default as many as in training.
         fine_tuner: a head to fit to the learner's features, in place of its own way to adapt.
         engine: "auto" traces the adaptation where there are enough tasks to pay for it.
+        distributed: share the tasks among torchrun's processes. Each gets the score of the first one's learner.
     """
     check_choice("engine", engine, ("auto", "plain"))
+    team = join() if distributed else ALONE
+    with team.together(), aligned(team, learner):
+        share = take_share(team, tasks, episodes)
+        return score_share(team, learner, share, steps, fine_tuner, fast=engine == "auto").summary()
+
+
+def take_share(team: Team, tasks: Iterable[Episode], episodes: int | None) -> Iterable[Episode]:
+    """This process's part of `take`, which is dealt in turn. Our own streams make no other tasks."""
     chosen = take(tasks, episodes)
-    if fine_tuner is None:
-        return score_steps(learner, chosen, [steps], fast=engine == "auto")[0].summary()
-    return score_heads(learner, chosen, [fine_tuner], fast=engine == "auto")[0].summary()
+    if team.size == 1:
+        return chosen
+    if isinstance(tasks, TaskStream):
+        return map(tasks._task, range(team.rank, episodes or DEFAULT_EPISODES, team.size))
+    return itertools.islice(chosen, team.rank, None, team.size)
+
+
+def score_share(
+    team: Team,
+    learner: Learner,
+    share: Iterable[Episode],
+    steps: int | None,
+    head: Head | None = None,
+    fast: bool = True,
+) -> TaskScores:
+    """Score this process's `take_share`, and give the scores of every process's in the tasks' own order."""
+    remaining = iter(share)
+    first = list(itertools.islice(remaining, 1))
+    own = []
+    if first or team.leads:  # the first process is dealt to first, so if it has none, that is an error
+        tasks = itertools.chain(first, remaining)
+        own = (
+            score_steps(learner, tasks, [steps], fast=fast)
+            if head is None
+            else score_heads(learner, tasks, [head], fast=fast)
+        )
+    parts = [part for each in team.gather(own) for part in each]
+    turns = itertools.zip_longest(*(part.values for part in parts))
+    return replace(parts[0], values=[value for turn in turns for value in turn if value is not None])
 
 
 def take(tasks: Iterable[Episode], episodes: int | None) -> Iterable[Episode]:
