@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from fewstep.data.episode import Episode
 from fewstep.learners.base import Learner
 from fewstep.learners.batch import Batch
+from fewstep.models.scaling import Scaling
 
 
 def trainable(learner: nn.Module) -> list[nn.Parameter]:
@@ -29,4 +30,5 @@ def task_gradient(learner: Learner, *episodes: Episode, batch: Batch | None = No
 def is_watched(learner: nn.Module) -> bool:
     """Whether hooks expect to see each pass, which a trace would show them once."""
     kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    return any(getattr(module, kind) for module in learner.modules() for kind in kinds)
+    hooks = (hook for module in learner.modules() for kind in kinds for hook in getattr(module, kind).values())
+    return not all(isinstance(hook, Scaling) for hook in hooks)

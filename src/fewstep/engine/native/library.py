@@ -72,7 +72,7 @@ def available() -> bool:
 @functools.cache
 def load(source: str, dtype: torch.dtype) -> ctypes.CDLL:
     command, machine = _compiler()
-    command = [*command, *TYPES[dtype], *os.environ.get("XF", "-DBLOCK_A=18 -DBLOCK_B=48 -DBLOCK_W=32").split()]
+    command = [*command, *TYPES[dtype]]
     texts = [path.read_text(encoding="utf-8") for path in (_SOURCES / f"{source}.cpp", *sorted(_SOURCES.glob("*.h")))]
     key = hashlib.sha256(repr((command, machine, texts)).encode()).hexdigest()[:20]
     kept = cache_folder() / "kernels" / f"{source}-{key}.so"

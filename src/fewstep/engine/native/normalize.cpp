@@ -154,7 +154,8 @@ template <int SIDE> struct Layer {
             q[c] -= each * (sum_u[c] * dbeta[c] + sum_ux[c] * dgamma[c]), to_gamma[c] = r[c] * q[c];
         sweep<0>([&](i64 c) {
             Channels layer = at(c);
-            vec g1 = of(dbeta, c) * each, gx = of(dgamma, c) * each, u1 = of(sum_u, c) * each, ux = of(sum_ux, c) * each;
+            vec g1 = of(dbeta, c) * each, gx = of(dgamma, c) * each, u1 = of(sum_u, c) * each,
+                ux = of(sum_ux, c) * each;
             vec scale = layer.gamma * layer.r, u_gamma = of(ugamma, c), u_beta = of(ubeta, c);
             vec by_g = layer.r * (u_gamma - scale * ux), by_u = -scale * layer.r * gx;
             vec by_unit = -scale * layer.r * of(q, c) * each - by_g * gx - by_u * ux, rest = -by_g * g1 - by_u * u1;
@@ -162,7 +163,8 @@ template <int SIDE> struct Layer {
                 auto p = layer.pixels(window, z);
                 vec us[SIDE * SIDE], winner = by_g * g(window, upstream, p.choice), unit = p.choice.pick(p.unit);
                 window.read(u, us);
-                window.write(to_z, [&](int i) { return p.choice.at(i, winner) + by_u * us[i] + by_unit * p.unit[i] + rest; });
+                window.write(to_z,
+                             [&](int i) { return p.choice.at(i, winner) + by_u * us[i] + by_unit * p.unit[i] + rest; });
                 vec through = scale * (p.choice.pick(us) - u1 - unit * ux) + u_gamma * unit + u_beta;
                 if (window.whole()) store(to_upstream + window.pooled, p.choice.activate(through, slope), window.left);
             };
@@ -187,7 +189,8 @@ KERNEL normalize_backward(const stored* z, const stored* upstream, stored* dz, r
 }
 
 KERNEL normalize_second(const stored* z, const stored* upstream, const stored* u, const real* ugamma, const real* ubeta,
-                        const real* dgamma, const real* dbeta, stored* to_upstream, stored* to_z, real* to_gamma, LAYER) {
+                        const real* dgamma, const real* dbeta, stored* to_upstream, stored* to_z, real* to_gamma,
+                        LAYER) {
     WITH_LAYER(second(z, upstream, u, ugamma, ubeta, dgamma, dbeta, to_upstream, to_z, to_gamma, own));
 }
 

@@ -47,7 +47,8 @@ struct Symmetric {
             for (i64 j = first; j < row; j += N) store(p + j, load(p + j) - half * load(v + j));
             for (i64 j = first; j < row; j += N) {
                 wide vs = load(v + j), ps = load(p + j);
-                for (i64 i = k + 1; i < size; i++) store(a + i * row + j, load(a + i * row + j) - v[i] * ps - p[i] * vs);
+                for (i64 i = k + 1; i < size; i++)
+                    store(a + i * row + j, load(a + i * row + j) - v[i] * ps - p[i] * vs);
             }
         }
         double* q = scratch<double, 3>(size * row);
@@ -67,7 +68,8 @@ struct Symmetric {
 
     // to = Σ weights[i]·matrix[i] over the rows from `top`, in the columns from `first`.
     void combine(const double* weights, const double* matrix, i64 top, i64 first, double* to) const {
-        Product<double>{weights + top, 0, 1, matrix + top * row + first, row, to + first, 0}.run(1, size - top, row - first);
+        Product<double>{weights + top, 0, 1, matrix + top * row + first, row, to + first, 0}.run(1, size - top,
+                                                                                                 row - first);
     }
 
     // Implicit QL sweeps with Wilkinson's shift. The largest entry is about 1, so smallness is absolute.
@@ -89,7 +91,8 @@ struct Symmetric {
                 e[i + 1] = length, sine = bulge * inverse, cosine = square > 1e-280 ? chased * inverse : 1;
                 double below = d[i + 1] - moved, turn = (d[i] - below) * sine + 2 * cosine * rest;
                 moved = sine * turn, d[i + 1] = below + moved, chased = cosine * turn - rest;
-                for (double *upper = basis + i * row, *stop = upper + row, *lower = stop; upper < stop; upper += N, lower += N) {
+                for (double *upper = basis + i * row, *stop = upper + row, *lower = stop; upper < stop;
+                     upper += N, lower += N) {
                     wide x = load(upper), y = load(lower);
                     store(upper, cosine * x - sine * y), store(lower, sine * x + cosine * y);
                 }
@@ -119,7 +122,8 @@ void decompose(const real* matrix, i64 rows, i64 columns, double* eigenvalues, r
     double unit = std::isnormal(trace) ? 1 / trace : 0;
     for (i64 i = 0; i < rows; i++) {
         std::fill(gram.a + i * row + rows, gram.a + (i + 1) * row, 0);
-        for (i64 j = i; j < rows; j++) gram.a[j * row + i] = gram.a[i * row + j] = unit ? gram.a[i * row + j] * unit : 0;
+        for (i64 j = i; j < rows; j++)
+            gram.a[j * row + i] = gram.a[i * row + j] = unit ? gram.a[i * row + j] * unit : 0;
     }
     gram.tridiagonalize();
     gram.diagonalize();
@@ -181,7 +185,8 @@ template <class Body> void each(i64 count, i64 threads, Body body) {
 // Eigenvalues of G Gᵀ in descending order, and Uᵀ.
 KERNEL spectrum(const real* matrix, double* eigenvalues, real* basis, STACK, i64 threads) {
     spectral::each(count, threads, [&](i64 i) {
-        spectral::decompose(matrix + i * rows * columns, rows, columns, eigenvalues + i * rows, basis + i * rows * rows);
+        spectral::decompose(matrix + i * rows * columns, rows, columns, eigenvalues + i * rows,
+                            basis + i * rows * rows);
     });
 }
 
@@ -202,7 +207,8 @@ KERNEL in_basis_backward(real* upstream, real* matrix, const real* diagonal, rea
     each(count, threads, [&](i64 task) {
         i64 at = task * rows * columns;
         const real* m = diagonal + task * rows;
-        Matrix ut = Matrix::of<11>(basis + task * rows * rows, rows, rows), up = Matrix::of<14>(upstream + at, rows, columns);
+        Matrix ut = Matrix::of<11>(basis + task * rows * rows, rows, rows),
+               up = Matrix::of<14>(upstream + at, rows, columns);
         Matrix result = Matrix::of<13>(to_matrix + at, rows, columns).product(preconditioner(ut, m), up);
 
         double largest = std::max<double>(std::sqrt(eigenvalues[task * rows]), std::numeric_limits<real>::min());

@@ -57,7 +57,8 @@ void forward(Shape shape, const real* x, const real* weight, const real* bias, s
                         UNROLL for (int v = 0; v < GROUP; v++) {
                             i64 to = at + c + v * W, rest = outputs - c - v * W;
                             vec best;
-                            Choice choice = CHOOSING ? Choice::among(sums[v], best) : Choice::recall(choices + to, rest);
+                            Choice choice =
+                                CHOOSING ? Choice::among(sums[v], best) : Choice::recall(choices + to, rest);
                             if (CHOOSING) choice.save(choices + to, rest);
                             store(y + to, choice.activate(CHOOSING ? best : choice.pick(sums[v]), slope), rest);
                         }
@@ -71,8 +72,8 @@ void forward(Shape shape, const real* x, const real* weight, const real* bias, s
 #define SHAPE i64 images, i64 inputs, i64 height, i64 width, i64 padding
 
 // With `choosing` it fills `choices`. Otherwise it follows them, and is linear in the weight and the bias.
-KERNEL stem_forward(const real* x, const real* weight, const real* bias, stored* y, uint8_t* choices, SHAPE, i64 outputs,
-                    double slope, i64 choosing, i64 threads) {
+KERNEL stem_forward(const real* x, const real* weight, const real* bias, stored* y, uint8_t* choices, SHAPE,
+                    i64 outputs, double slope, i64 choosing, i64 threads) {
     auto run = choosing ? stem::forward<true> : stem::forward<false>;
     run({images, inputs, height, width, padding}, x, weight, bias, y, choices, outputs, slope, threads);
 }
@@ -106,7 +107,8 @@ KERNEL stem_backward(const real* x, const stored* upstream, const uint8_t* choic
                             }
                         }
                         real *to = part + input * 9 * length + c, *last = part + each - length + c;
-                        UNROLL for (int tap = 0; tap < 9; tap++) store(to + tap * length, load(to + tap * length) + sums[tap]);
+                        UNROLL for (int tap = 0; tap < 9; tap++)
+                            store(to + tap * length, load(to + tap * length) + sums[tap]);
                         if (input == 0) store(last, load(last) + total);
                     }
         }
@@ -143,7 +145,8 @@ KERNEL patch_moments(const real* x, double* mean, double* covariance, SHAPE, i64
                             wide value = load(corner + tap / 9 * plane + tap % 9 / 3 * row + tap % 3);
                             value = lanes < double(across - left) ? value : wide{};
                             total += value;
-                            UNROLL for (int i = 0; i < 9; i++) sums[i] += value * load(corner + other * plane + i / 3 * row + i % 3);
+                            UNROLL for (int i = 0; i < 9; i++)
+                                sums[i] += value * load(corner + other * plane + i / 3 * row + i % 3);
                         }
                     UNROLL for (int i = 0; i < 9; i++) kept[tap * taps + other * 9 + i] += sums[i];
                     if (other == 0) kept[taps * taps + tap] += total;

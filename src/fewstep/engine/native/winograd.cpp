@@ -99,7 +99,8 @@ struct Tiles {
 
     // Where the tile's SIDE×SIDE pixels are, or `outside`.
     template <int SIDE> INLINE void locate(i64 tile, Images x, i64 padding, real* outside, real** pixels) const {
-        i64 image = tile / (down * across), top = tile / across % down * 4 - padding, left = tile % across * 4 - padding;
+        i64 image = tile / (down * across), top = tile / across % down * 4 - padding,
+            left = tile % across * 4 - padding;
         for (i64 i = top; i < top + SIDE; i++)
             for (i64 j = left; j < left + SIDE; j++) {
                 bool inside = i >= 0 && i < x.height && j >= 0 && j < x.width;
@@ -137,7 +138,7 @@ struct Tiles {
 };
 
 // As many tiles at once as leave room in the cache for the weights, or else enough to pay for fetching those.
-i64 block_size(i64 inputs, i64 outputs) { return inputs * outputs <= 4096 ? BLOCK_A : BLOCK_B; }
+i64 block_size(i64 inputs, i64 outputs) { return inputs * outputs <= 4096 ? 18 : 48; }
 
 // G w Gᵀ as (inputs, outputs) matrices. With `backward`, that of the flipped filter from outputs to inputs.
 Planes pack(const real* weight, i64 inputs, i64 outputs, bool backward) {
@@ -162,7 +163,8 @@ void convolve(Images x, const real* weight, bool backward, Images y, i64 images,
     Tiles tiles(images, y);
     i64 padding = (y.height - x.height + 2) / 2, block = block_size(x.channels, y.channels);
     share(tiles.count, std::min(threads, chunks(tiles.count, block)), [&](i64, i64 first, i64 end) {
-        Planes packed = backward ? pack(weight, y.channels, x.channels, true) : pack(weight, x.channels, y.channels, false);
+        Planes packed =
+            backward ? pack(weight, y.channels, x.channels, true) : pack(weight, x.channels, y.channels, false);
         Planes in = Planes::make<5>(block, x.channels), out = Planes::make<6>(block, y.channels);
         for (i64 size; (size = std::min(block, end - first)) > 0; first += size) {
             tiles.gather<Bt>(x, padding, first, size, in);
@@ -189,7 +191,7 @@ KERNEL convolve_to_weight(real* x, real* upstream, real* gradient, i64 images, i
     using namespace winograd;
     Images from{x, height, width, inputs}, to{upstream, height + 2 * padding - 2, width + 2 * padding - 2, outputs};
     Tiles tiles(images, to);
-    i64 block = BLOCK_W, parts = std::min(threads, chunks(tiles.count, block));
+    i64 block = 32, parts = std::min(threads, chunks(tiles.count, block));
     i64 length = padded(outputs), each = inputs * 9 * length;
     real* taps = scratch<real, 2>(parts * each);
     share(tiles.count, parts, [&](i64 part, i64 start, i64 end) {
