@@ -156,7 +156,7 @@ def test_each_recipe_builds_and_prints_as_a_file_that_reads_back(name, fewstep_c
     config = resolve(str(tmp_path / "mine.toml"), {})
     assert config == resolve(name, {})
     assert (config.dataset, config.iterations) == (RECIPES[name].config.dataset, RECIPES[name].config.iterations)
-    if name != "table":  # whose model follows from its columns
+    if name not in ("table", "meta-dataset"):  # one's model follows from its columns, and the other's method is a head
         assert build_learner(config, Layout()).preconditioner.learned()
 
 

@@ -62,6 +62,8 @@ def test_a_run_of_each_method_reopens(method, trained, as_json):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_has_defaults_for_every_method_that_suits_it(recipe):
     for name, method in list(METHODS.items())[3:]:
+        if RECIPES[recipe].config.varying and not method.any_ways:
+            continue
         if method.regresses or RECIPES[recipe].config.dataset != "sinusoid":
             config = resolve(recipe, {"method": name})
             assert name in RECIPES[recipe].methods

@@ -119,9 +119,11 @@ class Comparison:
 
     def heading(self) -> str:
         ways, shots, episodes, tuner = (self.conditions[key] for key in ("ways", "shots", "episodes", "fine_tuner"))
-        shape = f"{ways}-way {shots}-shot" if ways else f"{shots}-shot"
+        shape = f"{ways}-way {shots}-shot" if ways else f"{shots}-shot" if shots else "Meta-Dataset"
         under = f", under the fine-tuner {tuner}. Validation is by each method's own way to adapt" if tuner else ""
-        return f"The same {episodes} {shape} test tasks for every run{under}."
+        return (
+            f"The same {episodes} {shape} test tasks for every run{under}. {self.conditions.get('caveat', '')}".strip()
+        )
 
     def caveat(self) -> str:
         if len(self.seeds) == 1:

@@ -18,6 +18,10 @@ _TEST_FLAGS = {
     "--queries": ("test_queries", "query examples per class, or per wave"),
     "--steps": ("test_steps", "adaptation steps, 0 included"),
     "--episodes": ("test_episodes", "how many tasks"),
+    "--test-sources": ("test_sources", "meta-dataset: the sources to test on, beside those that trained"),
+    "--max-ways": ("max_ways", "meta-dataset: the most classes in a task"),
+    "--max-support": ("max_support", "meta-dataset: the most support examples in a task"),
+    "--max-queries": ("max_queries", "meta-dataset: the most query examples per class"),
     "--normalization": ("normalization", "where BatchNorm takes its statistics from"),
     "--device": ("device", "such as cpu (the default) or cuda"),
 }
@@ -162,12 +166,12 @@ def _add_recipe(parser: argparse.ArgumentParser) -> None:
 
 def _add_field(parser: argparse.ArgumentParser, options: list[str], name: str, text: str) -> None:
     kind: Any = FIELDS[name].type
-    word = "PATH" if name == "data" else "COLUMN" if name in _COLUMNS else "NAME"
+    word = "PATH" if name == "data" else "COLUMN" if name in _COLUMNS else "SOURCE" if "sources" in name else "NAME"
     how: dict[str, Any]
     if kind is bool:
         how = {"action": argparse.BooleanOptionalAction}
     elif get_origin(kind) is tuple:
-        how = {"nargs": "+", "action": "extend", "metavar": "COLUMN" if name in _COLUMNS else "PATTERN"}
+        how = {"nargs": "+", "action": "extend", "metavar": "PATTERN" if word == "NAME" else word}
     elif get_origin(kind) is Literal:
         how = {"metavar": "|".join(get_args(kind))}
     else:

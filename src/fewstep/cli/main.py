@@ -17,7 +17,7 @@ from fewstep.cli.arguments import parse, settings
 from fewstep.cli.predictions import summary_text, write_csv
 from fewstep.cli.processes import cooperating, current_team
 from fewstep.cli.progress import messages, training_bar
-from fewstep.cli.tables import aligned, comparison_text, diagnosis_text
+from fewstep.cli.tables import aligned, comparison_text, diagnosis_text, result_text
 from fewstep.errors import FewstepError
 from fewstep.files import check_free
 from fewstep.training.checkpoints import finite_or_null
@@ -85,7 +85,7 @@ def _train(parsed: argparse.Namespace, console: Console) -> None:
     warn_of_idle_settings([config], settings(parsed))
     with _watch(console, config, parsed.out) as on_step:
         result = train(config, parsed.out, on_step, team=current_team())
-    print(result)
+    print(result_text(result))
     if result.baselines:
         print(f"\n{aligned(baselines_table(result.score, result.baselines))}\n")
     print(f"report: {parsed.out / REPORT}")
@@ -96,7 +96,7 @@ def _evaluate(parsed: argparse.Namespace, console: Console) -> None:
         result = evaluate_run(
             parsed.run, settings(parsed), parsed.split, parsed.checkpoint, parsed.fine_tuner, current_team()
         )
-    print(json.dumps(result.record()) if parsed.json else result)
+    print(json.dumps(result.record()) if parsed.json else result_text(result))
 
 
 def _diagnose(parsed: argparse.Namespace, console: Console) -> None:

@@ -4,6 +4,11 @@ from collections.abc import Sequence
 
 from fewstep.analysis.comparison import Comparison
 from fewstep.analysis.diagnosis import Diagnosis, run_names, side_by_side
+from fewstep.workflows.evaluate import Result
+
+
+def result_text(result: Result) -> str:
+    return f"{result}\n\n{aligned(result.sources.table())}\n" if result.sources else str(result)
 
 
 def comparison_text(comparison: Comparison) -> str:

@@ -25,7 +25,8 @@ BENCHMARKS: tuple[Benchmark, ...] = ("cifar-fs", "fc100")
 
 def find(path: Path) -> Benchmark | None:
     """The benchmark that the packed files at `path` suit, unless there are class folders beside them."""
-    benchmark = "cifar-fs" if cifar_files.find_whole(path) else _of_split_files(path)
+    usual: Benchmark = "fc100" if path.name == "fc100" and (path / "test_labels.json").is_file() else "cifar-fs"
+    benchmark = usual if cifar_files.find_whole(path) else _of_split_files(path)
     return None if benchmark and any(file.suffix.lower() in SUFFIXES for file in path.glob("*/**/*")) else benchmark
 
 
@@ -45,8 +46,8 @@ def read(path: Path, benchmark: Benchmark) -> tuple[Classes, dict[Split, list[st
     elif other := _of_split_files(path):
         raise FewstepError(f"{path} holds the files of {other}, not of {benchmark}. Use the recipe {other}.")
     else:
-        classes = _pooled((parts[-1], files) for parts, files in by_folder(list_images(path)).items() if parts)
-        if len(classes.keys() & names) <= len(names) // 2:
+        classes = of_folders(by_folder(list_images(path)))
+        if not classes:
             return None
     if missing := [name for name in names if name not in classes]:
         raise FewstepError(
@@ -54,6 +55,13 @@ def read(path: Path, benchmark: Benchmark) -> tuple[Classes, dict[Split, list[st
             f"Replace it with {ADDRESS}{ARCHIVE}"
         )
     return classes, split
+
+
+def of_folders(folders: Mapping[tuple[str, ...], list[ImageFile]]) -> dict[str, list[ImageFile]]:
+    """The classes under CIFAR-100's own names, or none if these are other images."""
+    classes = _pooled((parts[-1], files) for parts, files in folders.items() if parts)
+    names = [name for part in published_split("cifar-fs").values() for name in part]
+    return classes if len(classes.keys() & names) > len(names) // 2 else {}
 
 
 def download() -> Path:

@@ -24,6 +24,8 @@ def find_whole(path: Path) -> Path | None:
     """The archive, the HDF5 file or the folder of official pickles that is at `path` or one level below."""
     if path.is_file() and path.name.lower().endswith((".tar.gz", ".tgz", ".tar", ".hdf5")):
         return path
+    if (path / "test_labels.json").is_file() and (above := path.resolve().parent / _HDF5).is_file():
+        return above  # Torchmeta keeps the labels of cifar-fs and of fc100 in folders beside it
     if folder := _near(path, lambda folder: any((folder / name).is_file() for name in _OFFICIAL), "cifar"):
         return folder
     found = ((name, _near(path, lambda folder: (folder / name).is_file(), "cifar")) for name in (ARCHIVE, _HDF5))  # noqa: B023

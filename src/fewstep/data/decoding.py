@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,11 +10,19 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fewstep.data.caching import cached_array
 from fewstep.data.sources import ImageFile
-from fewstep.errors import FewstepError
+from fewstep.errors import FewstepError, check_count
 
 _VERSION = 2  # part of the cache's key: raise it when `_decode` gives other pixels
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF")
 MAX_PIXELS = 150_000_000
+
+Resize = Callable[[Image.Image, int, int], NDArray[np.uint8]]
+
+
+def check_shape(size: int, channels: int) -> None:
+    check_count("The image size", size)
+    if channels not in (1, 3):
+        raise FewstepError(f"channels must be 1 (grey) or 3 (colour), not {channels!r}.")
 
 
 def decode_all(files: Sequence[ImageFile], size: int, channels: int) -> NDArray[np.uint8]:
@@ -26,9 +34,10 @@ def decode_all(files: Sequence[ImageFile], size: int, channels: int) -> NDArray[
     return cached_array("images", (_VERSION, size, channels, [file.stamp for file in files]), len(files), parts)
 
 
-def decode(file: ImageFile, size: int, channels: int) -> NDArray[np.uint8]:
+def decode(file: ImageFile, size: int, channels: int, resize: Resize | None = None) -> NDArray[np.uint8]:
+    """(channels, size, size), by Lanczos resampling unless another way to `resize` is given."""
     try:
-        return _decode(file.read(), size, channels)
+        return _decode(file.read(), size, channels, resize)
     except Exception as error:  # each of Pillow's decoders, and zipfile, fails in its own way
         cause = str(getattr(error, "strerror", None) or error).rstrip(".")
         if isinstance(error, UnidentifiedImageError):
@@ -45,15 +54,15 @@ def resize_all(pixels: NDArray[np.uint8], size: int, channels: int) -> NDArray[n
     return np.stack([_resize(Image.fromarray(image), size, channels) for image in pixels])
 
 
-def _decode(contents: bytes, size: int, channels: int) -> NDArray[np.uint8]:
+def _decode(contents: bytes, size: int, channels: int, resize: Resize | None = None) -> NDArray[np.uint8]:
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
         image: Image.Image = Image.open(io.BytesIO(contents), formats=_FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise FewstepError(f"it has {image.width} × {image.height} pixels, and the limit is {MAX_PIXELS:,}")
-    return prepare(image, size, channels)
+    return prepare(image, size, channels, resize)
 
 
-def prepare(image: Image.Image, size: int, channels: int) -> NDArray[np.uint8]:
+def prepare(image: Image.Image, size: int, channels: int, resize: Resize | None = None) -> NDArray[np.uint8]:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
@@ -61,7 +70,7 @@ def prepare(image: Image.Image, size: int, channels: int) -> NDArray[np.uint8]:
         image = image.point(lambda value: value * 255 + 0.5)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return _resize(image, size, channels)
+    return (resize or _resize)(image, size, channels)
 
 
 def _resize(image: Image.Image, size: int, channels: int) -> NDArray[np.uint8]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,14 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewstep.data import cifar, folders, manifest, omniglot
+from fewstep.data.benchmarks import finding
+from fewstep.data.benchmarks.unpacking import Unpacked, unpack
 from fewstep.data.class_tasks import ClassBatches
-from fewstep.data.decoding import decode_all, resize_all
+from fewstep.data.decoding import check_shape, decode_all, resize_all
 from fewstep.data.groups import Groups, deal
 from fewstep.data.image_pool import ImagePool
 from fewstep.data.sources import ImageFile
-from fewstep.data.stream import Split, TaskStream
+from fewstep.data.stream import SPLITS, Split, TaskStream
 from fewstep.data.table_files import is_table, open_table
-from fewstep.errors import FewstepError, check_count
+from fewstep.errors import FewstepError
 
 
 class ImageSet(Groups):
@@ -29,16 +31,21 @@ class ImageSet(Groups):
 
     def __init__(
         self,
-        classes: Mapping[str, Sequence[ImageFile] | NDArray[np.uint8]],
+        classes: Mapping[str, Sequence[ImageFile] | NDArray[np.uint8]] | Unpacked,
         split: Mapping[Split, Sequence[str]],
         size: int,
         channels: int,
         invert: bool,
         split_is_given: bool = True,
     ) -> None:
-        check_count("The image size", size)
-        if channels not in (1, 3):
-            raise FewstepError(f"channels must be 1 (grey) or 3 (colour), not {channels!r}.")
+        check_shape(size, channels)
+        self._invert = invert
+        self._split_is_given = split_is_given
+        self._absent: Mapping[Split, str] = {}  # why a benchmark lacks a split
+        if isinstance(classes, Unpacked):
+            super().__init__(classes.sizes, split)
+            self._values = classes.values
+            return
         names = sorted(classes)
         super().__init__({name: len(classes[name]) for name in names}, split)
         arrays = [resize_all(part, size, channels) for name in names if isinstance(part := classes[name], np.ndarray)]
@@ -46,8 +53,6 @@ class ImageSet(Groups):
             self._values = np.ascontiguousarray(np.concatenate(arrays))
         else:
             self._values = decode_all([file for name in names for file in classes[name]], size, channels)
-        self._invert = invert
-        self._split_is_given = split_is_given
 
     @classmethod
     def read(
@@ -61,12 +66,14 @@ class ImageSet(Groups):
         held_out: int = 5,
         target: str = "",
     ) -> Self:
-        """Read a folder of class folders, a zip of one, a manifest, Omniglot's files, or CIFAR-100's packed files.
+        """Read a folder of class folders, a zip of one, a manifest, or a benchmark's files.
 
         A benchmark has its own split, and so has a folder with train, val and test folders. Otherwise `split_seed`
         sets aside a fifth of the classes, and at least `held_out`, for validation, and as many for testing. `target`
         names a manifest's column of labels, where that is not clear.
         """
+        if reader := finding.find(Path(path)):
+            return cls._benchmark(reader, SPLITS, size, channels, invert)
         if is_table(Path(path)):
             listed = manifest.list_classes(open_table(Path(path), [target] if target else []), target)
             return cls(listed, deal(listed, {}, split_seed, held_out), size, channels, invert, split_is_given=False)
@@ -77,6 +84,7 @@ class ImageSet(Groups):
         ):
             return images
         classes, assigned = folders.list_classes(Path(path))
+        assigned = assigned or finding.split_of_classes(classes, Path(path)) or {}
         split = deal(classes, assigned, split_seed, held_out)
         return cls(classes, split, size, channels, invert, split_is_given="test" in assigned)
 
@@ -140,6 +148,19 @@ class ImageSet(Groups):
         return self._batches(pool, split, ways, shots, queries, seed, uneven=False)
 
     @classmethod
+    def _benchmark(
+        cls, reader: finding.Reader, wanted: Collection[Split], size: int, channels: int, invert: bool
+    ) -> Self:
+        check_shape(size, channels)
+        found = reader(wanted)
+        if not any(found.split.values()):
+            raise FewstepError(next(found.absent[split] for split in wanted if split in found.absent))
+        classes = found.images if isinstance(found.images, Mapping) else unpack(found.images, size, channels)
+        images = cls(classes, found.split, size, channels, invert)
+        images._absent = found.absent
+        return images
+
+    @classmethod
     def _require_cifar(cls, path: str | os.PathLike[str] | None, benchmark: cifar.Benchmark) -> Self:
         images = cls._cifar(cifar.download() if path is None else Path(path), benchmark, 32, 3, invert=False)
         if images is None:
@@ -159,3 +180,8 @@ class ImageSet(Groups):
 
     def _pool(self, split: Split, **changes: Any) -> ImagePool:
         return ImagePool(self._values, self._rows_of(split), self._invert, **changes)
+
+    def _rows_of(self, split: Split) -> dict[Any, range]:
+        if split in self._absent:
+            raise FewstepError(self._absent[split])
+        return super()._rows_of(split)

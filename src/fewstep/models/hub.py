@@ -12,7 +12,9 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from fewstep.errors import FewstepError, check_count, missing_extra
+from fewstep.models.blueprint import Start
 from fewstep.models.pretrained_net import FAMILIES, Architecture, Pretrained
+from fewstep.models.scaling import Scaling
 
 log = logging.getLogger("fewstep")
 
@@ -67,11 +69,31 @@ def read_backbone(name: str, image_size: int) -> Backbone:
     except FewstepError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RuntimeError, safetensors.SafetensorError) as error:
-        cause = f"{type(error).__name__}: {str(error).strip()[:120]}"
-        raise FewstepError(
-            f"The files of {name} are damaged or do not fit each other ({cause}). Fetch them again."
-        ) from None
+        raise _damaged(name, error) from None
     return backbone
+
+
+def read_timm_resnet18(name: str) -> Start:
+    """The body of `ResNet18`, from one that timm publishes. All of those were trained on ImageNet's 1,000 classes."""
+    try:
+        config = json.loads(_file(name, _CONFIG).read_bytes())
+        if config.get("architecture") != "resnet18":
+            raise FewstepError(
+                f"{name} is neither a run nor timm's ResNet-18. Give --init a run or timm/resnet18.a1_in1k. "
+                "Other published models go in --backbone."
+            )
+        scaling = Scaling(config["pretrained_cfg"]["mean"], config["pretrained_cfg"]["std"])
+        weights = safetensors.torch.load_file(_file(name, _WEIGHTS))
+    except FewstepError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, safetensors.SafetensorError) as error:
+        raise _damaged(name, error) from None
+    return Start(scaling, True, {key: tensor for key, tensor in weights.items() if not key.startswith("fc.")})
+
+
+def _damaged(name: str, error: Exception) -> FewstepError:
+    cause = f"{type(error).__name__}: {str(error).strip()[:120]}"
+    return FewstepError(f"The files of {name} are damaged or do not fit each other ({cause}). Fetch them again.")
 
 
 def _family(name: str, config: dict[str, Any]) -> str:
@@ -114,5 +136,5 @@ def _file(name: str, file: str) -> Path:
         raise FewstepError(
             f"There is no folder {name}, and its {file} could not be fetched from the Hugging Face hub "
             f"({type(error).__name__}). Check the name and the connection, or give a folder with {_CONFIG}, "
-            f"{_PREPROCESSOR} and {_WEIGHTS}."
+            f"{_WEIGHTS} and, if the model has one, {_PREPROCESSOR}."
         ) from error

@@ -83,7 +83,7 @@ def example_episode(learner: Learner, episode: Episode, steps: int | None) -> Fi
     """A row per class: its support images, then its queries with the class that each was given."""
     guesses = learner._predictions(episode, [steps])[0].argmax(1)
     labels = episode.support_y.unique().tolist()[:MOST_CLASSES]
-    shots = min(MOST_SHOTS, int((episode.support_y == 0).sum()))
+    shots = min(MOST_SHOTS, int(episode.support_y.bincount()[labels].min()))
     queries = min(MOST_QUERIES, int((episode.query_y == 0).sum()))
     figure = Figure(figsize=(0.9 * (shots + queries) + 0.9, 1.02 * len(labels) + 0.3), layout="constrained")
     grid = figure.subplots(len(labels), shots + 1 + queries, width_ratios=[1] * shots + [0.2] + [1] * queries)

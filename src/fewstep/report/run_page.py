@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fewstep.analysis.comparison import duration
+from fewstep.analysis.sources import BySource
 from fewstep.data.episode import Episode
 from fewstep.learners.base import Learner
 from fewstep.learners.maml import MAML
@@ -20,6 +21,7 @@ def run_page(
     title: str,
     score: Score,
     result: Mapping[str, Any],
+    shape: str,
     settings: Mapping[str, Any],
     history: Sequence[Mapping[str, Any]],
     by_steps: Mapping[int, Score],
@@ -43,7 +45,6 @@ def run_page(
         *_preconditioner_section(learner),
         *more,
     ]
-    ways = f"{result['ways']}-way " if result["ways"] else ""
     adapting = "a head fitted to each task" if steps is None else f"{steps} adaptation steps"
     tasks = (
         f"{interval_over} held-out tasks in {score.episodes} episodes"
@@ -51,7 +52,7 @@ def run_page(
         else f"{score.episodes} held-out tasks"
     )
     summary = (
-        f"{ways}{result['shots']}-shot, {adapting}, {score.normalization} normalization. The mean and 95% interval "
+        f"{shape}, {adapting}, {score.normalization} normalization. The mean and 95% interval "
         f"over {tasks}, for the checkpoint of iteration {result['iteration']:,}."
     )
     if history:
@@ -59,6 +60,8 @@ def run_page(
             f" The run made {history[-1]['iteration']:,} iterations in {duration(history[-1]['seconds'])} on "
             f"the {result['engine']} path."
         )
+    if "caveat" in result:
+        summary += f" {result['caveat']}"
     return render(title, f"Test {score}".replace("mse", "MSE"), summary, sections, settings)
 
 
@@ -80,6 +83,14 @@ def _preconditioner_section(learner: Learner) -> list[Section]:
         index, caption = "row", "M scales each row of a layer's unfolded gradient."
     caption += " It starts at 1, the dashed line, where the step is MAML's."
     return [Section("The learned M", caption, figures.diagonals(diagonals, index))]
+
+
+def sources_section(sources: BySource) -> Section:
+    caption = (
+        "A seen source gave training classes, and is tested on other classes. An unseen one gave none. "
+        "In a mean, each source counts alike."
+    )
+    return Section("Accuracy by source", caption, table=sources.table())
 
 
 def example_section(learner: Learner, examples: Sequence[Episode], steps: int | None) -> Section:

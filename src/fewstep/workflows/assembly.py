@@ -16,6 +16,7 @@ from fewstep.learners.head_learner import HeadLearner
 from fewstep.learners.maml import MAML
 from fewstep.learners.reptile import Reptile
 from fewstep.models.blueprint import Blueprint
+from fewstep.models.scaling import SIGNED
 from fewstep.preconditioners.approximate_gap import ApproximateGAP
 from fewstep.preconditioners.base import Preconditioner
 from fewstep.preconditioners.gap import GAP
@@ -95,14 +96,15 @@ def blueprint_of(config: Config, layout: Layout) -> Blueprint:
     if config.dataset in ("sinusoid", "table"):
         return Blueprint("mlp", config.width, layout.schema.width if layout.schema else 1, 1)
     architecture = layout.backbone.architecture if layout.backbone else None
-    return Blueprint(config.backbone, config.width, config.channels, config.image_size, architecture)
+    scaling = layout.start.scaling if layout.start else SIGNED if config.varying and not config.pretrained else None
+    return Blueprint(config.backbone, config.width, config.channels, config.image_size, architecture, scaling)
 
 
 def _model(config: Config, layout: Layout, outputs: int | None) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        body = layout.backbone.weights if layout.backbone else None
-        return blueprint_of(config, layout).build(outputs, body, config.blocks)
+        given = layout.backbone or layout.start
+        return blueprint_of(config, layout).build(outputs, given.weights if given else None, config.blocks)
 
 
 def _head(config: Config) -> Head:

@@ -75,7 +75,7 @@ def compare(planned: Mapping[str, Sequence[Config]], folder: Path, fine_tuner: s
             metric=scores[first].metric,
             seeds=[config.seed for config in planned[first.method]],
             entries=[_entry(folder, of_method, scores) for of_method in planned.values()],
-            conditions=_conditions(first, fine_tuner),
+            conditions=_conditions(first, fine_tuner, open_run(_place(folder, first)).caveat()),
             normalizations={method: of_method[0].normalization for method, of_method in planned.items()},
         )
         settings = {method: of_method[0].in_effect() for method, of_method in planned.items()}
@@ -136,7 +136,8 @@ def _floats(rows: Iterable[Sequence[float | None]]) -> Any:
     return np.array(list(rows), dtype=float)
 
 
-def _conditions(config: Config, fine_tuner: str | None) -> dict[str, Any]:
+def _conditions(config: Config, fine_tuner: str | None, caveat: str | None) -> dict[str, Any]:
+    varying = dict.fromkeys(("ways", "shots", "queries")) if config.varying else {}
     return {
         "dataset": config.dataset,
         "ways": config.episode_ways,
@@ -144,4 +145,6 @@ def _conditions(config: Config, fine_tuner: str | None) -> dict[str, Any]:
         "queries": config.test_queries,
         "episodes": config.test_episodes,
         "fine_tuner": fine_tuner,
+        **varying,
+        **({"caveat": caveat} if caveat else {}),
     }

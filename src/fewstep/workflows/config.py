@@ -26,7 +26,7 @@ class Config:
     The upper limits are far above real use. They turn a slip of the finger into a message.
     """
 
-    dataset: Literal["sinusoid", "omniglot", "cifar-fs", "fc100", "images", "table"] = _field(
+    dataset: Literal["sinusoid", "omniglot", "cifar-fs", "fc100", "images", "meta-dataset", "table"] = _field(
         "sinusoid", "the kind of tasks"
     )
     data: str = _field("", "a folder, zip or manifest of images, a table, or a benchmark's files if they are at hand")
@@ -49,10 +49,17 @@ class Config:
     flips: bool = _field(False, "mirror half of the training images")
     crop: int = _field(0, "pad training images by this many pixels, and crop them at random", 0, 1024)
     jitter: float = _field(0.0, "how far the brightness, contrast and saturation of training images vary", 0, 1)
+    noise: float = _field(0.0, "meta-dataset: the deviation of the noise on training images, from -1 to 1", 0, 10)
+    train_sources: tuple[str, ...] = _field((), "meta-dataset: the folders of --data that train; by default the rest")
+    test_sources: tuple[str, ...] = _field((), "meta-dataset: those that only test; by default the rest")
+    max_ways: int = _field(50, "meta-dataset: the most classes in a task, and --ways is the least", 2, 10_000)
+    max_support: int = _field(500, "meta-dataset: the most support examples in a task", 2, 100_000)
+    max_queries: int = _field(10, "meta-dataset: the most query examples per class", 1, 10_000)
     split_seed: int = _field(0, "deals classes to the splits, where the data has no split of its own", 0, 2**63 - 1)
 
     method: MethodName = _field("gap", "how the model adapts")
     backbone: str = _field("mlp", f"{', '.join(BUILT_IN)}, or a pretrained model's hub name or folder")
+    init: str = _field("", "a run, or timm/resnet18.a1_in1k, that a built-in backbone's body starts from")
     blocks: int = _field(0, "how many of a pretrained backbone's last blocks train; the rest are frozen", 0, 1000)
     width: int = _field(40, "hidden units, or channels in the first block", 1, 8192)
     steps: int = _field(5, "inner steps in training", 0, 1000)
@@ -117,6 +124,38 @@ class Config:
             raise FewstepError(f"{self.method} has one output per class, so --train-ways cannot differ from --ways.")
         if self.schedule == "step" and self.decay_every == 1:
             raise FewstepError("The step schedule would shrink the rates at every iteration. Set --decay-every.")
+        if self.init and self.pretrained:
+            raise FewstepError(f"--init starts a built-in backbone, and {self.backbone} is pretrained. Leave one out.")
+        if self.varying:
+            self._check_varying()
+
+    def _check_varying(self) -> None:
+        if not METHODS[self.method].any_ways:
+            able = ", ".join(name for name, method in METHODS.items() if method.any_ways)
+            raise FewstepError(
+                f"{self.method} has a fixed number of outputs, and Meta-Dataset's tasks differ in their ways. "
+                f"These methods take any number: {able}."
+            )
+        if not self.ways <= self.max_ways <= self.max_support:
+            raise FewstepError(
+                f"--max-ways is {self.max_ways}, but it must be from --ways ({self.ways}) to --max-support "
+                f"({self.max_support}), since every class needs a support example. Change one of them."
+            )
+        if other := [flag(name) for name in ("invert", "rotations", "flips", "jitter") if getattr(self, name)]:
+            raise FewstepError(f"Meta-Dataset changes images by --noise and --crop alone. Leave out {other[0]}.")
+        if self.crop >= self.image_size:
+            raise FewstepError(f"A crop of {self.crop} px could lose a whole image. Lower --crop.")
+
+    @property
+    def varying(self) -> bool:
+        """Ways and shots differ from task to task."""
+        return self.dataset == "meta-dataset"
+
+    @property
+    def task_shape(self) -> str:
+        if self.varying:
+            return f"{self.ways}- to {self.max_ways}-way, up to {self.max_support} support examples"
+        return f"{self.ways}-way {self.shots}-shot" if self.episode_ways else f"{self.shots}-shot"
 
     @property
     def by_task(self) -> bool:
@@ -152,12 +191,17 @@ class Config:
         idle |= _FOR_IMAGES if self.dataset in ("sinusoid", "table") else set()
         idle |= set() if self.dataset == "table" else {"task", "ignore", "categorical", "classify"}
         idle |= set() if self.episode_ways else {"ways", "train_ways", "uneven"}
+        idle |= _FOR_FIXED_SHAPES if self.varying else _FOR_VARYING_SHAPES
+        if self.varying and METHODS[self.method].family != "classical":
+            idle |= {"train_ways", "train_shots", "queries"}
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in idle}
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 
 _FOR_IMAGES = {"image_size", "channels", "invert", "rotations", "flips", "crop", "jitter"}
+_FOR_FIXED_SHAPES = {"shots", "test_queries", "uneven", "invert", "rotations", "flips", "jitter"}
+_FOR_VARYING_SHAPES = {"noise", "train_sources", "test_sources", "max_ways", "max_support", "max_queries"}
 
 
 def is_pretrained(backbone: str) -> bool:

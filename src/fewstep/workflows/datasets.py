@@ -8,20 +8,26 @@ from pathlib import Path
 
 import numpy as np
 
+from fewstep.analysis.sources import BySource
 from fewstep.analysis.uncertainty import estimate
 from fewstep.data import ImageSet, SinusoidTasks, cifar, omniglot
+from fewstep.data.benchmarks import finding
 from fewstep.data.class_tasks import Pool
 from fewstep.data.groups import Groups
+from fewstep.data.meta_dataset.finding import has_records
+from fewstep.data.meta_dataset.mixture import Mixture
 from fewstep.data.schema import Schema
-from fewstep.data.stream import Split, TaskStream
+from fewstep.data.stream import SPLITS, Split, TaskStream
 from fewstep.data.table_set import Roles, TableSet
 from fewstep.data.table_tasks import TableTasks
 from fewstep.errors import FewstepError
+from fewstep.models.blueprint import Start
 from fewstep.models.hub import Backbone, read_backbone
 from fewstep.training.evaluation import Score, TaskScores
 from fewstep.workflows.config import Config
 from fewstep.workflows.frozen import FrozenPool
 from fewstep.workflows.methods import METHODS
+from fewstep.workflows.mixtures import load_mixture, mixture_tasks
 
 log = logging.getLogger("fewstep")
 
@@ -33,6 +39,7 @@ class Layout:
     classes: int = 0  # for training, before rotations
     schema: Schema | None = None
     backbone: Backbone | None = None
+    start: Start | None = None
 
 
 @dataclass(frozen=True)
@@ -40,17 +47,21 @@ class Data:
     config: Config
     groups: Groups | None  # None for sinusoids
     backbone: Backbone | None = None
+    start: Start | None = None
 
     @property
     def layout(self) -> Layout:
         classes = 0 if self.groups is None else len(self.groups.split["train"])
-        return Layout(classes, self.groups.schema if isinstance(self.groups, TableSet) else None, self.backbone)
+        schema = self.groups.schema if isinstance(self.groups, TableSet) else None
+        return Layout(classes, schema, self.backbone, self.start)
 
     def tasks(self, split: Split, pixels: bool = False) -> TaskStream:
         """Only the training tasks depend on the seed or are augmented.
 
         Under a pretrained backbone, examples are its trunk's outputs unless they are augmented or `pixels` is asked.
         """
+        if isinstance(self.groups, Mixture):
+            return mixture_tasks(self.groups, self.config, split)
         config, family = self.config, METHODS[self.config.method].family
         ways, shots, queries, seed = config.ways, config.shots, config.test_queries, 0
         if split == "train":
@@ -87,7 +98,14 @@ class Data:
         count = self.task_count(len(values), split) or 0
         return [float(np.mean(values[first::count])) for first in range(count)] if count > 1 else list(values)
 
+    def by_source(self, scores: TaskScores, split: Split = "test") -> BySource | None:
+        if not isinstance(self.groups, Mixture):
+            return None
+        return BySource.of(scores, list(self.groups.by_source(split)), self.groups.seen)
+
     def summary(self, scores: TaskScores, split: Split = "test") -> Score:
+        if (sources := self.by_source(scores, split)) and (mean := sources.mean()):
+            return mean
         if not self.config.by_task:
             return scores.summary()
         return dataclasses.replace(scores.summary(), **vars(estimate([self.independent(scores.values, split)])))
@@ -97,8 +115,11 @@ def roles_of(config: Config) -> Roles:
     return Roles(config.target, config.task, config.ignore, config.categorical, config.classify)
 
 
-def load_data(config: Config, layout: Layout | None = None) -> Data:
-    """`layout` is a run's own, whose scaling and backbone stay as they are whatever the data and the hub now hold."""
+def load_data(config: Config, layout: Layout | None = None, wanted: Sequence[Split] = SPLITS) -> Data:
+    """`layout` is a run's own, whose scaling and backbone stay as they are whatever the data and the hub now hold.
+
+    Where a benchmark has files for each split, only those of the `wanted` are read.
+    """
     if config.dataset == "sinusoid":
         return Data(config, None)
     if config.dataset == "table":
@@ -109,14 +130,20 @@ def load_data(config: Config, layout: Layout | None = None) -> Data:
     backbone = (
         layout.backbone if layout else read_backbone(config.backbone, config.image_size) if config.pretrained else None
     )
-    return Data(config, _images(config), backbone)
+    return Data(config, load_mixture(config) if config.varying else _images(config, wanted), backbone)
 
 
-def _images(config: Config) -> ImageSet:
+def _images(config: Config, wanted: Sequence[Split]) -> ImageSet:
     if not config.data and config.dataset == "images":
         raise FewstepError("This recipe needs images. Give a folder of class folders, or a zip of one, with --data.")
     download = omniglot.download if config.dataset == "omniglot" else cifar.download
     path = Path(config.data) if config.data else download()
+    if has_records(path):
+        raise FewstepError(
+            f"{path} holds Meta-Dataset's records, which need a run of the recipe meta-dataset. Use that."
+        )
+    if reader := finding.find(path):
+        return ImageSet._benchmark(reader, wanted, config.image_size, config.channels, config.invert)
     if config.dataset == "cifar-fs" or config.dataset == "fc100":
         if images := ImageSet._cifar(path, config.dataset, config.image_size, config.channels, config.invert):
             return images

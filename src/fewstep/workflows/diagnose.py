@@ -26,7 +26,7 @@ from fewstep.workflows.scoring import OWN, test_scores, test_tasks
 
 MOST_CLASSES, MOST_PER_CLASS, MOST_EXAMPLES = 500, 200, 4000
 TRAVEL_TASKS = 100
-_TEST_SETTINGS = ("data", "shots", "test_queries", "test_episodes")
+_TEST_SETTINGS = ("data", "shots", "test_queries", "test_episodes", "max_ways", "max_support", "max_queries")
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,6 @@ def _examples(data: Data) -> tuple[Tensor, Tensor, list[str]]:
 
 def _conditions(run: Run, diagnosis: Diagnosis) -> str:
     config, shape = run.config, diagnosis.geometry
-    ways = "" if shape is None else f"{config.ways}-way "
-    tasks = f"Scores are on {config.test_episodes} {ways}{config.shots}-shot test tasks, with 95% intervals."
+    tasks = f"Scores are on {config.test_episodes} {config.task_shape} test tasks, with 95% intervals."
+    tasks += f" {caveat}" if (caveat := run.caveat()) else ""
     return tasks if shape is None else f"{shape.examples:,} images of {len(shape.classes)} held-out classes. {tasks}"

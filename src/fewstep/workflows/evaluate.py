@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fewstep.analysis.baselines import Baseline
+from fewstep.analysis.sources import BySource
 from fewstep.data.stream import SPLITS, Split
 from fewstep.engine.allocator import keep_freed_memory
 from fewstep.errors import FewstepError
@@ -21,6 +22,7 @@ from fewstep.workflows.agreeing import check_same_job
 from fewstep.workflows.config import Config, flag
 from fewstep.workflows.datasets import Data, load_data
 from fewstep.workflows.methods import FINE_TUNERS, METHODS, check_fine_tuner
+from fewstep.workflows.mixtures import held_out_mixture
 from fewstep.workflows.runs import Run, Which, open_run
 
 log = logging.getLogger("fewstep")
@@ -38,6 +40,8 @@ class Result:
     fine_tuner: str | None = None
     tasks: int | None = None  # of a table, which the episodes are from
     baselines: Sequence[Baseline] = ()  # for a table
+    sources: BySource | None = None  # for Meta-Dataset
+    caveat: str | None = None
 
     @property
     def steps(self) -> int | None:
@@ -46,29 +50,30 @@ class Result:
 
     def record(self) -> dict[str, Any]:
         config = self.config
-        return finite_or_null(dataclasses.asdict(self.score)) | {
+        sources = self.sources.record() if self.sources else {}
+        return finite_or_null(dataclasses.asdict(self.score) | sources) | {
             "tasks": self.tasks or self.score.episodes,
             "method": config.method,
-            "ways": config.episode_ways,
-            "shots": config.shots,
-            "queries": config.test_queries,
+            "ways": None if config.varying else config.episode_ways,
+            "shots": None if config.varying else config.shots,
+            "queries": None if config.varying else config.test_queries,
             "steps": self.steps,
             "fine_tuner": self.fine_tuner,
             "split": self.split,
             "iteration": self.iteration,
             "engine": self.engine,
+            **({"caveat": self.caveat} if self.caveat else {}),
         }
 
     def __str__(self) -> str:
         config, score = self.config, self.score
-        ways = f"{config.ways}-way " if config.episode_ways else ""
         tuner = f" with the fine-tuner {self.fine_tuner}" if self.fine_tuner else ""
         steps = "" if self.steps is None else f"{self.steps} steps, "
         count = f"{score.episodes} episodes of {self.tasks} task(s)" if self.tasks else f"{score.episodes} tasks"
         return (
-            f"{self.split} {score} ({config.method}{tuner}, {ways}{config.shots}-shot, {steps}"
+            f"{self.split} {score} ({config.method}{tuner}, {config.task_shape}, {steps}"
             f"{count}, {score.normalization} normalization, iteration {self.iteration})"
-        )
+        ) + (f"\n{self.caveat}" if self.caveat else "")
 
 
 def evaluate_run(
@@ -106,6 +111,8 @@ def evaluate_run(
         run.engine,
         fine_tuner,
         data.task_count(config.test_episodes, split),
+        sources=data.by_source(scores, split),
+        caveat=run.caveat(),
     )
     if "test_steps" in changes and result.steps is None:
         log.warning("--steps has no effect on a head. For gradient steps on fixed features, add --fine-tuner steps.")
@@ -121,6 +128,8 @@ def open_for_testing(folder: Path, changes: Mapping[str, Any], like: Run | None 
     config = run.config.updated({"device": "cpu", **changes})
     if config.dataset == "sinusoid" and config.data:
         raise FewstepError(f"{folder} was trained on sinusoids, and cannot be tested on other data. Leave out --data.")
+    if config.varying and any(getattr(config, n) != getattr(run.config, n) for n in ("shots", "test_queries")):
+        raise FewstepError("Meta-Dataset's tasks differ in shots and queries. Use --max-support and --max-queries.")
     if config.data and "data" not in changes and not Path(config.data).exists():
         raise FewstepError(f"This run's data is no longer at {config.data}. Say where it is with --data.")
     return dataclasses.replace(run, config=config)
@@ -128,7 +137,9 @@ def open_for_testing(folder: Path, changes: Mapping[str, Any], like: Run | None 
 
 def held_out_data(run: Run, split: Split) -> Data:
     """The data narrowed to classes or tasks that the run has not seen, whatever has been added or taken since."""
-    data = load_data(run.config, run.layout())
+    if run.config.varying:
+        return Data(run.config, held_out_mixture(run.config, run.split(), split), run.layout().backbone)
+    data = load_data(run.config, run.layout(), [split])
     if data.groups is None:
         return data
     groups, recorded, present = data.groups, run.split(), data.groups._fingerprints()

@@ -58,6 +58,16 @@ IMAGES: Defaults = {
     **_reptile({"train_shots": 5, "queries": 1, "steps": 4, "inner_lr": 3e-3, "test_steps": 20}, wc=0.01),
 }
 
+# One source's running statistics would not suit the next, so the heads normalise by each task's support set.
+META_DATASET: Defaults = {
+    **_heads(
+        {"normalization": "support"},
+        {"logit_scale": 0.1},
+        {"logit_scale": 10.0, "ridge_penalty": 10.0},
+        {"logit_scale": 3.0},
+    ),
+    **_classical({"train_ways": 60, "head": "ridge"}, fc=0.03, hv=0.1),
+}
 
 _PLAIN_STEPS = {"steps": 3, "test_steps": 5, "engine": "plain"}
 

@@ -50,6 +50,11 @@ class Method:
     def takes_steps(self) -> bool:
         return self.family in ("maml", "reptile")
 
+    @property
+    def any_ways(self) -> bool:
+        """Its output layer is made for each task, so tasks may differ in their number of classes."""
+        return not self.takes_steps
+
 
 METHODS: dict[str, Method] = {
     "maml": Method("MAML", "maml", regresses=True),

@@ -77,6 +77,30 @@ _CIFAR_FS = Config(
     validation_episodes=100,
 )
 
+_META_DATASET = Config(
+    dataset="meta-dataset",
+    method="protonet",
+    image_size=32,
+    channels=3,
+    shots=1,
+    max_ways=10,
+    max_support=50,
+    max_queries=5,
+    backbone="conv4",
+    width=32,
+    steps=1,
+    test_steps=4,
+    inner_lr=0.05,
+    iterations=1500,
+    batch_size=1,
+    lr=3e-3,
+    preconditioner_lr=1e-2,
+    clip=10.0,
+    schedule="cosine",
+    validate_every=300,
+    validation_episodes=100,
+)
+
 _TABLE = Config(
     dataset="table",
     method="ridge",
@@ -155,6 +179,11 @@ RECIPES = {
         method_defaults.CIFAR,
     ),
     "images": Recipe("5-way 1-shot on your class folders, at 32 px; needs --data", _IMAGES, method_defaults.IMAGES),
+    "meta-dataset": Recipe(
+        "Varying ways and shots over several sources, sized for a CPU; needs --data",
+        _META_DATASET,
+        method_defaults.META_DATASET,
+    ),
     "table": Recipe("10 rows of each patient or machine; needs --data and --target", _TABLE, method_defaults.TABLE),
     "sinusoid-paper-5shot": _sinusoid_paper(5, 1e-3),
     "sinusoid-paper-10shot": _sinusoid_paper(10, 1e-3),

@@ -12,7 +12,7 @@ from fewstep.learners.base import Learner
 from fewstep.learners.stepping import SteppingLearner
 from fewstep.report import table_sections
 from fewstep.report.page import Section
-from fewstep.report.run_page import example_section, run_page
+from fewstep.report.run_page import example_section, run_page, sources_section
 from fewstep.training.evaluation import Score, TaskScores, score_steps
 from fewstep.workflows.datasets import Data
 from fewstep.workflows.evaluate import Result
@@ -27,6 +27,7 @@ DATASETS = {
     "cifar-fs": "CIFAR-FS",
     "fc100": "FC100",
     "images": "images",
+    "meta-dataset": "Meta-Dataset",
     "table": "a table",
 }
 
@@ -43,7 +44,8 @@ def test_result(run: Run, learner: Learner, iteration: int, data: Data, scores: 
             dataclasses.replace(each, tasks=1, wins=int(each.gain.mean > 0)) if tasks == 1 else each
             for each in baselines
         ]
-    return Result(data.summary(scores), config, "test", iteration, run.engine, tasks=tasks, baselines=baselines)
+    result = Result(data.summary(scores), config, "test", iteration, run.engine, tasks=tasks, baselines=baselines)
+    return dataclasses.replace(result, sources=data.by_source(scores), caveat=run.caveat())
 
 
 def write_report(
@@ -51,16 +53,19 @@ def write_report(
 ) -> None:
     config = run.config
     count = result.tasks
+    first = [table_sections.baselines_section(result.score, result.baselines, count)] if result.baselines else []
+    first += [sources_section(result.sources)] if result.sources else []
     page = run_page(
         title=f"{METHODS[config.method].title} on {DATASETS[config.dataset]}",
         score=result.score,
         result=result.record(),
+        shape=config.task_shape,
         settings=config.in_effect(),
         history=run.history(),
         by_steps=_by_steps(learner, data, config.test_steps),
         learner=learner.cpu(),
         interval_over=count,
-        first=[table_sections.baselines_section(result.score, result.baselines, count)] if result.baselines else [],
+        first=first,
         more=[*_examples(learner, data, result.steps), *more],
     )
     write_whole(path, page.encode(errors="replace"))

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from fewstep.data import cifar, manifest, omniglot
+from fewstep.data.benchmarks import finding
+from fewstep.data.meta_dataset.finding import has_records
 from fewstep.data.table_files import is_table
 from fewstep.data.table_set import holds_numbers
 from fewstep.errors import FewstepError, check_choice
@@ -72,8 +74,11 @@ def _suited(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
         elif changes.get("classify", not holds_numbers(path, roles_of(table))):
             base = base.updated(SHARED_CLASSES | {"classify": True})
     elif base.dataset not in ("sinusoid", "table") and is_pretrained(str(changes.get("backbone", ""))):
-        base = RECIPES["images"].config.updated({"dataset": base.dataset, "ways": base.ways, "shots": base.shots})
-        return Recipe(recipe.summary, base.updated(PRETRAINED), method_defaults.PRETRAINED)
+        kept = {
+            name: getattr(base, name) for name in ("dataset", "ways", "shots", "max_ways", "max_support", "max_queries")
+        }
+        base = RECIPES["images"].config.updated(kept | PRETRAINED)
+        return Recipe(recipe.summary, base, method_defaults.PRETRAINED)
     return Recipe(recipe.summary, base, recipe.methods)
 
 
@@ -110,6 +115,10 @@ def _default(changes: Mapping[str, Any]) -> str:
     if not changes.get("data"):
         return "sinusoid"
     path = Path(str(changes["data"])).expanduser()
+    if has_records(path) or changes.get("train_sources") or changes.get("test_sources"):
+        return "meta-dataset"
+    if finding.find(path):
+        return "omniglot" if finding.holds_omniglot(path) else "images"
     if is_table(path) or ("target" in changes and path.is_file() and not zipfile.is_zipfile(path)):
         roles = roles_of(_roles(changes))
         return "table" if roles.task or roles.ignore or manifest.path_column(roles.open(path)) is None else "images"
@@ -133,7 +142,10 @@ def _read(path: Path) -> tuple[str | None, dict[str, Any]]:
 
 
 def _with_folder(settings: Mapping[str, Any], base: Path) -> dict[str, Any]:
-    """A backbone that is a folder gets its absolute path."""
+    """A backbone that is a folder gets its absolute path. So does a run to start from, which may be gone by now."""
+    init = settings.get("init")
+    if isinstance(init, str) and init and (not init.startswith("timm/") or (base / init).is_dir()):
+        settings = {**settings, "init": str((base / Path(init).expanduser()).absolute())}
     name = settings.get("backbone")
     if isinstance(name, str) and name.lower() not in ("", *BUILT_IN) and (base / Path(name).expanduser()).is_dir():
         return {**settings, "backbone": str((base / Path(name).expanduser()).absolute())}

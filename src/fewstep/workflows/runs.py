@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fewstep.data.groups import Groups
+from fewstep.data.images import ImageSet
 from fewstep.data.schema import Schema
 from fewstep.data.stream import SPLITS
 from fewstep.errors import FewstepError, check_choice
 from fewstep.files import LOCK, PARTIAL, write_whole
 from fewstep.learners.base import Learner
-from fewstep.models.blueprint import under
+from fewstep.models.blueprint import Start, under
 from fewstep.models.hub import Backbone
 from fewstep.models.pretrained_net import Architecture
 from fewstep.training import checkpoints
@@ -31,8 +32,14 @@ log = logging.getLogger("fewstep")
 CONFIG = "config.json"
 SPLIT = "split.json"
 LAYOUT = "layout.json"
+START = "init.json"
 REPORT = "report.html"
 SCORES = "scores.json"
+
+SAW_IMAGENET = (
+    "The backbone was pretrained on all of ImageNet, so it has seen ImageNet's test classes, which include those of "
+    "mini-ImageNet and tiered-ImageNet."
+)
 
 Split = dict[str, dict[str, str]]  # "train", "val" and "test" → a class's or a task's name → its fingerprint
 Which = Literal["best", "latest"]
@@ -83,16 +90,30 @@ class Run:
         """A pretrained backbone's weights come from the run's own checkpoint, so the hub is not needed again."""
         classes = len(self.split()["train"]) if METHODS[self.config.method].family == "classical" else 0
         if self.config.dataset != "table" and not self.config.pretrained:
-            return Layout(classes)
+            return Layout(classes, start=self.start())
         record = _read_json(self.folder / LAYOUT)
         try:
             if not self.config.pretrained:
-                return Layout(classes, schema=Schema.from_record(record["schema"]))
+                return Layout(classes, schema=Schema.from_record(record["schema"]), start=self.start())
             architecture = Architecture(**record["architecture"])
         except (KeyError, TypeError) as error:
             raise FewstepError(f"{self.folder / LAYOUT} is damaged ({error}). Restore a copy.") from error
         tensors = (checkpoint or checkpoints.load(self.checkpoint("best"))).tensors["learner"]
         return Layout(classes, backbone=Backbone(architecture, under("model.body.", tensors)))
+
+    def start(self) -> Start | None:
+        """What `--init` brought, less the weights."""
+        if not self.config.init:
+            return None
+        record = _read_json(self.folder / START)
+        try:
+            return Start.from_record(record)
+        except (KeyError, TypeError, ValueError) as error:
+            raise FewstepError(f"{self.folder / START} is damaged ({error}). Restore a copy.") from error
+
+    def caveat(self) -> str | None:
+        """What every result of this run must say."""
+        return SAW_IMAGENET if (start := self.start()) and start.saw_imagenet else None
 
     def learner(self, which: Which = "best", device: str = "cpu") -> tuple[Learner, int]:
         """The learner at a checkpoint, and its iteration."""
@@ -145,7 +166,7 @@ def begin_run(folder: Path, data: Data) -> Run:
     existing = check_target(folder, data.config)
     split = None if data.groups is None else _split_of(data.groups)
     if existing is None:
-        for name in (LATEST, SPLIT, LAYOUT):
+        for name in (LATEST, SPLIT, LAYOUT, START):
             (folder / name).unlink(missing_ok=True)
     elif split is not None and split != existing.split():
         what = "rows" if data.config.dataset == "table" else "images"
@@ -161,11 +182,21 @@ def begin_run(folder: Path, data: Data) -> Run:
     run.save()
     if split is not None:
         _write_json(folder / SPLIT, split)
+    if data.start:
+        _write_json(folder / START, data.start.record())
     if schema := data.layout.schema:
         _write_json(folder / LAYOUT, {"schema": dataclasses.asdict(schema)})
     elif data.backbone:
         _write_json(folder / LAYOUT, {"architecture": dataclasses.asdict(data.backbone.architecture)})
     return run
+
+
+def keep_split(run: Run, data: Data) -> None:
+    """Class folders that a run dealt by seed keep that split, although they may be a benchmark with its own."""
+    if isinstance(data.groups, ImageSet):
+        recorded = run.split()
+        if {name for part in SPLITS for name in recorded[part]} == data.groups._rows.keys():
+            data.groups.split = {part: list(recorded[part]) for part in SPLITS}
 
 
 def _split_of(groups: Groups) -> Split:

@@ -61,6 +61,9 @@ def _key(run: Run, data: Data) -> str:
     config, groups = data.config, data.groups
     classes = None if groups is None else [groups._fingerprints()[name] for name in groups.split["test"]]
     tasks = (config.ways, config.shots, config.test_queries, config.test_episodes, classes)
+    varying = (config.max_ways, config.max_support, config.max_queries, groups and groups.split["test"])
     own = (run.config.test_steps, run.config.normalization, run.config.head, run.config.inner_lr)
     weights = hashlib.sha256(run.checkpoint("best").read_bytes()).hexdigest()
-    return hashlib.sha256(repr((__version__, weights, own, tasks)).encode()).hexdigest()
+    return hashlib.sha256(
+        repr((__version__, weights, own, (tasks, varying) if config.varying else tasks)).encode()
+    ).hexdigest()

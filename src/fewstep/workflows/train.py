@@ -5,6 +5,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,6 +14,7 @@ from fewstep.engine.allocator import keep_freed_memory
 from fewstep.errors import DivergenceError
 from fewstep.files import sole_writer
 from fewstep.learners.base import Learner
+from fewstep.models.blueprint import Start
 from fewstep.training import checkpoints
 from fewstep.training.distributed.joining import align, claim_card
 from fewstep.training.distributed.team import ALONE, Team
@@ -23,8 +25,9 @@ from fewstep.workflows.config import Config
 from fewstep.workflows.datasets import Data, load_data
 from fewstep.workflows.evaluate import Result
 from fewstep.workflows.reporting import test_result, write_report
-from fewstep.workflows.runs import REPORT, Run, begin_run, check_target
+from fewstep.workflows.runs import REPORT, Run, begin_run, check_target, keep_split
 from fewstep.workflows.scoring import OWN, test_scores
+from fewstep.workflows.starting import read_start
 
 OnStep = Callable[[int, float, Score | None], object]
 
@@ -37,7 +40,7 @@ def train(config: Config, folder: Path, on_step: OnStep, data: Data | None = Non
     layout = team.from_leader(lambda: resumed.layout() if (resumed := check_target(folder, config)) else None)
     claim_card(team, config.device)
     keep_freed_memory()
-    data = data or load_data(config, layout)
+    data = _started(data or load_data(config, layout), folder, team)
     tasks = {split: data.tasks(split) for split in SPLITS}
     check_same_job(team, data)
     trainer = build_trainer(config, tasks["train"], data.layout, distributed=team.size > 1)
@@ -77,6 +80,21 @@ def train(config: Config, folder: Path, on_step: OnStep, data: Data | None = Non
         align(team, learner)
         scores = test_scores(run, learner, data, [OWN], team)[OWN]
         return team.from_leader(lambda: _conclude(run, learner, best, data, scores, trained))
+
+
+def _started(data: Data, folder: Path, team: Team) -> Data:
+    """With the weights that training starts from, and the split that a resumed run has kept."""
+
+    def read() -> tuple[Start | None, Any]:
+        if resumed := check_target(folder, data.config):
+            keep_split(resumed, data)
+        start = (resumed.start() if resumed else read_start(data)) if data.config.init else None
+        return start, None if data.groups is None else data.groups.split
+
+    start, split = team.from_leader(read)
+    if data.groups is not None:
+        data.groups.split = split
+    return dataclasses.replace(data, start=start)
 
 
 def _begin(folder: Path, data: Data) -> Run:

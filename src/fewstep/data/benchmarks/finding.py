@@ -1,0 +1,108 @@
+"""Working out which benchmark a path holds, and in which form."""
+
+import os
+import re
+import tarfile
+from collections.abc import Callable, Collection
+from functools import partial
+from pathlib import Path
+
+from fewstep.data import omniglot
+from fewstep.data.benchmarks import fine_grained, mini_imagenet, tiered_imagenet, torchmeta
+from fewstep.data.benchmarks.contents import AGAIN, Contents
+from fewstep.data.benchmarks.fine_grained import ANNOTATIONS, BIRDS, CARS, CUB
+from fewstep.data.published import published_split
+from fewstep.data.sources import SUFFIXES
+from fewstep.data.stream import SPLITS, Split
+from fewstep.errors import FewstepError
+
+Reader = Callable[[Collection[Split]], Contents]  # takes the splits that are wanted, and may give more
+
+_PACKED: dict[str, Callable[[Path, Collection[Split]], Contents]] = {
+    r"(train|val|test)_data\.hdf5": torchmeta.read,
+    r"mini-imagenet-cache-\w+\.pkl": mini_imagenet.read_caches,
+    r"miniImageNet_category_split_\w+\.pickle": mini_imagenet.read_metaoptnet,
+    r"(train|val|test)_(images_png\.pkl|images\.npz|labels\.pkl)": tiered_imagenet.read,
+}
+_ARCHIVES = (".tar.gz", ".tgz", ".tar")
+
+
+def find(path: Path) -> Reader | None:
+    """`path` is the benchmark's folder, one of its files, or a folder that holds nothing but its folder."""
+    if path.is_file():
+        return _of_file(path)
+    if not path.is_dir():
+        return None
+    if found := _of_folder(path):
+        return found
+    inside = subfolders(path)
+    return _of_folder(inside[0]) if len(inside) == 1 else None
+
+
+def holds_omniglot(path: Path) -> bool:
+    reader = find(path)
+    return isinstance(reader, partial) and reader.func is torchmeta.read_omniglot
+
+
+def split_of_classes(names: Collection[str], path: Path) -> dict[Split, list[str]] | None:
+    """The benchmark's split, if these class folders are the whole of mini-ImageNet, CUB or Cars."""
+    mini = published_split("mini-imagenet")
+    if set(names) == {name for part in mini.values() for name in part}:
+        return mini
+    if len(birds := fine_grained.bird_indices(names)) == BIRDS and "001.Black_footed_Albatross" in birds:
+        return fine_grained.alternating(birds) if len(names) == BIRDS else None
+    dated = all(re.search(r"\D(19|20)\d\d$", name) for name in names)  # such as Audi TT RS Coupe 2012
+    if len(names) == CARS and (dated or re.search(r"(?<![a-z])cars(?![a-z])", path.resolve().name.lower())):
+        ordered = sorted(names, key=int) if all(name.isdecimal() for name in names) else sorted(names)
+        return fine_grained.alternating({name: index for index, name in enumerate(ordered)})
+    return None
+
+
+def subfolders(folder: Path) -> list[Path]:
+    with os.scandir(folder) as scan:
+        return sorted(folder / entry.name for entry in scan if entry.is_dir() and entry.name[0] not in "._")
+
+
+def _of_file(file: Path) -> Reader | None:
+    name = file.name.lower()
+    if name.endswith(_ARCHIVES) and name.startswith("cub"):
+        return partial(fine_grained.read_cub_archive, file)
+    if name.endswith(_ARCHIVES) and re.match(r"(mini|tiered)[-_]?imagenet|cars?_", name):
+        whole = tarfile.is_tarfile(file)
+        problem = "is read once it is unpacked. Unpack it, and give the folder." if whole else f"is no archive. {AGAIN}"
+        raise FewstepError(f"{file} {problem}")
+    if mini_imagenet.is_table(file):
+        return partial(mini_imagenet.read_tables, file.parent)
+    if file.name == ANNOTATIONS:
+        folder = file.absolute().parent
+        return partial(fine_grained.read_cars, folder.parent if folder.name == "devkit" else folder)
+    return _packed(file.parent, [file.name])
+
+
+def _of_folder(folder: Path) -> Reader | None:
+    names, inside = sorted(entry.name for entry in folder.iterdir()), [each.name for each in subfolders(folder)]
+    tables = [folder / f"{split}.csv" for split in SPLITS if f"{split}.csv" in names]
+    if tables and inside == ["images"] and not subfolders(folder / "images"):
+        return partial(mini_imagenet.read_tables, folder)
+    if any(map(mini_imagenet.is_table, tables)) and ("images" in inside or not inside):
+        return partial(mini_imagenet.read_tables, folder)
+    if folder.resolve().name == CUB and ("images" in inside or "images.txt" in names):
+        return partial(fine_grained.read_cub, folder)
+    if CUB in inside and (folder / CUB / "images").is_dir() and set(inside) <= {CUB, "segmentations"}:
+        return partial(fine_grained.read_cub, folder / CUB)
+    annotated = ANNOTATIONS in names or (folder / "devkit" / ANNOTATIONS).is_file()
+    if not subfolders(folder / "cars_train") if "cars_train" in inside else annotated and inside == ["devkit"]:
+        return partial(fine_grained.read_cars, folder)
+    found = _packed(folder, names) or (_of_file(folder / f"{CUB}.tgz") if f"{CUB}.tgz" in names else None)
+    return None if found and any(file.suffix.lower() in SUFFIXES for file in folder.glob("*/**/*")) else found
+
+
+def _packed(folder: Path, names: Collection[str]) -> Reader | None:
+    whole = any(re.fullmatch(r"data\.hdf5|vinyals_\w+_labels\.json", name) for name in names)
+    zipped = all(f"{half}.zip" in names for half in omniglot.CHECKSUMS)  # the original files come first
+    if whole and not zipped and torchmeta.holds_omniglot(folder):
+        return partial(torchmeta.read_omniglot, folder)
+    for pattern, read in _PACKED.items():
+        if any(re.fullmatch(pattern, name) for name in names):
+            return partial(read, folder)
+    return None

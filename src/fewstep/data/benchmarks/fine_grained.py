@@ -1,0 +1,105 @@
+"""CUB-200-2011 (Wah et al. 2011) and Stanford Cars (Krause et al. 2013), whose classes are split by their numbers."""
+
+import logging
+import re
+import tarfile
+import zlib
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+from fewstep.data import folders
+from fewstep.data.benchmarks import contents
+from fewstep.data.benchmarks.contents import AGAIN, Contents, Packed, wrong
+from fewstep.data.sources import MAX_FILE_BYTES, on_disk
+from fewstep.data.stream import SPLITS, Split
+from fewstep.errors import FewstepError, missing_extra
+
+log = logging.getLogger("fewstep")
+
+CUB, BIRDS, CARS = "CUB_200_2011", 200, 196
+ANNOTATIONS = "cars_train_annos.mat"
+MAX_ARCHIVE_BYTES = 2**32  # unpacked. The real one holds 1.2 GB
+MAX_ANNOTATION_BYTES = 2**24
+_CUB_ADDRESS = f"https://data.caltech.edu/records/65de6-vp158/files/{CUB}.tgz"
+_TURNS: tuple[Split, ...] = ("train", "val", "train", "test")
+
+
+def alternating(indices: Mapping[str, int]) -> dict[Split, list[str]]:
+    """Even indices train, and the odd ones take turns at validation and testing."""
+    return {split: sorted(name for name, index in indices.items() if _TURNS[index % 4] == split) for split in SPLITS}
+
+
+def bird_indices(names: Collection[str]) -> dict[str, int]:
+    """Of those named like 001.Black_footed_Albatross."""
+    return {name: int(name[:3]) - 1 for name in names if re.match(r"\d{3}\.\w", name)}
+
+
+def read_cub(folder: Path, wanted: Collection[Split]) -> Contents:
+    if not (folder / "images").is_dir():
+        raise FewstepError(f"{folder} has no folder images. Unpack {_CUB_ADDRESS} in {folder.parent}.")
+    classes, _ = folders.list_classes(folder / "images")
+    return Contents(classes, _bird_split(classes, folder))
+
+
+def read_cub_archive(path: Path, wanted: Collection[Split]) -> Contents:
+    labels = [label for label, _ in _archived(path, read=False)]
+    packed = Packed(path, labels, lambda: (image for _, image in _archived(path, read=True)))
+    return Contents([packed], _bird_split(set(labels), path))
+
+
+def read_cars(folder: Path, wanted: Collection[Split]) -> Contents:
+    """The whole images of the training half, not their boxes."""
+    places = [folder / "devkit" / ANNOTATIONS, folder / ANNOTATIONS]
+    file = contents.require(next(filter(Path.is_file, places), places[0]), folder / "cars_train")
+    images, classes, indices = contents.require(folder / "cars_train", file), defaultdict(list), {}
+    for name, number in sorted(_annotations(file)):
+        if not (images / name).is_file():
+            raise FewstepError(f"{file} names {name}, which is missing. Put it in {images}.")
+        classes[f"cars/{number:03}"].append(on_disk(str(images / name), (name,)))
+        indices[f"cars/{number:03}"] = number - 1
+    if not classes:
+        raise wrong(file, "an annotation for each image", "none")
+    return Contents(dict(classes), alternating(indices))
+
+
+def _bird_split(names: Collection[str], path: Path) -> dict[Split, list[str]]:
+    indices = bird_indices(names)
+    if not names or len(indices) < len(names):
+        found = min(set(names) - indices.keys(), default="none")
+        raise FewstepError(
+            f"{path} should hold classes such as images/001.Black_footed_Albatross, but it has {found}. "
+            f"Replace it with {_CUB_ADDRESS}"
+        )
+    if len(names) != BIRDS:
+        log.warning("%s has %d classes, and CUB has %d. Each keeps the split of its number.", path, len(names), BIRDS)
+    return alternating(indices)
+
+
+def _archived(path: Path, read: bool) -> Iterator[tuple[str, bytes]]:
+    unpacked = 0
+    try:
+        with tarfile.open(path) as archive:
+            for member in archive:
+                if (unpacked := unpacked + member.size) > MAX_ARCHIVE_BYTES or member.size > MAX_FILE_BYTES:
+                    raise wrong(path, f"at most {MAX_ARCHIVE_BYTES >> 30} GiB", "more")
+                image = re.search(r"(?:^|/)images/([^/]+)/[^/.][^/]*\.jpg$", member.name)
+                if image and member.isfile() and (stream := archive.extractfile(member)):
+                    yield image[1], stream.read() if read else b""
+    except (tarfile.TarError, EOFError, zlib.error) as error:
+        raise FewstepError(f"{path} is not a whole archive. {AGAIN} It is at {_CUB_ADDRESS}") from error
+
+
+def _annotations(file: Path) -> list[tuple[str, int]]:
+    with missing_extra("benchmarks", f"Reading {file}"):
+        import scipy.io
+    if file.stat().st_size > MAX_ANNOTATION_BYTES:
+        raise wrong(file, f"at most {MAX_ANNOTATION_BYTES >> 20} MiB", "more")
+    try:
+        record = scipy.io.loadmat(file, variable_names=["annotations"])
+    except Exception as error:  # a damaged MATLAB file can fail in any way
+        raise FewstepError(f"{file} is not a whole MATLAB file. {AGAIN}") from error
+    try:
+        return [(str(row["fname"].item()), int(row["class"].item())) for row in record["annotations"].ravel()]
+    except (KeyError, IndexError, ValueError, TypeError) as error:
+        raise wrong(file, "annotations with the fields class and fname", "something else") from error

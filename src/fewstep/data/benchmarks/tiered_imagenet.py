@@ -1,0 +1,80 @@
+"""tiered-ImageNet (Ren et al. 2018). Its images take 16 GB, so neither form is ever loaded whole."""
+
+import math
+import pickletools
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewstep.data.benchmarks import contents
+from fewstep.data.benchmarks.contents import AGAIN, Contents, Packed, wrong
+from fewstep.data.pickles import text
+from fewstep.data.stream import SPLITS, Split
+from fewstep.errors import FewstepError
+
+_PNG = b"\x89PNG\r\n\x1a\n"
+
+
+def class_name(split: Split, name: str) -> str:
+    """A name such as "crane" can mean one class in one split and another in the next."""
+    return f"tiered-imagenet/{split}/{name}"
+
+
+def read(folder: Path, wanted: Collection[Split]) -> Contents:
+    forms = {split: [folder / f"{split}_images_png.pkl", folder / f"{split}_images.npz"] for split in SPLITS}
+    usual = int(any(arrays.is_file() for _, arrays in forms.values()))
+    files = {split: next(filter(Path.is_file, each), each[usual]) for split, each in forms.items()}
+    return contents.by_split("tiered-ImageNet", files, wanted, _packed)
+
+
+def _packed(file: Path, split: Split) -> Packed:
+    labelling = contents.require(file.with_name(f"{split}_labels.pkl"), file)
+    record = contents.pickled(labelling)
+    key = next((key for key in ("label_specific", "labels") if key in record), None)
+    if key is None:
+        raise wrong(labelling, "the key label_specific or labels", ", ".join(list(record)[:10]) or "none")
+    numbers = contents.whole_numbers(record[key], labelling, key).tolist()
+    given = record.get("label_specific_str")
+    words = [text(word) for word in given if isinstance(word, str | bytes)] if isinstance(given, list) else []
+    named = dict(enumerate(words)) if len(set(words)) == len(words) else {}
+    names = {number: class_name(split, named.get(number, f"{number:03}")) for number in set(numbers)}
+    labels = [names[number] for number in numbers]
+    if file.suffix != ".npz":
+        return Packed(file, labels, partial(_encoded, file))
+    step = -1 if key == "label_specific" else 1  # the authors' own arrays are in OpenCV's order: blue, green, red
+    return Packed(file, labels, lambda: (image[..., ::step] if image.ndim == 3 else image for image in _arrays(file)))
+
+
+def _encoded(file: Path) -> Iterator[bytes]:
+    """The pickle's PNGs, picked from its opcodes. Nothing is unpickled."""
+    try:
+        with file.open("rb") as stream:
+            for _, argument, _ in pickletools.genops(stream):
+                value = argument.encode("latin1", "replace") if isinstance(argument, str) else argument
+                if isinstance(value, bytes | bytearray) and value.startswith(_PNG):
+                    yield bytes(value)
+    except (ValueError, OverflowError, MemoryError) as error:
+        raise FewstepError(f"{file} is not a whole pickle of PNG images. {AGAIN}") from error
+
+
+def _arrays(file: Path) -> Iterator[NDArray[np.uint8]]:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            if "images.npy" not in archive.namelist():
+                raise wrong(file, "the array images", ", ".join(archive.namelist()[:10]).replace(".npy", "") or "none")
+            with archive.open("images.npy") as stream:
+                first = np.lib.format.read_magic(stream) == (1, 0)
+                header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+                shape, fortran, dtype = header(stream)
+                contents.check_pixels("an array in Fortran order" if fortran else dtype, shape, file)
+                for _ in range(shape[0]):
+                    yield np.frombuffer(stream.read(math.prod(shape[1:])), np.uint8).reshape(shape[1:])
+    except FewstepError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+        raise FewstepError(f"{file} is not a whole .npz file. {AGAIN}") from error

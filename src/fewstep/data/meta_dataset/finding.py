@@ -1,0 +1,81 @@
+"""The sources in a folder, and reading each in the form that it has."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from fewstep.data import cifar, folders, omniglot
+from fewstep.data.benchmarks import finding
+from fewstep.data.images import ImageSet
+from fewstep.data.meta_dataset.source import Images, Source
+from fewstep.data.meta_dataset.specification import holds_records, read_records
+from fewstep.data.published import published_split
+from fewstep.data.sources import SUFFIXES
+from fewstep.data.stream import SPLITS
+from fewstep.data.table_files import is_table
+from fewstep.errors import FewstepError
+
+_PARTS_OF_ONE = {"train", "val", "valid", "validation", "test", *omniglot.CHECKSUMS}
+
+
+def has_records(path: Path) -> bool:
+    """A source's records, or a folder of such sources."""
+    return path.is_dir() and any(map(holds_records, (path, *finding.subfolders(path))))
+
+
+def list_sources(path: Path) -> dict[str, Path]:
+    """Each folder in `path` by its name, unless `path` is itself one source."""
+    if not path.exists():
+        raise FewstepError(f"{path} does not exist. Give a folder with a folder for each source.")
+    inside = finding.subfolders(path) if path.is_dir() else []
+    if len(inside) != 1 and finding.find(path):
+        inside = []
+    if any(each.name.lower() in _PARTS_OF_ONE or each.name == "cifar-100-python" or _is_class(each) for each in inside):
+        inside = []
+    return {each.name: each for each in inside} or {path.resolve().name: path}
+
+
+def read_source(path: Path, size: int, channels: int) -> Source:
+    """Image files and records are decoded as episodes draw them. Arrays are resized once, into the cache."""
+    if holds_records(path):
+        return read_records(path)
+    if reader := finding.find(path):
+        if finding.holds_omniglot(path):
+            return _omniglot(_decoded(path, size, channels).classes)
+        found = reader(SPLITS)
+        return (
+            Source(found.images, found.split) if isinstance(found.images, Mapping) else _decoded(path, size, channels)
+        )
+    if folder := omniglot.find(path):
+        return _omniglot(omniglot.list_characters(folder))
+    if is_table(path) or cifar.find(path):
+        return _decoded(path, size, channels)
+    classes, assigned = folders.list_classes(path)
+    named = cifar.of_folders({tuple(name.split("/")): files for name, files in classes.items()})
+    split = published_split("cifar-fs")
+    if not assigned and named.keys() == {name for part in split.values() for name in part}:
+        return Source(named, split)
+    return Source(classes, assigned or finding.split_of_classes(classes, path) or {})
+
+
+def _is_class(folder: Path) -> bool:
+    """It holds images and no folders. A source may have a stray picture beside its classes."""
+    with os.scandir(folder) as scan:
+        return any(entry.name.lower().endswith(SUFFIXES) for entry in scan) and not finding.subfolders(folder)
+
+
+def _decoded(path: Path, size: int, channels: int) -> Source:
+    images = ImageSet.read(path, size=size, channels=channels)
+    classes = {name: images._values[rows.start : rows.stop] for name, rows in images._rows.items()}
+    return Source(classes, images.split if images._split_is_given else {})
+
+
+def _omniglot(characters: Mapping[str, Images]) -> Source:
+    alphabets = published_split("omniglot-alphabets")
+    groups = {
+        alphabet: sorted(name for name in characters if name.startswith(f"{alphabet}/"))
+        for part in alphabets.values()
+        for alphabet in part
+    }
+    split = {part: [name for alphabet in names for name in groups[alphabet]] for part, names in alphabets.items()}
+    return Source(characters, split, list(groups.values()), invert=True)

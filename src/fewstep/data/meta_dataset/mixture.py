@@ -1,0 +1,106 @@
+"""Several sources as one set of classes, each named source/class."""
+
+import functools
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fewstep.data.class_tasks import Pool
+from fewstep.data.groups import Groups, deal
+from fewstep.data.meta_dataset.source import Source
+from fewstep.data.stream import SPLIT_WORDS, SPLITS, Split
+from fewstep.errors import FewstepError
+
+KEPT_BYTES = 2**28  # of decoded images, in memory
+
+
+class Mixture(Groups):
+    """A source that does not train gives its test classes, or all its classes if it has no split of its own.
+
+    Attributes:
+        seen: the names of the sources that train.
+    """
+
+    def __init__(
+        self,
+        sources: Mapping[str, Source],
+        training: Collection[str],
+        size: int,
+        channels: int,
+        split_seed: int,
+        held_out: int,
+    ) -> None:
+        splits: dict[str, Mapping[Split, Iterable[str]]] = {}
+        for name, source in sources.items():
+            own = {part: list(names) for part, names in source.split.items()}
+            if name in training:
+                splits[name] = deal(source.classes, own, split_seed, held_out)
+            else:
+                splits[name] = own if "test" in own else {"test": sorted(source.classes)}
+        self.seen = {name for name in training if splits[name]["train"]}
+        # The others' validation classes serve only where those that train have none, as with ilsvrc_2012_v2.
+        validating = self.seen if any(splits[name]["val"] for name in self.seen) else sources.keys()
+        givers = {"train": self.seen, "val": validating, "test": sources.keys()}
+        super().__init__(
+            {f"{name}/{each}": len(images) for name in sources for each, images in sources[name].classes.items()},
+            {
+                part: [f"{name}/{each}" for name in sorted(givers[part]) for each in splits[name].get(part, ())]
+                for part in SPLITS
+            },
+        )
+        self.sources = dict(sources)
+
+        @functools.lru_cache(KEPT_BYTES // (channels * size**2 + 500))
+        def pixels(name: str, index: int) -> NDArray[np.uint8]:
+            source, _, own = name.partition("/")
+            return sources[source].pixels(own, index, size, channels)
+
+        self._pixels = pixels
+
+    def size_of(self, name: str) -> int:
+        return len(self._rows[name])
+
+    def images(self, wanted: Iterable[tuple[str, int]]) -> torch.Tensor:
+        """(images, channels, size, size) from 0 to 1, for pairs of a class and a place in it."""
+        return torch.from_numpy(np.stack([self._pixels(name, int(index)) for name, index in wanted])).float() / 255
+
+    def by_source(self, split: Split) -> dict[str, list[str]]:
+        """The classes of the split, for each source that has some."""
+        classes: dict[str, list[str]] = {}
+        for name in self.split[split]:
+            classes.setdefault(source_of(name), []).append(name)
+        if not classes:
+            raise FewstepError(
+                f"None of the sources ({', '.join(self.sources)}) has {SPLIT_WORDS[split]} classes that this run may "
+                "use. Give --data a folder with more sources, or choose others with --train-sources or --test-sources."
+            )
+        return classes
+
+    def _pool(self, split: Split) -> Pool:
+        return _LazyPool(np.empty(0), self._rows_of(split), self)
+
+    def _fingerprints(self) -> dict[str, str]:
+        for name in (name for names in self.split.values() for name in names if name not in self._hashes):
+            source, _, own = name.partition("/")
+            self._hashes[name] = self.sources[source].fingerprint(own)
+        return self._hashes
+
+
+def source_of(name: str) -> str:
+    return name.partition("/")[0]
+
+
+@dataclass(frozen=True)
+class _LazyPool(Pool):
+    noun = "image"
+    mixture: Mixture
+
+    def take(self, rows: NDArray[np.int64]) -> torch.Tensor:
+        names = sorted(self.rows, key=lambda name: self.rows[name].start)
+        starts = [self.rows[name].start for name in names]
+        places = np.searchsorted(starts, rows.ravel(), side="right") - 1
+        wanted = ((names[place], row - starts[place]) for place, row in zip(places, rows.ravel(), strict=True))
+        return self.mixture.images(wanted).unflatten(0, rows.shape)
