@@ -116,7 +116,7 @@ def written_buffers():
 
 def agreed_paths(rank):
     """Of a process that has no task to settle its path, and of one that is ready to compile while another is not."""
-    idle = fewstep.Trainer(fewstep.HeadLearner(conv(), Ridge()), [classification(SHAPE)], 1, distributed=True)
+    idle = fewstep.Trainer(fewstep.HeadLearner(nn.Flatten(), Ridge()), [classification(SHAPE)], 1, distributed=True)
     differing = fewstep.Trainer(waves(), Noting("train"), 1, engine="compiled" if rank else "plain", distributed=True)
     idle.step(), differing.step()
     return [idle.engine, differing.engine]

@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from fewstep.analysis.geometry import Clustering, Projection, Theorem
+from fewstep.analysis.preconditioning import Cost, Preconditioning
 from fewstep.analysis.travel import Travel
 from fewstep.training.evaluation import Score
 
@@ -30,6 +31,8 @@ class Diagnosis:
     scores: Mapping[str, Score]  # under "own" and under each fine-tuner
     geometry: Geometry | None  # regression has no classes
     travel: Travel | None  # a head moves no weight
+    preconditioning: Preconditioning | None = None
+    costs: Mapping[str, Cost] = dataclasses.field(default_factory=dict)  # by method, the plain one first
 
     def record(self) -> dict[str, Any]:
         own, geometry, travel = self.scores["own"], self.geometry, self.travel
@@ -43,6 +46,8 @@ class Diagnosis:
         record["fine_tuners"] = {k: {"mean": v.mean, "ci95": v.ci95} for k, v in self.scores.items() if k != "own"}
         record["travel"] = 0.0 if travel is None else travel.distance.mean().item()
         record["travel_filter_normalized"] = 0.0 if travel is None else travel.filter_normalized.mean().item()
+        record["preconditioner"] = self.preconditioning and dataclasses.asdict(self.preconditioning)
+        record["costs"] = {name: dataclasses.asdict(cost) for name, cost in self.costs.items()} or None
         return record
 
 
@@ -90,4 +95,38 @@ def side_by_side(diagnoses: Sequence[Diagnosis], cka: float | None) -> dict[str,
     ]
     if cka is not None:
         groups["Similarity of the features"] = [("linear CKA (0 to 1)", [f"{cka:.3f}", ""])]
+    for heading, cells in (("The preconditioner", _preconditioner_cells), ("Cost on this machine", _cost_cells)):
+        columns = [cells(diagnosis) for diagnosis in diagnoses]
+        if labels := dict.fromkeys(label for column in columns for label in column):
+            groups[heading] = [(label, [column.get(label, "") for column in columns]) for label in labels]
     return groups
+
+
+def _preconditioner_cells(diagnosis: Diagnosis) -> dict[str, str]:
+    if (found := diagnosis.preconditioning) is None:
+        return {}
+    cells = {
+        "tested without it": str(found.without).removeprefix(f"{found.without.metric} "),
+        "parameters": f"{found.parameters:,}, or {found.parameters / found.model_parameters:.2%} of the model's",
+    }
+    if modes := found.parameters_by_mode:
+        cells[f"the same by unfolding mode, 1 to {len(modes)}"] = ", ".join(f"{count:,}" for count in modes.values())
+    if layers := found.layers.values():
+        cells["mean |cosine| of G's rows, by layer"] = ", ".join(f"{x.row_cosine[x.shape[1]]:.2f}" for x in layers)
+        cells["P's distance from the identity"] = ", ".join(f"{layer.from_identity:.2f}" for layer in layers)
+        cells["from another task's P"] = ", ".join(f"{layer.across_tasks:.2f}" for layer in layers)
+        cells["from the last step's P"] = ", ".join(f"{layer.across_steps[-1]:.2f}" for layer in layers)
+    return cells
+
+
+def _cost_cells(diagnosis: Diagnosis) -> dict[str, str]:
+    cells = {}
+    for label, field, unit, word in (
+        ("an iteration", "iteration_seconds", 1e-3, "ms"),
+        ("a test task", "task_seconds", 1e-3, "ms"),
+        ("peak memory", "peak_bytes", 2**20, "MB"),
+    ):
+        values = {name: value for name, cost in diagnosis.costs.items() if (value := getattr(cost, field))}
+        for name, value in values.items():
+            cells[f"{label}, {name}"] = f"{value / unit:,.1f} {word} ({value / next(iter(values.values())):.2f}×)"
+    return cells

@@ -50,6 +50,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     )
     _add_recipe(train)
     train.add_argument("--out", type=Path, default=Path("run"), metavar="RUN", help="the run folder; the same resumes")
+    train.add_argument("--estimate", action="store_true", help="print how long it would take, and stop")
     for name, field in FIELDS.items():
         _add_field(train, [flag(name)], name, field.metadata["help"])
 
@@ -61,6 +62,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         _add_field(evaluate, list(dict.fromkeys([option, flag(name)])), name, text)
     evaluate.add_argument("--split", choices=("test", "val"), default="test", help="tune on val, report on test")
     evaluate.add_argument("--checkpoint", choices=("best", "latest"), default="best", help="default: best")
+    evaluate.add_argument("--without-preconditioner", action="store_true", help="adapt by plain gradient steps")
 
     diagnose = commands.add_parser(
         "diagnose",
@@ -73,6 +75,10 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         name, text = _TEST_FLAGS[option]
         _add_field(diagnose, list(dict.fromkeys([option, flag(name)])), name, text)
     diagnose.add_argument("--out", type=Path, metavar="FILE.html", help="the report; by default RUN's own")
+
+    diagnose.add_argument(
+        "--cost", action="store_true", help="also time MAML, GAP and Approximate GAP on RUN's settings"
+    )
 
     compare = commands.add_parser(
         "compare",

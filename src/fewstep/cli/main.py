@@ -26,6 +26,8 @@ from fewstep.training.evaluation import Score
 from fewstep.training.trainer import usable_device
 from fewstep.workflows.adapt import adapt
 from fewstep.workflows.config import Config
+from fewstep.workflows.costs import estimated_seconds
+from fewstep.workflows.datasets import load_data
 from fewstep.workflows.evaluate import evaluate_run
 from fewstep.workflows.recipes import RECIPES
 from fewstep.workflows.resolving import resolve, warn_of_idle_settings
@@ -83,18 +85,37 @@ def _train(parsed: argparse.Namespace, console: Console) -> None:
 
     config = resolve(parsed.recipe, settings(parsed))
     warn_of_idle_settings([config], settings(parsed))
+    if parsed.estimate:
+        with console.status("timing a few iterations"):
+            seconds = estimated_seconds(load_data(config))
+        print(_estimate_text(seconds))
+        return
+    published = (recipe := RECIPES.get(str(parsed.recipe).lower())) and recipe.published
+    on_estimate = (lambda seconds: console.print(_estimate_text(seconds))) if published else None
     with _watch(console, config, parsed.out) as on_step:
-        result = train(config, parsed.out, on_step, team=current_team())
+        result = train(config, parsed.out, on_step, team=current_team(), on_estimate=on_estimate)
     print(result_text(result))
     if result.baselines:
         print(f"\n{aligned(baselines_table(result.score, result.baselines))}\n")
     print(f"report: {parsed.out / REPORT}")
 
 
+def _estimate_text(seconds: float) -> str:
+    units = (("days", 86_400), ("hours", 3600), ("minutes", 60))
+    word, size = next((unit for unit in units if seconds >= 2 * unit[1]), ("seconds", 1))
+    return f"Estimated time: {seconds / size:,.{1 if seconds < 10 * size else 0}f} {word} on this machine."
+
+
 def _evaluate(parsed: argparse.Namespace, console: Console) -> None:
     with console.status("evaluating"):
         result = evaluate_run(
-            parsed.run, settings(parsed), parsed.split, parsed.checkpoint, parsed.fine_tuner, current_team()
+            parsed.run,
+            settings(parsed),
+            parsed.split,
+            parsed.checkpoint,
+            parsed.fine_tuner,
+            current_team(),
+            parsed.without_preconditioner,
         )
     print(json.dumps(result.record()) if parsed.json else result_text(result))
 
@@ -103,7 +124,7 @@ def _diagnose(parsed: argparse.Namespace, console: Console) -> None:
     from fewstep.workflows.diagnose import diagnose
 
     with console.status("diagnosing"):
-        found = diagnose([run for run in (parsed.run, parsed.other) if run], settings(parsed), parsed.out)
+        found = diagnose([run for run in (parsed.run, parsed.other) if run], settings(parsed), parsed.out, parsed.cost)
     text = diagnosis_text(found.diagnoses, found.cka, found.conditions)
     print(json.dumps(finite_or_null(found.record())) if parsed.json else f"{text}\n\nreport: {found.report}")
 

@@ -35,6 +35,22 @@ def class_count(labels: Tensor) -> int:
     return high + 1
 
 
+def task_classes(support_y: Tensor, query_y: Tensor) -> int:
+    """The number of classes, for a learner whose output layer is made from the support set."""
+    classes = class_count(support_y)
+    if len(present := support_y.unique()) < classes:
+        raise FewstepError(
+            f"A support set has {len(present)} classes, so its labels must run from 0 to {len(present) - 1}, "
+            f"not to {classes - 1}. Number each task's classes afresh."
+        )
+    if not (known := torch.isin(query_y, support_y) | (query_y < 0)).all():
+        raise FewstepError(
+            f"A query has the label {int(query_y[~known][0])}, and no support example does. "
+            "A head knows only the classes that it is fitted to."
+        )
+    return classes
+
+
 @contextlib.contextmanager
 def assuming(classes: int | None) -> Iterator[None]:
     """While active, `class_count` does not read the labels, which hold no values in a trace."""

@@ -3,6 +3,7 @@
 from fewstep.heads.gradient_steps import GradientSteps
 from fewstep.heads.prototypes import Prototypes
 from fewstep.heads.ridge import Ridge
+from fewstep.heads.ridge_mixture import RidgeMixture
 from fewstep.heads.svm import SVM
 
-__all__ = ["SVM", "GradientSteps", "Prototypes", "Ridge"]
+__all__ = ["SVM", "GradientSteps", "Prototypes", "Ridge", "RidgeMixture"]

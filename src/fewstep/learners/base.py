@@ -71,6 +71,9 @@ class Learner(nn.Module, abc.ABC):
         """The sum of the losses of those of the batch's tasks that this process holds."""
         return torch.stack(batch.each(self.meta_loss, [(episode,) for episode in episodes])).sum()
 
+    def _reach(self, iteration: int) -> None:
+        """The trainer is about to make its update of this number, from 0."""
+
     def _episode(self, item: object) -> Episode:
         """An item of the training data as an episode."""
         return checked(item)

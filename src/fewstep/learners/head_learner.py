@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fewstep.data.episode import Episode, checked
-from fewstep.data.labels import class_count, holds_values
+from fewstep.data.labels import holds_values, task_classes
 from fewstep.errors import FewstepError
 from fewstep.heads.base import Head
 from fewstep.learners.base import Loss
@@ -68,15 +68,4 @@ class HeadLearner(FittingLearner):
             if self.loss is F.cross_entropy:
                 raise FewstepError("The targets are real numbers, but the loss is cross-entropy. Give loss=F.mse_loss.")
             return None
-        classes = class_count(episode.support_y)
-        if len(present := episode.support_y.unique()) < classes:
-            raise FewstepError(
-                f"A support set has {len(present)} classes, so its labels must run from 0 to {len(present) - 1}, "
-                f"not to {classes - 1}. Number each task's classes afresh."
-            )
-        if not (known := torch.isin(episode.query_y, episode.support_y) | (episode.query_y < 0)).all():
-            raise FewstepError(
-                f"A query has the label {int(episode.query_y[~known][0])}, and no support example does. "
-                "A head knows only the classes that it is fitted to."
-            )
-        return classes
+        return task_classes(episode.support_y, episode.query_y)

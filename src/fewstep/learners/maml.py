@@ -9,15 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fewstep.data.episode import Episode, checked
+from fewstep.data.labels import holds_values, task_classes
+from fewstep.heads.base import Head
+from fewstep.learners import task_head
 from fewstep.learners.base import Loss, Tensors, plain_settings
 from fewstep.learners.batch import Batch
+from fewstep.learners.features import Extractor
 from fewstep.learners.functional import batch_norms, evaluating, tensors_of
 from fewstep.learners.kernels import differentiable_kernels
-from fewstep.learners.normalization import Normalization
+from fewstep.learners.normalization import Normalization, Statistics
+from fewstep.learners.predictor import HeadPredictor
 from fewstep.learners.selection import Patterns
 from fewstep.learners.stepping import SteppingLearner, Support
 from fewstep.learners.wrapping import adapted_names, attach
-from fewstep.preconditioners.base import Preconditioner
+from fewstep.preconditioners.base import Preconditioner, Step, descended
 
 
 class MAML(SteppingLearner):
@@ -36,6 +41,9 @@ class MAML(SteppingLearner):
             "transductive": each batch's own. "running": those stored in the model, which stay as they are.
         adapted: name patterns for the parameters that the inner loop changes. By default, all that are not frozen.
         preconditioned: name patterns for the adapted parameters that P acts on. By default P decides.
+        head: how each task's own output layer starts, for a model that gives features: "zero", or fitted to the
+            support set by one of `fewstep.heads`. `heads.Prototypes()` makes this Proto-MAML. That layer takes plain
+            steps, and tasks may have any number of classes. With None the model has its own output layer.
 
     Example:
         >>> learner = MAML(nn.Linear(1, 1), loss=F.mse_loss, steps=50, lr=0.2)
@@ -60,17 +68,21 @@ class MAML(SteppingLearner):
         normalization: Normalization = "support",
         adapted: Patterns | None = None,
         preconditioned: Patterns | None = None,
+        head: task_head.HeadStart | None = None,
     ) -> None:
         super().__init__(model, loss, steps, lr, normalization)
         self.first_order = bool(first_order)
         self._adapted = adapted_names(model, adapted)
-        self.preconditioner = attach(preconditioner, model, self._adapted, preconditioned)
+        self.preconditioner = attach(preconditioner, model, self._adapted, preconditioned, has_output=head is None)
+        self.head = task_head.own_copy(head, model.get_parameter(self._adapted[0]))
 
     def extra_repr(self) -> str:
         return f"steps={self.steps}, lr={self.lr}, first_order={self.first_order}, normalization={self.normalization!r}"
 
     def meta_loss(self, episode: Episode) -> Tensor:
         episode = checked(episode)
+        if holds_values(episode.support_y):
+            self._classes(episode)
         if not torch.is_grad_enabled():
             return self._loss(self._predictions(episode, [None])[0], episode.query_y)
         with self._training():
@@ -86,10 +98,21 @@ class MAML(SteppingLearner):
 
     def _begin(self, episode: Episode) -> Tensors:
         """A task's state before its first step. The steps keep its names and shapes."""
-        if not self.training:
-            return self._scratch()
-        # Views, so that a loss which closes over the model's own weights adds nothing to the first inner gradient.
-        return {name: w.view_as(w) if w.requires_grad else w for name, w in tensors_of(self.model).items()}
+        tensors = tensors_of(self.model) if self.training else self._scratch()
+        features = None if self.head is None else self._support_features(tensors, episode.support_x)
+        # Views, so that the inner gradients see neither the head's start nor a loss that closes over the weights.
+        views = {name: w.view_as(w) if w.requires_grad else w for name, w in tensors.items()}
+        return self._started(views, features, episode.support_y)
+
+    def _started(self, tensors: Tensors, features: Tensor | None, y: Tensor) -> Tensors:
+        head = {} if self.head is None or features is None else task_head.started(self.head, features, y)
+        return tensors | head | ({} if self.preconditioner is None else self.preconditioner._begin(tensors))
+
+    def _support_features(self, tensors: Tensors, x: Tensor) -> Tensor:
+        if isinstance(self.head, Head):
+            return self._run(tensors, x)[0]
+        with torch.no_grad(), evaluating(self.model.modules()):  # a zero head needs only their number
+            return self._run(tensors, x[:2])[0]
 
     def _advance(self, episode: Episode, state: Tensors, step: int) -> Tensors:
         return self._step(state, episode.support_x, episode.support_y, step, meta=True)
@@ -103,31 +126,61 @@ class MAML(SteppingLearner):
             "normalization": self.normalization,
             "preconditioned": [] if self.preconditioner is None else list(self.preconditioner.learned()),
             **plain_settings("preconditioner", self.preconditioner),
+            **(plain_settings("head", self.head) if isinstance(self.head, Head) else {}),
+            **({"head": self.head} if isinstance(self.head, str) else {}),
         }
 
     def _walk(self, supports: Sequence[Support], batch: Batch) -> Iterator[list[Tensors]]:
-        adapted = [self._scratch() for _ in supports]
+        rows = [(self._scratch(), x) for x, _ in supports]
+        features = [None] * len(rows) if self.head is None else batch.each(self._support_features, rows)
+        adapted = [self._started(t, f, y) for (t, _), f, (_, y) in zip(rows, features, supports, strict=True)]
         for step in itertools.count():
             yield adapted
             adapted = batch.each(self._step, [(t, x, y, step) for t, (x, y) in zip(adapted, supports, strict=True)])
 
-    def _step(self, tensors: Tensors, x: Tensor, y: Tensor, step: int, *, meta: bool = False) -> Tensors:
+    def _step(self, tensors: Tensors, x: Tensor, y: Tensor, number: int, *, meta: bool = False) -> Tensors:
         """θ − α·P(g). With `meta`, the result is differentiable in θ and in P."""
-        weights = {name: tensors[name] for name in self._adapted}
+
+        def gradients_at(changed: Tensors) -> Tensors:
+            return self._gradients(tensors | changed, list(changed), x, y, meta)
+
+        gradients = gradients_at(
+            {name: tensors[name] for name in (*self._adapted, *task_head.NAMES) if name in tensors}
+        )
+        chosen = () if self.preconditioner is None else self.preconditioner._index
+        step = Step(tensors, {n: g for n, g in gradients.items() if n in chosen}, number, self.lr, gradients_at)
+        stepped = tensors | descended(step, {name: g for name, g in gradients.items() if name not in chosen})
+        if self.preconditioner is not None and step.gradients:
+            stepped |= self.preconditioner._step(step)
+        return stepped
+
+    def _gradients(self, tensors: Tensors, names: Sequence[str], x: Tensor, y: Tensor, meta: bool) -> Tensors:
+        """Of the support loss, for those of `names` that this task's examples reach."""
+        weights = {name: tensors[name] for name in names}
         weights = {name: w if meta and w.requires_grad else w.detach().requires_grad_() for name, w in weights.items()}
         with torch.enable_grad():
-            loss = self._loss(self._run(tensors | weights, x, fused=not meta)[0], y)
-            if not loss.requires_grad:  # this task's examples reach none of the adapted weights
-                return tensors
+            loss = self._loss(self._outputs(tensors | weights, x, fused=not meta), y)
+            if not loss.requires_grad:
+                return {}
             second_order = meta and not self.first_order
             gradients = torch.autograd.grad(
                 loss, list(weights.values()), create_graph=second_order, retain_graph=meta, allow_unused=True
             )
-        learned = {} if self.preconditioner is None else self.preconditioner.learned()
-        stepped = dict(tensors)
-        for (name, weight), gradient in zip(weights.items(), gradients, strict=True):
-            if gradient is not None:
-                if self.preconditioner is not None and name in learned:
-                    gradient = self.preconditioner.precondition(gradient, learned[name], step)
-                stepped[name] = torch.add(weight, gradient, alpha=-self.lr)
-        return stepped
+        return {name: gradient for name, gradient in zip(weights, gradients, strict=True) if gradient is not None}
+
+    def _outputs(self, tensors: Tensors, x: Tensor, given: Statistics | None = None, fused: bool = False) -> Tensor:
+        outputs = super()._outputs(tensors, x, given, fused)
+        return outputs if self.head is None else task_head.rule(tensors)(outputs)
+
+    def _predictor(self, tensors: Tensors, statistics: Statistics) -> nn.Module:
+        if self.head is None:
+            return super()._predictor(tensors, statistics)
+        return HeadPredictor(self.model, tensors, statistics, self.normalization, Extractor(), task_head.rule(tensors))
+
+    def _extractor(self) -> Extractor:
+        return super()._extractor() if self.head is None else Extractor()
+
+    def _classes(self, episode: Episode) -> int | None:
+        if self.head is None or episode.support_y.is_floating_point():
+            return None
+        return task_classes(episode.support_y, episode.query_y)

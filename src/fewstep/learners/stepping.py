@@ -41,7 +41,10 @@ class SteppingLearner(Learner):
         check_examples("support", support_x, support_y)
         with self._testing():
             ((tensors,),) = self._path([(support_x, support_y)], [steps], Batch(1))
-            return Predictor(self.model, tensors, self._statistics(tensors, support_x), self.normalization)
+            return self._predictor(tensors, self._statistics(tensors, support_x))
+
+    def _predictor(self, tensors: Tensors, statistics: Statistics) -> nn.Module:
+        return Predictor(self.model, tensors, statistics, self.normalization)
 
     def _predict_each(
         self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch
@@ -73,7 +76,10 @@ class SteppingLearner(Learner):
 
     def _predict(self, tensors: Tensors, support_x: Tensor, query_x: Tensor) -> Tensor:
         given = self._statistics(tensors, support_x) if queries_use_support(self.normalization, query_x) else None
-        return self._run(tensors, query_x, given)[0]
+        return self._outputs(tensors, query_x, given)
+
+    def _outputs(self, tensors: Tensors, x: Tensor, given: Statistics | None = None, fused: bool = False) -> Tensor:
+        return self._run(tensors, x, given, fused=fused)[0]
 
     def _query_loss(self, tensors: Tensors, episode: Episode) -> Tensor:
         return self._loss(self._predict(tensors, episode.support_x, episode.query_x), episode.query_y)

@@ -63,7 +63,11 @@ def adapted_names(model: nn.Module, patterns: Patterns | None) -> list[str]:
 
 
 def attach(
-    preconditioner: Preconditioner | None, model: nn.Module, adapted: list[str], patterns: Patterns | None
+    preconditioner: Preconditioner | None,
+    model: nn.Module,
+    adapted: list[str],
+    patterns: Patterns | None,
+    has_output: bool,
 ) -> Preconditioner | None:
     if preconditioner is None:
         if patterns is not None:
@@ -73,7 +77,7 @@ def attach(
         raise FewstepError(f"The preconditioner must be an instance, such as fewstep.GAP(), not {preconditioner!r}.")
     weights = {name: model.get_parameter(name) for name in adapted}
     if patterns is None:
-        last = output_layer(model)
+        last = output_layer(model) if has_output else set()
         chosen = {name for name, weight in weights.items() if preconditioner.acts_on(weight, name in last)}
     else:
         chosen = select(model, patterns)

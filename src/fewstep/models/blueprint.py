@@ -28,6 +28,7 @@ class Blueprint:
     image_size: int  # 1 for a vector
     architecture: Architecture | None = None
     scaling: Scaling | None = None  # of a built-in one's pixels
+    depth: int = 2  # of an mlp
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Blueprint":
@@ -40,7 +41,7 @@ class Blueprint:
             return Pretrained(self.architecture, body or {}, outputs, blocks)
         model: nn.Module
         if self.backbone == "mlp":
-            model = MLP(self.channels * self.image_size**2, outputs, hidden=(self.width, self.width))
+            model = MLP(self.channels * self.image_size**2, outputs, hidden=[self.width] * self.depth)
         else:
             model = _CONVOLUTIONAL[self.backbone](self.channels, outputs, image_size=self.image_size, width=self.width)
         if body and not next(model.parameters()).is_meta:

@@ -2,12 +2,25 @@
 
 import abc
 import copy
-from collections.abc import Mapping
-from typing import Self
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor, nn
 
 from fewstep.errors import FewstepError
+
+Tensors = dict[str, Tensor]
+
+
+class Step(NamedTuple):
+    """One inner step of one task."""
+
+    state: Tensors  # the model's tensors, and what `_begin` made
+    gradients: Tensors  # of the support loss, for the weights that are preconditioned
+    number: int
+    lr: float
+    gradients_at: Callable[[Tensors], Tensors]  # the same gradients, had those weights other values
 
 
 class Preconditioner(nn.Module, abc.ABC):
@@ -38,6 +51,16 @@ class Preconditioner(nn.Module, abc.ABC):
         """What has been learned so far, by the name of the model's weight."""
         return {name: dict(self.layers[index].named_parameters()) for name, index in self._index.items()}
 
+    def _begin(self, weights: Mapping[str, Tensor]) -> Tensors:
+        """What a task carries from step to step besides its weights, under names from `carried`."""
+        return {}
+
+    def _step(self, step: Step) -> Tensors:
+        """The entries of the state that change. A rule that spans weights or steps replaces this."""
+        learned = self.learned()
+        directions = {name: self.precondition(g, learned[name], step.number) for name, g in step.gradients.items()}
+        return descended(step, directions)
+
     def _attached(self, weights: Mapping[str, Tensor]) -> Self:
         """Create the parameters for `weights`. An instance that already serves a learner is copied first."""
         own = copy.deepcopy(self) if self._index else self
@@ -51,3 +74,26 @@ class Preconditioner(nn.Module, abc.ABC):
         own.layers = layers
         own._index = {name: index for index, name in enumerate(weights)}
         return own
+
+
+def descended(step: Step, directions: Mapping[str, Tensor]) -> Tensors:
+    return {name: torch.add(step.state[name], direction, alpha=-step.lr) for name, direction in directions.items()}
+
+
+def carried(name: str) -> str:
+    """A key of the state that no tensor of a model can have."""
+    return f".{name}"
+
+
+def of_step(values: Tensor, step: int) -> Tensor:
+    """Steps past those trained with reuse the last one's values."""
+    return values[min(step, len(values) - 1)]
+
+
+def per_row(values: Tensor, like: Tensor) -> Tensor:
+    """One value for each filter or output unit, shaped to multiply `like`."""
+    return values.reshape(*like.shape[:1], *[1] * (like.ndim - 1))
+
+
+def is_hidden_matrix(weight: Tensor, in_output_layer: bool) -> bool:
+    return not in_output_layer and sum(size > 1 for size in weight.shape) >= 2

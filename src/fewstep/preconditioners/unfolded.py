@@ -1,16 +1,13 @@
 """What GAP and Approximate GAP share: the gradient as a wide matrix, and a positive diagonal M."""
 
 import abc
-import math
 from collections.abc import Mapping
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from fewstep.errors import FewstepError, check_count
-from fewstep.preconditioners.base import Preconditioner
-
-_IDENTITY = 0.5 * math.log(math.e**2 - 1)  # Sp of this is 1
+from fewstep.preconditioners.base import Preconditioner, is_hidden_matrix
+from fewstep.preconditioners.positive import ONE, positive
 
 
 class UnfoldedPreconditioner(Preconditioner):
@@ -26,7 +23,7 @@ class UnfoldedPreconditioner(Preconditioner):
         """P(G) for G (r, n) and M's diagonal (r,)."""
 
     def acts_on(self, weight: Tensor, in_output_layer: bool) -> bool:
-        return not in_output_layer and sum(size > 1 for size in weight.shape) >= 2
+        return is_hidden_matrix(weight, in_output_layer)
 
     def initial(self, weight: Tensor) -> dict[str, Tensor]:
         if weight.ndim < self.mode:
@@ -35,20 +32,17 @@ class UnfoldedPreconditioner(Preconditioner):
                 "Choose a lower mode, or leave this weight out of the preconditioned patterns."
             )
         rows = weight.shape[self.mode - 1]
-        return {"m": weight.new_full((min(rows, weight.numel() // rows),), _IDENTITY)}
+        return {"m": weight.new_full((min(rows, weight.numel() // rows),), ONE)}
 
     def precondition(self, gradient: Tensor, learned: Mapping[str, Tensor], step: int) -> Tensor:
-        moved = gradient.movedim(self.mode - 1, 0)
-        matrix = moved.reshape(len(moved), -1)
-        diagonal = _positive(learned["m"])
-        tall = matrix.shape[0] > matrix.shape[1]
-        scaled = self._scale(matrix.T, diagonal).T if tall else self._scale(matrix, diagonal)
-        return scaled.reshape(moved.shape).movedim(0, self.mode - 1)
+        moved, matrix = gradient.movedim(self.mode - 1, 0), self._unfolded(gradient)
+        scaled = self._scale(matrix, positive(learned["m"]))
+        return (scaled if len(matrix) == len(moved) else scaled.T).reshape(moved.shape).movedim(0, self.mode - 1)
+
+    def _unfolded(self, gradient: Tensor) -> Tensor:
+        matrix = gradient.movedim(self.mode - 1, 0).reshape(gradient.shape[self.mode - 1], -1)
+        return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
 
     def diagonals(self) -> dict[str, Tensor]:
         """The diagonal of M, by the name of the model's weight."""
-        return {name: _positive(learned["m"].detach()) for name, learned in self.learned().items()}
-
-
-def _positive(m: Tensor) -> Tensor:
-    return F.softplus(m, beta=2)
+        return {name: positive(learned["m"].detach()) for name, learned in self.learned().items()}

@@ -1,13 +1,18 @@
 """The sections that `diagnose` adds to a report."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from fewstep.analysis.diagnosis import Diagnosis, run_names, side_by_side
+from fewstep.analysis.preconditioning import Layer
 from fewstep.report.page import Section
-from fewstep.report.style import COLOURS, MARKERS, literal, metric_axis, panels
+from fewstep.report.style import COLOURS, GREY, MARKERS, literal, metric_axis, panels
+
+MOST_LAYERS = 4
 
 
 def diagnosis_sections(diagnoses: Sequence[Diagnosis], cka: float | None, conditions: str) -> list[Section]:
@@ -26,6 +31,15 @@ def diagnosis_sections(diagnoses: Sequence[Diagnosis], cka: float | None, condit
     if any(diagnosis.travel is not None for diagnosis in diagnoses):
         caption = "From the start to the adapted weights, with each filter's change divided by its norm."
         sections.append(Section("How far the weights travel", caption, _travel(diagnoses)))
+    for diagnosis, name in zip(diagnoses, _names(diagnoses), strict=True):
+        if diagnosis.preconditioning is not None and diagnosis.preconditioning.layers:
+            caption = (
+                "Left: Approximate GAP is near GAP if the gradient's rows are nearly orthogonal, as random rows are. "
+                "Right: how far P moves within a task, and how far it is from another task's, over the identity's norm."
+            )
+            sections.append(
+                Section(f"The preconditioner of {name}", caption, _layers(diagnosis.preconditioning.layers))
+            )
     return sections
 
 
@@ -76,4 +90,31 @@ def _travel(diagnoses: Sequence[Diagnosis]) -> Figure:
     axes.set(xlabel="filter-normalised distance", ylabel="test tasks")
     names = _names(diagnoses)
     figure.legend(bars, [literal(names[index]) for index in moved], loc="outside upper center", frameon=False)
+    return figure
+
+
+def _layers(layers: Mapping[str, Layer]) -> Figure:
+    figure, (cosines, moves) = panels(2, height=4.0)
+    names = list(layers)
+    names = [names[index] for index in np.unique(np.linspace(0, len(names) - 1, MOST_LAYERS).round().astype(int))]
+    for name, colour, marker in zip(names, COLOURS, MARKERS, strict=False):
+        layer = layers[name]
+        cosines.plot(
+            list(layer.row_cosine),
+            list(layer.row_cosine.values()),
+            label=literal(name),
+            color=colour,
+            marker=marker,
+            ms=4,
+        )
+        moves.plot(range(1, len(layer.across_steps) + 1), layer.across_steps, color=colour, marker=marker, ms=4)
+        moves.axhline(layer.across_tasks, color=colour, linestyle=":")
+    lengths = sorted({n for name in names for n in layers[name].row_cosine})
+    random = [math.exp(math.lgamma(n / 2) - math.lgamma((n + 1) / 2)) / math.sqrt(math.pi) for n in lengths]
+    cosines.plot(lengths, random, color=GREY, linestyle="--", label="random rows")
+    cosines.set(xscale="log", xlabel="columns n", ylabel="mean |cosine| between rows", ylim=(0, 1))
+    moves.plot([], [], color=GREY, linestyle=":", label="another task")
+    moves.set(xlabel="step", ylabel="distance from P at step 1")
+    moves.xaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=8)
     return figure

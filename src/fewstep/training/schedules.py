@@ -1,7 +1,7 @@
 """Schedules: functions from the number of finished iterations to a factor on the outer rates."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from fewstep.errors import check_count, check_rate
 
@@ -27,3 +27,8 @@ def step_decay(factor: float, *, every: int) -> Schedule:
     check_rate("factor", factor)
     check_count("every", every)
     return lambda done: factor ** (done // every)
+
+
+def plateaus(iterations: int, factors: Mapping[float, float]) -> Schedule:
+    """From each share of the run on, its factor holds."""
+    return lambda done: next((f for share, f in reversed([*factors.items()]) if done >= round(share * iterations)), 1.0)

@@ -141,6 +141,7 @@ class Trainer:
         if self._device.type != "cpu":
             episodes = [Episode(*(upload(tensor, self._device) for tensor in episode)) for episode in episodes]
         factor = 1.0 if self._schedule is None else self._schedule(self._iteration)
+        self.learner._reach(self._iteration)
         before = [buffer.clone() for buffer in self.learner.buffers()] if self._has_buffers else []
         seed = torch.initial_seed()
         streams = [randomness.Stream(self._device, seed, self._iteration, task) for task in places]

@@ -83,7 +83,7 @@ def adapt(
     else:
         layout = run.layout()
         support = read_support(_inputs(run, layout, image_size), examples, labels, target)
-        own_steps = method is None and METHODS[run.config.method].takes_steps
+        own_steps = method is None and not METHODS[run.config.method].any_ways
         classes, y = _targets(support, layout.schema.classes if layout.schema and own_steps else ())
         blueprint = blueprint_of(run.config, layout)
         blueprint = dataclasses.replace(blueprint, backbone=_name(blueprint.backbone))
@@ -183,8 +183,9 @@ def _of_run(
         extractor, solve = extractor_of(learner, support, y), partial(as_trained, learner.head.cpu(), centred)
         return {config.method: HeadAdapter(extractor, through(extractor, support, device), y, solve)}
     assert isinstance(learner, SteppingLearner)
-    shared = layout.schema is not None and classes == list(layout.schema.classes)
-    if classes is not None and not shared and (config.by_task or len(classes) != config.ways):
+    fixed = not METHODS[config.method].any_ways
+    shared = fixed and layout.schema is not None and classes == list(layout.schema.classes)
+    if fixed and classes is not None and not shared and (config.by_task or len(classes) != config.ways):
         learner = _with_outputs(learner, config, layout, len(classes)).to(device)
     steps = config.test_steps if steps is None else steps
     balanced = classes is not None and not shared
@@ -198,7 +199,16 @@ def _with_outputs(learner: SteppingLearner, config: Config, layout: Layout, coun
     state = learner.state_dict()
     for name, wanted in resized.state_dict().items():
         if state[name].shape != wanted.shape:
-            state[name] = state[name].mean(0).expand(wanted.shape)
+            state[name] = _resized(state[name], wanted.shape)
     resized.load_state_dict(state)
     resized.normalization = learner.normalization
     return resized
+
+
+def _resized(tensor: Tensor, shape: torch.Size) -> Tensor:
+    """A preconditioner's matrix from classes to classes keeps its diagonal apart from the rest."""
+    changed = [dimension for dimension, size in enumerate(shape) if tensor.shape[dimension] != size]
+    if len(changed) == 2:
+        off_diagonal = (tensor.sum() - tensor.trace()) / (tensor.numel() - len(tensor))
+        return off_diagonal + (tensor.diagonal().mean() - off_diagonal) * torch.eye(shape[0]).to(tensor)
+    return tensor.mean(changed, keepdim=True).expand(shape)

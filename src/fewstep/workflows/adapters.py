@@ -13,7 +13,7 @@ from fewstep.errors import FewstepError
 from fewstep.heads import SVM, GradientSteps, Prototypes
 from fewstep.heads.base import Head, Rule
 from fewstep.learners.base import Learner
-from fewstep.learners.predictor import Predictor
+from fewstep.learners.predictor import HeadPredictor, Predictor
 from fewstep.learners.reptile import Reptile
 from fewstep.learners.stepping import SteppingLearner
 from fewstep.models.pretrained_net import Pretrained
@@ -47,10 +47,8 @@ class HeadAdapter(Adapter):
 
     @torch.no_grad()
     def network(self) -> nn.Module:
-        rule, network = self._solve(self._features, self._y), copy.deepcopy(self._extractor)
-        head = nn.Linear(len(rule.weight), len(rule.bias), device="meta")
-        head.load_state_dict({"weight": rule.weight.T.contiguous(), "bias": rule.bias}, assign=True)
-        network.head = head
+        network = copy.deepcopy(self._extractor)
+        network.head = _linear(self._solve(self._features, self._y))
         return network
 
 
@@ -141,4 +139,12 @@ def _plain(learner: Learner, x: Tensor, y: Tensor, steps: int) -> nn.Module:
     for name, ((mean, variance),) in predictor._statistics().items():
         layer = predictor.model.get_submodule(name.rpartition(".")[0])
         layer.running_mean, layer.running_var = mean.clone(), variance.clone()
+    if isinstance(predictor, HeadPredictor):
+        predictor.model.head = _linear(Rule(predictor.weight, predictor.bias))
     return predictor.model
+
+
+def _linear(rule: Rule) -> nn.Linear:
+    layer = nn.Linear(len(rule.weight), len(rule.bias), device="meta").requires_grad_(False)
+    layer.load_state_dict({"weight": rule.weight.T.contiguous(), "bias": rule.bias}, assign=True)
+    return layer

@@ -8,34 +8,45 @@ from torch import nn
 
 from fewstep import measures
 from fewstep.data.episode import Episode
-from fewstep.heads import SVM, Prototypes, Ridge
+from fewstep.heads import SVM, Prototypes, Ridge, RidgeMixture
 from fewstep.heads.base import Head
 from fewstep.learners.base import Learner, Loss
 from fewstep.learners.classical import Classical
 from fewstep.learners.head_learner import HeadLearner
-from fewstep.learners.maml import MAML
 from fewstep.learners.reptile import Reptile
 from fewstep.models.blueprint import Blueprint
 from fewstep.models.scaling import SIGNED
-from fewstep.preconditioners.approximate_gap import ApproximateGAP
-from fewstep.preconditioners.base import Preconditioner
-from fewstep.preconditioners.gap import GAP
 from fewstep.training.evaluation import ScaledMSE
-from fewstep.training.schedules import Schedule, cosine_decay, linear_decay, step_decay
+from fewstep.training.schedules import Schedule, cosine_decay, linear_decay, plateaus, step_decay
 from fewstep.training.trainer import Trainer
 from fewstep.workflows.config import Config
 from fewstep.workflows.datasets import Layout
+from fewstep.workflows.maml_family import build_maml
 from fewstep.workflows.methods import FINE_TUNERS, METHODS
+
+_PLATEAUS = {
+    "metaoptnet": {1 / 3: 0.06, 2 / 3: 0.012, 5 / 6: 0.0024},
+    "clustering": {1 / 3: 0.1, 1 / 2: 0.01, 2 / 3: 1e-3, 5 / 6: 1e-4},
+}
 
 
 def build_learner(config: Config, layout: Layout, outputs: int | None = None) -> Learner:
     """`outputs` is for a method that takes steps, to adapt to another number of classes than it was trained on."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.seed)
+        return _learner(config, layout, outputs)
+
+
+def _learner(config: Config, layout: Layout, outputs: int | None) -> Learner:
     family, schema = METHODS[config.method].family, layout.schema
     loss: Loss = F.mse_loss if config.regression else F.cross_entropy
     if schema is not None and schema.target_scale is not None:
         loss = ScaledMSE(schema.target_scale)
     if family == "head":
-        return HeadLearner(_model(config, layout, None), _head(config), loss, normalization=config.normalization)
+        model = _model(config, layout, None)
+        return HeadLearner(model, _head(config, layout), loss, normalization=config.normalization)
+    if METHODS[config.method].head != "learned":
+        return build_maml(config, _model(config, layout, None), loss)
     if family == "classical":
         regularizers = {"classical-fc": measures.quadruple_fc, "classical-hv": measures.quadruple_hv}
         turns = 4 if config.rotations and schema is None else 1
@@ -58,18 +69,7 @@ def build_learner(config: Config, layout: Layout, outputs: int | None = None) ->
             clustering=config.coefficient if config.method == "reptile-wc" else 0.0,
             normalization=config.normalization,
         )
-    preconditioner = _preconditioner(config)
-    return MAML(
-        model,
-        loss,
-        config.steps,
-        config.inner_lr,
-        preconditioner=preconditioner,
-        first_order=config.first_order,
-        normalization=config.normalization,
-        adapted=config.adapted or None,
-        preconditioned=(config.preconditioned or None) if preconditioner is not None else None,
-    )
+    return build_maml(config, model, loss)
 
 
 def build_trainer(config: Config, tasks: Iterable[Episode], layout: Layout, distributed: bool = False) -> Trainer:
@@ -94,20 +94,23 @@ def build_trainer(config: Config, tasks: Iterable[Episode], layout: Layout, dist
 
 def blueprint_of(config: Config, layout: Layout) -> Blueprint:
     if config.dataset in ("sinusoid", "table"):
-        return Blueprint("mlp", config.width, layout.schema.width if layout.schema else 1, 1)
+        return Blueprint("mlp", config.width, layout.schema.width if layout.schema else 1, 1, depth=config.depth)
     architecture = layout.backbone.architecture if layout.backbone else None
     scaling = layout.start.scaling if layout.start else SIGNED if config.varying and not config.pretrained else None
-    return Blueprint(config.backbone, config.width, config.channels, config.image_size, architecture, scaling)
+    return Blueprint(
+        config.backbone, config.width, config.channels, config.image_size, architecture, scaling, config.depth
+    )
 
 
 def _model(config: Config, layout: Layout, outputs: int | None) -> nn.Module:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.seed)
-        given = layout.backbone or layout.start
-        return blueprint_of(config, layout).build(outputs, given.weights if given else None, config.blocks)
+    given = layout.backbone or layout.start
+    return blueprint_of(config, layout).build(outputs, given.weights if given else None, config.blocks)
 
 
-def _head(config: Config) -> Head:
+def _head(config: Config, layout: Layout) -> Head:
+    if config.method == "ridge-mixture":
+        features = _model(config, layout, 1).get_parameter("head.weight").shape[1]
+        return RidgeMixture(features, config.experts, penalty=config.ridge_penalty, scale=config.logit_scale)
     if config.method == "ridge":
         return Ridge(config.ridge_penalty, scale=config.logit_scale)
     return (
@@ -115,13 +118,9 @@ def _head(config: Config) -> Head:
     )
 
 
-def _preconditioner(config: Config) -> Preconditioner | None:
-    if config.method == "gap":
-        return GAP(gradient=config.gradient, tau=config.tau, mode=config.mode)
-    return ApproximateGAP(mode=config.mode) if config.method == "approx-gap" else None
-
-
 def _schedule(config: Config) -> Schedule | None:
+    if config.schedule in _PLATEAUS:
+        return plateaus(config.iterations, _PLATEAUS[config.schedule])
     if config.schedule in ("cosine", "linear"):
         decay = cosine_decay if config.schedule == "cosine" else linear_decay
         return decay(config.iterations, every=config.decay_every)

@@ -62,6 +62,7 @@ class Config:
     init: str = _field("", "a run, or timm/resnet18.a1_in1k, that a built-in backbone's body starts from")
     blocks: int = _field(0, "how many of a pretrained backbone's last blocks train; the rest are frozen", 0, 1000)
     width: int = _field(40, "hidden units, or channels in the first block", 1, 8192)
+    depth: int = _field(2, "hidden layers of the mlp", 1, 100)
     steps: int = _field(5, "inner steps in training", 0, 1000)
     test_steps: int = _field(10, "inner steps in validation and testing", 0, 10_000)
     inner_lr: float = _field(0.01, "the inner rate α")
@@ -72,8 +73,11 @@ class Config:
     gradient: Literal["exact", "detached"] = _field("exact", "the form of GAP's meta-gradient")
     tau: float = _field(0.01, "the damping τ of GAP's exact meta-gradient")
     mode: int = _field(1, "the unfolding mode of GAP and Approximate GAP", 1, 4)
+    context: int = _field(100, "the length of CAVIA's or ModGrad's context vector", 1, 10_000)
+    anneal: int = _field(5000, "iterations after which MAML++ counts only the last step's loss", 0, 10**9)
     logit_scale: float = _field(1.0, "where the learned factor on a head's logits starts", 1e-9, 10**9)
     ridge_penalty: float = _field(1.0, "where the ridge head's learned λ starts", 1e-9, 10**9)
+    experts: int = _field(16, "the ridge heads in a mixture", 1, 1000)
     svm_c: float = _field(0.1, "the SVM head's cost C", 1e-9, 10**9)
     head: FineTuner = _field("prototypes", "what the classical methods fit to each task")
     coefficient: float = _field(0.0, "the weight of R_FC, of R_HV, or of weight clustering")
@@ -87,7 +91,9 @@ class Config:
     momentum: float = _field(0.0, "Nesterov's momentum, for SGD", 0, 0.9999)
     weight_decay: float = _field(0.0, "this multiple of the model's weights is added to their gradient")
     clip: float = _field(0.0, "the largest norm of the meta-gradient; 0 for no clipping")
-    schedule: Literal["constant", "cosine", "linear", "step"] = _field("constant", "how the outer rates fall")
+    schedule: Literal["constant", "cosine", "linear", "step", "metaoptnet", "clustering"] = _field(
+        "constant", "how the outer rates fall"
+    )
     decay_every: int = _field(1, "the schedule moves once in this many iterations", 1)
     decay_factor: float = _field(0.8, "what the step schedule multiplies by", 0, 1)
     validate_every: int = _field(5000, "iterations between validations", 1)
@@ -120,8 +126,10 @@ class Config:
             raise FewstepError(f"The method {self.method} classifies, and cannot do regression. These can: {able}.")
         if self.train_ways == 1:
             raise FewstepError("--train-ways must be at least 2, or 0 for as many as --ways.")
-        if self.train_ways not in (0, self.ways) and METHODS[self.method].takes_steps:
+        if self.train_ways not in (0, self.ways) and not METHODS[self.method].any_ways:
             raise FewstepError(f"{self.method} has one output per class, so --train-ways cannot differ from --ways.")
+        if self.steps == 0 and self.method in ("pamela", "maml++"):
+            raise FewstepError(f"{self.method} learns rates for each inner step, so --steps must be at least 1.")
         if self.schedule == "step" and self.decay_every == 1:
             raise FewstepError("The step schedule would shrink the rates at every iteration. Set --decay-every.")
         if self.init and self.pretrained:
@@ -188,6 +196,7 @@ class Config:
         optional = {name for method in METHODS.values() for name in method.settings}
         idle = optional - set(METHODS[self.method].settings) | (set() if self.optimizer == "sgd" else {"momentum"})
         idle |= {"width", "normalization"} if self.pretrained else {"blocks"}
+        idle |= set() if self.backbone == "mlp" else {"depth"}
         idle |= _FOR_IMAGES if self.dataset in ("sinusoid", "table") else set()
         idle |= set() if self.dataset == "table" else {"task", "ignore", "categorical", "classify"}
         idle |= set() if self.episode_ways else {"ways", "train_ways", "uneven"}

@@ -74,7 +74,9 @@ class Data:
         if self.groups is None:
             return SinusoidTasks(split, shots=shots, queries=queries, seed=seed)
         if isinstance(self.groups, TableSet) and config.by_task:
-            return self.groups.tasks_by_group(split, shots, queries, seed, config.classify and family == "head")
+            return self.groups.tasks_by_group(
+                split, shots, queries, seed, config.classify and METHODS[config.method].any_ways
+            )
         draw = self.groups._batches if (split, family) == ("train", "classical") else self.groups._tasks
         return draw(self.pool(split, pixels), split, ways, shots, queries, seed, config.uneven)
 

@@ -1,5 +1,6 @@
 """`fewstep diagnose`: what a run's features look like on held-out classes."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,13 +12,18 @@ from torch import Tensor
 from fewstep import measures
 from fewstep.analysis import geometry
 from fewstep.analysis.diagnosis import Diagnosis, Geometry
+from fewstep.analysis.preconditioning import Preconditioning, preconditioning
 from fewstep.analysis.travel import travel
 from fewstep.engine.allocator import keep_freed_memory
 from fewstep.errors import FewstepError
 from fewstep.learners.base import Learner
+from fewstep.learners.maml import MAML
 from fewstep.learners.stepping import SteppingLearner
 from fewstep.report.diagnosis import diagnosis_sections
-from fewstep.workflows.datasets import Data
+from fewstep.training.distributed.team import ALONE
+from fewstep.training.evaluation import score_share, take_share
+from fewstep.workflows.costs import costs_beside_maml
+from fewstep.workflows.datasets import Data, load_data
 from fewstep.workflows.evaluate import held_out_data, open_for_testing
 from fewstep.workflows.methods import fine_tuners_for
 from fewstep.workflows.reporting import test_result, write_report
@@ -25,7 +31,7 @@ from fewstep.workflows.runs import REPORT, Run
 from fewstep.workflows.scoring import OWN, test_scores, test_tasks
 
 MOST_CLASSES, MOST_PER_CLASS, MOST_EXAMPLES = 500, 200, 4000
-TRAVEL_TASKS = 100
+TRAVEL_TASKS, PRECONDITIONER_TASKS = 100, 20
 _TEST_SETTINGS = ("data", "shots", "test_queries", "test_episodes", "max_ways", "max_support", "max_queries")
 
 
@@ -41,7 +47,9 @@ class Findings:
         return records[0] if len(records) == 1 else {"runs": records, "cka": self.cka}
 
 
-def diagnose(folders: Sequence[Path], changes: Mapping[str, Any], report: Path | None = None) -> Findings:
+def diagnose(
+    folders: Sequence[Path], changes: Mapping[str, Any], report: Path | None = None, cost: bool = False
+) -> Findings:
     """Measure one run, or two on the first one's test tasks, and add it all to the first one's report."""
     keep_freed_memory()
     report = report or folders[0] / REPORT
@@ -55,9 +63,11 @@ def diagnose(folders: Sequence[Path], changes: Mapping[str, Any], report: Path |
         raise FewstepError(
             f"{folders[0]} and {folders[1]} hold out different classes. Diagnose each alone, or give other --data."
         )
+    costs = costs_beside_maml(replace(sets[0], groups=load_data(first.config, first.layout()).groups)) if cost else {}
     learners = [run.learner("best", run.config.device) for run in runs]
     measured = [_measure(run, *loaded, data) for run, loaded, data in zip(runs, learners, sets, strict=True)]
     diagnoses, features = [diagnosis for diagnosis, _ in measured], [features for _, features in measured]
+    diagnoses[0] = replace(diagnoses[0], costs=costs)
     cka = measures.cka(features[0], features[1]).item() if len(runs) == 2 else None
     conditions = _conditions(first, diagnoses[0])
     # The rest of the report stays that of the run's own test, whatever was changed for this one.
@@ -80,7 +90,17 @@ def _measure(run: Run, learner: Learner, iteration: int, data: Data) -> tuple[Di
     if isinstance(learner, SteppingLearner):
         moved = travel(learner, test_tasks(data, TRAVEL_TASKS), run.config.test_steps)
     summaries = {name: data.summary(each) for name, each in scores.items()}
-    return Diagnosis(str(run.folder), run.config.method, iteration, summaries, shape, moved), features
+    found = _preconditioning(learner, data) if isinstance(learner, MAML) and learner.preconditioner else None
+    return Diagnosis(str(run.folder), run.config.method, iteration, summaries, shape, moved, found), features
+
+
+def _preconditioning(learner: MAML, data: Data) -> Preconditioning:
+    plain, steps = copy.deepcopy(learner), data.config.test_steps
+    plain.preconditioner = None
+    without = data.summary(
+        score_share(ALONE, plain, take_share(ALONE, data.tasks("test"), data.config.test_episodes), steps)
+    )
+    return preconditioning(learner, without, test_tasks(data, PRECONDITIONER_TASKS), steps)
 
 
 def _examples(data: Data) -> tuple[Tensor, Tensor, list[str]]:

@@ -13,6 +13,7 @@ from fewstep.data.stream import SPLITS, Split
 from fewstep.engine.allocator import keep_freed_memory
 from fewstep.errors import FewstepError
 from fewstep.heads import GradientSteps
+from fewstep.learners.maml import MAML
 from fewstep.learners.wrapping import warn_without_statistics
 from fewstep.training.checkpoints import finite_or_null
 from fewstep.training.distributed.joining import align, claim_card
@@ -42,6 +43,7 @@ class Result:
     baselines: Sequence[Baseline] = ()  # for a table
     sources: BySource | None = None  # for Meta-Dataset
     caveat: str | None = None
+    without_preconditioner: bool = False
 
     @property
     def steps(self) -> int | None:
@@ -62,12 +64,14 @@ class Result:
             "split": self.split,
             "iteration": self.iteration,
             "engine": self.engine,
+            **({"without_preconditioner": True} if self.without_preconditioner else {}),
             **({"caveat": self.caveat} if self.caveat else {}),
         }
 
     def __str__(self) -> str:
         config, score = self.config, self.score
         tuner = f" with the fine-tuner {self.fine_tuner}" if self.fine_tuner else ""
+        tuner += " without its preconditioner" if self.without_preconditioner else ""
         steps = "" if self.steps is None else f"{self.steps} steps, "
         count = f"{score.episodes} episodes of {self.tasks} task(s)" if self.tasks else f"{score.episodes} tasks"
         return (
@@ -83,6 +87,7 @@ def evaluate_run(
     which: Which = "best",
     fine_tuner: str | None = None,
     team: Team = ALONE,
+    without_preconditioner: bool = False,
 ) -> Result:
     """Score a checkpoint. `changes` are fields of the configuration that differ for this test."""
     keep_freed_memory()
@@ -96,6 +101,12 @@ def evaluate_run(
             config = config.updated({"test_steps": head.steps})
     claim_card(team, config.device)
     learner, iteration = run.learner(which, config.device)
+    if without_preconditioner:
+        if not isinstance(learner, MAML) or learner.preconditioner is None or fine_tuner:
+            raise FewstepError(
+                f"{fine_tuner or config.method} has no preconditioner. Leave out --without-preconditioner."
+            )
+        learner.preconditioner = None
     if not METHODS[config.method].takes_steps:  # the other learners say so themselves
         warn_without_statistics(learner.model, config.normalization)
     data = held_out_data(run, split)
@@ -113,6 +124,7 @@ def evaluate_run(
         data.task_count(config.test_episodes, split),
         sources=data.by_source(scores, split),
         caveat=run.caveat(),
+        without_preconditioner=without_preconditioner,
     )
     if "test_steps" in changes and result.steps is None:
         log.warning("--steps has no effect on a head. For gradient steps on fixed features, add --fine-tuner steps.")

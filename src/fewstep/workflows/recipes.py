@@ -1,23 +1,31 @@
 """Named configurations."""
 
 import dataclasses
-from dataclasses import dataclass
-from typing import Any
 
 from fewstep.models.hub import IMAGE_SIZE
 from fewstep.workflows import method_defaults
 from fewstep.workflows.config import Config
-
-
-@dataclass(frozen=True)
-class Recipe:
-    summary: str
-    config: Config
-    methods: method_defaults.Defaults
-
+from fewstep.workflows.paper_recipes import PAPER_RECIPES
+from fewstep.workflows.recipe import Recipe
 
 _SINUSOID = Config(
     queries=50, iterations=6000, lr=3e-3, preconditioner_lr=3e-3, clip=1.0, schedule="cosine", validate_every=1500
+)
+
+_SINUSOID_BEST = Config(
+    method="ridge-mixture",
+    queries=20,
+    width=64,
+    depth=3,
+    ridge_penalty=0.1,
+    iterations=30_000,
+    batch_size=32,
+    lr=3e-3,
+    clip=1.0,
+    schedule="cosine",
+    validate_every=5000,
+    validation_episodes=1000,
+    test_episodes=3000,
 )
 
 _OMNIGLOT = Config(
@@ -138,39 +146,9 @@ PRETRAINED = {
 }
 
 
-def _sinusoid_paper(shots: int, preconditioner_lr: float) -> Recipe:
-    # The paper gives no number of queries. As many as shots is the convention of MAML's own experiment.
-    config = Config(shots=shots, queries=shots, preconditioner_lr=preconditioner_lr)
-    return Recipe(f"The GAP paper's {shots}-shot sinusoid", config, method_defaults.SINUSOID)
-
-
-def _imagenet_paper(name: str, shots: int, **settings: Any) -> Recipe:
-    config = Config(
-        dataset="images",
-        image_size=84,
-        channels=3,
-        flips=True,
-        shots=shots,
-        queries=15,
-        test_queries=15,
-        backbone="conv4",
-        width=128,
-        normalization="transductive",
-        gradient="detached",
-        batch_size=4 if shots == 1 else 2,
-        lr=1e-4,
-        preconditioner_lr=3e-3 if shots == 1 else 1e-4,
-        validate_every=2000,
-        **settings,
-    )
-    methods = method_defaults.imagenet(train_shots=15 if name == "mini-ImageNet" else 10)
-    return Recipe(f"The GAP paper's {shots}-shot {name}; needs --data and a GPU", config, methods)
-
-
-_TIERED = {"schedule": "cosine", "decay_every": 500}
-
 RECIPES = {
     "sinusoid": Recipe("10-shot regression of waves; the default, no download", _SINUSOID, method_defaults.SINUSOID),
+    "sinusoid-best": Recipe("The most accurate recipe for the waves; takes --shots", _SINUSOID_BEST, {}),
     "omniglot": Recipe("5-way 1-shot handwritten characters", _OMNIGLOT, method_defaults.OMNIGLOT),
     "cifar-fs": Recipe("5-way 1-shot on CIFAR-100, with a net sized for a CPU", _CIFAR_FS, method_defaults.CIFAR),
     "fc100": Recipe(
@@ -185,11 +163,5 @@ RECIPES = {
         method_defaults.META_DATASET,
     ),
     "table": Recipe("10 rows of each patient or machine; needs --data and --target", _TABLE, method_defaults.TABLE),
-    "sinusoid-paper-5shot": _sinusoid_paper(5, 1e-3),
-    "sinusoid-paper-10shot": _sinusoid_paper(10, 1e-3),
-    "sinusoid-paper-20shot": _sinusoid_paper(20, 1e-4),
-    "mini-imagenet-paper-1shot": _imagenet_paper("mini-ImageNet", 1, iterations=80_000),
-    "mini-imagenet-paper-5shot": _imagenet_paper("mini-ImageNet", 5, iterations=80_000),
-    "tiered-imagenet-paper-1shot": _imagenet_paper("tiered-ImageNet", 1, iterations=130_000, **_TIERED),
-    "tiered-imagenet-paper-5shot": _imagenet_paper("tiered-ImageNet", 5, iterations=200_000, **_TIERED),
+    **PAPER_RECIPES,
 }

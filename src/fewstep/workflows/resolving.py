@@ -20,7 +20,8 @@ from fewstep.workflows.config import Config, flag, is_pretrained
 from fewstep.workflows.datasets import roles_of
 from fewstep.workflows.method_defaults import Settings
 from fewstep.workflows.methods import METHODS
-from fewstep.workflows.recipes import CLASSES_AS_TASKS, PRETRAINED, RECIPES, SHARED_CLASSES, Recipe
+from fewstep.workflows.recipe import Recipe
+from fewstep.workflows.recipes import CLASSES_AS_TASKS, PRETRAINED, RECIPES, SHARED_CLASSES
 
 log = logging.getLogger("fewstep")
 

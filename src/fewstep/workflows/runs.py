@@ -146,7 +146,7 @@ def check_target(folder: Path, config: Config) -> Run | None:
             raise FewstepError(f"{folder} exists and is not a run. Choose a new or empty folder with --out.")
         return None
     run = open_run(folder)
-    if not (folder / BEST).exists() and _iterations_made(folder) == 0:
+    if not (folder / BEST).exists() and iterations_made(folder) == 0:
         return None  # it never took a step, so there is nothing to protect
     old, new = dataclasses.asdict(run.config), dataclasses.asdict(config)
     changed = [name for name in FIELDS if name not in _FREE_TO_CHANGE and old[name] != new[name]]
@@ -204,7 +204,7 @@ def _split_of(groups: Groups) -> Split:
     return {part: {name: fingerprints[name] for name in names} for part, names in groups.split.items()}
 
 
-def _iterations_made(folder: Path) -> int:
+def iterations_made(folder: Path) -> int:
     return checkpoints.load(folder / LATEST).state["iteration"] if (folder / LATEST).exists() else 0
 
 

@@ -49,7 +49,12 @@ def _of_run(run: Run, data: Data) -> Start:
             f"{run.folder} has the pretrained backbone {run.config.backbone}, and --init starts only a built-in one. "
             "Give another run."
         )
-    names = ["backbone", "width", *["channels"] * (run.config.dataset not in ("sinusoid", "table"))]
+    names = [
+        "backbone",
+        "width",
+        *["depth"] * (run.config.backbone == "mlp"),
+        *["channels"] * (run.config.dataset not in ("sinusoid", "table")),
+    ]
     _check_settings(data.config, {name: getattr(run.config, name) for name in names})
     checkpoint = checkpoints.load(run.checkpoint("best"))
     layout = run.layout(checkpoint)

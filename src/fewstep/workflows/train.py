@@ -22,20 +22,29 @@ from fewstep.training.evaluation import Score, TaskScores
 from fewstep.workflows.agreeing import check_same_job
 from fewstep.workflows.assembly import build_trainer
 from fewstep.workflows.config import Config
+from fewstep.workflows.costs import estimated_seconds
 from fewstep.workflows.datasets import Data, load_data
 from fewstep.workflows.evaluate import Result
 from fewstep.workflows.reporting import test_result, write_report
-from fewstep.workflows.runs import REPORT, Run, begin_run, check_target, keep_split
+from fewstep.workflows.runs import REPORT, Run, begin_run, check_target, iterations_made, keep_split
 from fewstep.workflows.scoring import OWN, test_scores
 from fewstep.workflows.starting import read_start
 
 OnStep = Callable[[int, float, Score | None], object]
 
 
-def train(config: Config, folder: Path, on_step: OnStep, data: Data | None = None, team: Team = ALONE) -> Result:
+def train(
+    config: Config,
+    folder: Path,
+    on_step: OnStep,
+    data: Data | None = None,
+    team: Team = ALONE,
+    on_estimate: Callable[[float], object] | None = None,
+) -> Result:
     """Train or resume, then test the best checkpoint and write the report. Nothing is written until all checks pass.
 
-    Only the team's first process opens the folder, and calls `on_step`.
+    Only the team's first process opens the folder, and calls `on_step`. `on_estimate` is told the seconds that the
+    rest should take, before training starts.
     """
     layout = team.from_leader(lambda: resumed.layout() if (resumed := check_target(folder, config)) else None)
     claim_card(team, config.device)
@@ -44,6 +53,8 @@ def train(config: Config, folder: Path, on_step: OnStep, data: Data | None = Non
     tasks = {split: data.tasks(split) for split in SPLITS}
     check_same_job(team, data)
     trainer = build_trainer(config, tasks["train"], data.layout, distributed=team.size > 1)
+    if on_estimate is not None:
+        team.from_leader(lambda: _estimate(folder, data, team.size, on_estimate))
     with sole_writer(folder) if team.leads else contextlib.nullcontext():
         run, trained = team.from_leader(lambda: _begin(folder, data)), False
 
@@ -95,6 +106,12 @@ def _started(data: Data, folder: Path, team: Team) -> Data:
     if data.groups is not None:
         data.groups.split = split
     return dataclasses.replace(data, start=start)
+
+
+def _estimate(folder: Path, data: Data, processes: int, tell: Callable[[float], object]) -> None:
+    if (done := iterations_made(folder)) < data.config.iterations:
+        with contextlib.suppress(DivergenceError):  # training will say so, with the remedy
+            tell(estimated_seconds(data, done) / min(processes, data.config.batch_size))
 
 
 def _begin(folder: Path, data: Data) -> Run:

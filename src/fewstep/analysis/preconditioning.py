@@ -1,0 +1,113 @@
+"""The analyses of GAP's paper: what a preconditioner costs, what it adds, and how it moves."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fewstep.data.episode import Episode
+from fewstep.learners.batch import Batch
+from fewstep.learners.maml import MAML
+from fewstep.preconditioners.base import Tensors
+from fewstep.preconditioners.gap import GAP
+from fewstep.preconditioners.unfolded import UnfoldedPreconditioner
+from fewstep.training.evaluation import Score
+
+
+@dataclass(frozen=True)
+class Cost:
+    iteration_seconds: float
+    task_seconds: float  # in testing
+    peak_bytes: int | None  # of the process in training, or of the card. None where the system does not say
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One weight's gradient G, r × n, and its P, r × r. Distances are Frobenius norms over the identity's."""
+
+    shape: tuple[int, int]
+    row_cosine: dict[int, float]  # the mean |cos| between G's rows, over this many of its columns, drawn at random
+    from_identity: float
+    across_tasks: float  # between two tasks' P at the first step
+    across_steps: list[float]  # of P at each step from the same task's at the first
+
+
+@dataclass(frozen=True)
+class Preconditioning:
+    model_parameters: int
+    parameters: int
+    parameters_by_mode: dict[int, int]  # had the gradients been unfolded along each mode
+    without: Score  # tested with plain steps
+    layers: dict[str, Layer]
+
+
+def preconditioning(learner: MAML, without: Score, episodes: Iterable[Episode], steps: int) -> Preconditioning:
+    own = learner.preconditioner
+    assert own is not None
+    by_mode, layers = {}, {}
+    if isinstance(own, UnfoldedPreconditioner) and own.learned():
+        weights = [learner.model.get_parameter(name) for name in own.learned()]
+        for mode in range(min(weight.ndim for weight in weights)):
+            by_mode[mode + 1] = sum(min(w.shape[mode], w.numel() // w.shape[mode]) for w in weights)
+        layers = _layers(learner, own, episodes, max(steps, 1))
+    counts = (sum(weight.numel() for weight in part.parameters()) for part in (learner.model, own))
+    return Preconditioning(next(counts), next(counts), by_mode, without, layers)
+
+
+def row_cosines(matrix: Tensor, generator: torch.Generator) -> dict[int, float]:
+    """Rows of zeros have no direction, and are left out."""
+    order, found = torch.randperm(matrix.shape[1], generator=generator), {}
+    for n in (*(2**power for power in range(1, (len(order) - 1).bit_length())), len(order)):
+        part = matrix[:, order[:n]]
+        rows = F.normalize(part[part.any(1)], eps=1e-300)
+        found[n] = (rows @ rows.T).abs()[tuple(torch.triu_indices(len(rows), len(rows), 1))].mean().item()
+    return found
+
+
+def _layers(learner: MAML, own: UnfoldedPreconditioner, episodes: Iterable[Episode], steps: int) -> dict[str, Layer]:
+    diagonals, generator = own.diagonals(), torch.Generator().manual_seed(0)
+    cosines: dict[str, list[dict[int, float]]] = {name: [] for name in diagonals}
+    paths: dict[str, list[Tensor]] = {name: [] for name in diagonals}
+    shapes = {}
+    for episode in episodes:
+        gradients = _gradients(learner, episode, list(diagonals), steps)
+        for name, diagonal in diagonals.items():
+            matrices = [own._unfolded(each[name]).double().cpu().nan_to_num(0, 0, 0) for each in gradients]
+            shapes[name] = (matrices[0].shape[0], matrices[0].shape[1])
+            cosines[name].append(row_cosines(matrices[-1 if not matrices[0].any() else 0], generator))
+            paths[name].append(torch.stack([_matrix(own, g, diagonal.double().cpu()) for g in matrices]))
+    return {name: _layer(shapes[name], cosines[name], torch.stack(paths[name])) for name in diagonals}
+
+
+def _gradients(learner: MAML, episode: Episode, names: list[str], steps: int) -> list[Tensors]:
+    x, y = episode.to(next(learner.parameters()).device)[:2]
+    with learner._testing():
+        states = itertools.islice(learner._walk([(x, y)], Batch(1)), steps)
+        return [learner._gradients(state, names, x, y, meta=False) for (state,) in states]
+
+
+def _matrix(own: UnfoldedPreconditioner, gradient: Tensor, diagonal: Tensor) -> Tensor:
+    """P. Where G has no rank, U is arbitrary and P has no effect, so there it is taken for the identity."""
+    if not isinstance(own, GAP):
+        return diagonal.diag().float()
+    basis, values, _ = torch.linalg.svd(gradient, full_matrices=False)
+    return ((basis * torch.where(values > 1e-5 * values[0], diagonal, 1.0)) @ basis.T).float()
+
+
+def _layer(shape: tuple[int, int], cosines: Sequence[Mapping[int, float]], paths: Tensor) -> Layer:
+    """`paths` is (tasks, steps, r, r)."""
+
+    def size(difference: Tensor) -> Tensor:
+        return (torch.linalg.matrix_norm(difference) / shape[0] ** 0.5).mean(0)
+
+    first = paths[:, 0]
+    return Layer(
+        shape,
+        {n: torch.tensor([each[n] for each in cosines]).nanmean().item() for n in cosines[0]},
+        size(first - torch.eye(shape[0])).item(),
+        size(first[1:] - first[:-1]).item(),
+        size(paths - first[:, None]).tolist(),
+    )

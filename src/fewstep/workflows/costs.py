@@ -1,0 +1,81 @@
+"""What a configuration costs on this machine, measured on a learner that is then thrown away."""
+
+import dataclasses
+import itertools
+import multiprocessing
+import re
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+from fewstep.analysis.preconditioning import Cost
+from fewstep.data.episode import Episode
+from fewstep.engine.allocator import keep_freed_memory
+from fewstep.errors import FewstepError
+from fewstep.training.evaluation import evaluate
+from fewstep.workflows.assembly import build_trainer
+from fewstep.workflows.config import Config
+from fewstep.workflows.datasets import Data, Layout
+from fewstep.workflows.methods import METHODS
+
+_LEAST_SECONDS = 2.0
+_STATUS = Path("/proc/self/status")
+
+
+def estimated_seconds(data: Data, done: int = 0) -> float:
+    """For the iterations after `done`, with their validations and the test, in one process."""
+    config, share = data.config, 1.0
+    if config.backbone != "mlp" and config.device == "cpu" and METHODS[config.method].family != "reptile":
+        tasks = min(config.batch_size, torch.get_num_threads())  # each thread takes its own, so the rest is more of it
+        config, share = dataclasses.replace(config, batch_size=tasks), tasks / config.batch_size
+    cost = _cost(config, data.layout, data.tasks("train"), data.tasks("val"), 2 if config.backbone != "mlp" else 100)
+    left = max(config.iterations - done, 0)
+    tested = -(-left // config.validate_every) * config.validation_episodes + config.test_episodes
+    return left * cost.iteration_seconds / share + tested * cost.task_seconds
+
+
+def costs_beside_maml(data: Data) -> dict[str, Cost]:
+    """MAML, GAP and Approximate GAP under this configuration, each in a new process so that its memory is its own."""
+    method = METHODS[data.config.method]
+    if method.family != "maml":
+        raise FewstepError(f"--cost compares MAML with GAP, and {data.config.method} is of another family.")
+    plain = {"learned": "maml", "zero": "zero-maml", "prototypes": "proto-maml"}[method.head]
+    names = [plain, *(name if plain == "maml" else f"{name}-{plain}" for name in ("gap", "approx-gap"))]
+    training = list(itertools.islice(data.tasks("train"), data.config.batch_size))
+    testing = list(itertools.islice(data.tasks("test"), min(100, data.config.test_episodes)))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        return {
+            name: pool.submit(
+                _cost, data.config.updated({"method": name}), data.layout, training, testing, 100
+            ).result()
+            for name in names
+        }
+
+
+def _cost(config: Config, layout: Layout, training: Iterable[Episode], testing: Iterable[Episode], tasks: int) -> Cost:
+    keep_freed_memory()
+    with torch.random.fork_rng(devices=[]):
+        trainer = build_trainer(dataclasses.replace(config, lr=0.0, preconditioner_lr=0.0), training, layout)
+        trainer.step()  # compiles
+        iteration, memory = _seconds(trainer.step), _peak_bytes(torch.device(config.device))
+        episodes = list(itertools.islice(testing, tasks))
+        test = _seconds(lambda: evaluate(trainer.learner, episodes, steps=config.test_steps))
+    return Cost(iteration, test / len(episodes), memory)
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    start, calls = time.perf_counter(), 0
+    while not calls or time.perf_counter() - start < _LEAST_SECONDS:
+        work()
+        calls += 1
+    return (time.perf_counter() - start) / calls
+
+
+def _peak_bytes(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    found = _STATUS.exists() and re.search(r"VmHWM:\s*(\d+) kB", _STATUS.read_text())
+    return 1024 * int(found[1]) if found else None

@@ -1,0 +1,78 @@
+"""From a method's three choices to its learner: the preconditioner, what adapts, and how the head starts."""
+
+from collections.abc import Callable
+
+from torch import nn
+
+from fewstep.heads import Prototypes
+from fewstep.learners.base import Loss
+from fewstep.learners.maml import MAML
+from fewstep.learners.maml_plus_plus import MAMLPlusPlus
+from fewstep.models.mlp import MLP
+from fewstep.preconditioners.approximate_gap import ApproximateGAP
+from fewstep.preconditioners.base import Preconditioner
+from fewstep.preconditioners.cavia import CAVIA
+from fewstep.preconditioners.gap import GAP
+from fewstep.preconditioners.meta_curvature import MetaCurvature
+from fewstep.preconditioners.meta_sgd import MetaSGD
+from fewstep.preconditioners.modgrad import ModGrad
+from fewstep.preconditioners.mt_net import MTNet
+from fewstep.preconditioners.pamela import PAMELA
+from fewstep.preconditioners.sparse import SparseMAML
+from fewstep.preconditioners.t_net import TNet
+from fewstep.workflows.config import Config
+from fewstep.workflows.methods import METHODS
+
+_PRECONDITIONERS: dict[str, Callable[[Config], Preconditioner | None]] = {
+    "": lambda _: None,
+    "gap": lambda config: GAP(gradient=config.gradient, tau=config.tau, mode=config.mode),
+    "approx-gap": lambda config: ApproximateGAP(mode=config.mode),
+    "meta-sgd": lambda _: MetaSGD(),
+    "meta-sgd-pd": lambda _: MetaSGD(positive=True),
+    "meta-curvature": lambda _: MetaCurvature(),
+    "t-net": lambda _: TNet(),
+    "mt-net": lambda _: MTNet(),
+    "modgrad": lambda config: ModGrad(config.context),
+    "sparse-maml": lambda _: SparseMAML(),
+    "pamela": lambda config: PAMELA(config.steps),
+    "cavia": lambda config: CAVIA(config.context),
+}
+
+
+def build_maml(config: Config, model: nn.Module, loss: Loss) -> MAML:
+    method = METHODS[config.method]
+    arguments, adapted = (model, loss, config.steps, config.inner_lr), config.adapted or _adapted(model, method.adapts)
+    if config.method == "maml++":
+        return MAMLPlusPlus(
+            *arguments,
+            anneal=config.anneal,
+            first_order=config.first_order,
+            normalization=config.normalization,
+            adapted=adapted,
+        )
+    return MAML(
+        *arguments,
+        preconditioner=_PRECONDITIONERS[method.preconditioner](config),
+        first_order=config.first_order,
+        normalization=config.normalization,
+        adapted=adapted,
+        preconditioned=(config.preconditioned or None) if method.preconditioner else None,
+        head=Prototypes(scale=config.logit_scale)
+        if method.head == "prototypes"
+        else "zero"
+        if method.head == "zero"
+        else None,
+    )
+
+
+def _adapted(model: nn.Module, part: str) -> list[str] | None:
+    body = {name: w for name, w in model.named_parameters() if w.requires_grad and not name.startswith("head.")}
+    if part == "context":  # at the input, or at the normalisation that ends the third quarter of the net
+        if isinstance(model, MLP):
+            return ["body.0.bias"]
+        norms = [name.removesuffix(".weight") for name, w in body.items() if w.ndim == 1 and name.endswith(".weight")]
+        return norms[max(3 * len(norms) // 4 - 1, 0) :][:1] or None
+    if part == "late":  # the later half of the convolutions
+        convolutions = [name for name, weight in body.items() if weight.ndim == 4]
+        return convolutions[len(convolutions) // 2 :] or None
+    return {"head": ["head"], "body": ["!head"]}.get(part)
