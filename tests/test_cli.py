@@ -155,9 +155,12 @@ def test_each_recipe_builds_and_prints_as_a_file_that_reads_back(name, fewstep_c
     (tmp_path / "mine.toml").write_text(fewstep_cli("recipes", name)[1])
     config = resolve(str(tmp_path / "mine.toml"), {})
     assert config == resolve(name, {})
-    assert (config.dataset, config.iterations) == (RECIPES[name].config.dataset, RECIPES[name].config.iterations)
-    if name not in ("table", "meta-dataset"):  # one's model follows from its columns, and the other's method is a head
-        assert build_learner(config, Layout()).preconditioner.learned()
+    own = RECIPES[name].config.updated(RECIPES[name].methods.get(config.method, {}))
+    assert (config.dataset, config.iterations) == (own.dataset, own.iterations)
+    if name != "table":  # its model follows from its columns
+        with torch.device("meta"):
+            learner = build_learner(config, Layout(64))
+        assert "gap" not in config.method or learner.preconditioner.learned()
 
 
 def test_a_recipe_file_as_people_type_it(tmp_path):

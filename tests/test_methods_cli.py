@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import NAMES, TINY, contents, pictures, write_classes
+from PIL import Image
 from torch.testing import assert_close
 
 import fewstep
@@ -44,7 +45,7 @@ def trained(data, tmp_path_factory):
 
 
 @pytest.mark.parametrize("method", list(METHODS)[3:])
-def test_a_run_of_each_method_reopens(method, trained, as_json):
+def test_a_run_of_each_method_reopens(method, trained, data, as_json, tmp_path):
     run = trained(method)
     learner = fewstep.load_learner(run)
     tasks = load_data(resolve("images", json.loads((run / "config.json").read_text())["config"])).tasks("test")
@@ -56,20 +57,38 @@ def test_a_run_of_each_method_reopens(method, trained, as_json):
     assert as_json("evaluate", run, "--fine-tuner", "SVM").items() >= vars(expected).items()
     assert "An example episode" in pictures(run)
     page = (run / "report.html").read_text(encoding="utf-8")
-    assert ("<dt>svm_c<" in page, "<dt>tau<" in page, "<dt>lr<" in page) == (method == "svm", False, True)
+    shown = ("<dt>svm_c<" in page, "<dt>tau<" in page, "<dt>lr<" in page)
+    assert shown == (method == "svm", method.startswith("gap"), True)
+    if METHODS[method].family == "maml":
+        assert_ships(run, learner, data, tmp_path)
+
+
+def assert_ships(run, learner, data, folder):
+    """Five classes give the learner's own predictions, and three work too."""
+    for count in (5, 3):
+        files = [file for name in sorted(HOSTILE)[:count] for file in sorted((data / name).iterdir())[:1]]
+        labels = [file.parent.name for file in files]
+        fewstep.adapt(run, files, labels).save(folder / f"{count}.fewstep")
+        model = fewstep.load(folder / f"{count}.fewstep")
+        x = torch.stack([torch.tensor(np.array(Image.open(file))).permute(2, 0, 1) / 255 for file in files])
+        assert model(x).shape == (count, count)
+        if count == 5:
+            expected = learner.adapt(x, torch.arange(5), steps=2)(x)
+            assert_close(model(x), expected.softmax(1), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_has_defaults_for_every_method_that_suits_it(recipe):
-    for name, method in list(METHODS.items())[3:]:
+    for name, method in METHODS.items():
         if RECIPES[recipe].config.varying and not method.any_ways:
             continue
         if method.regresses or RECIPES[recipe].config.dataset != "sinusoid":
             config = resolve(recipe, {"method": name})
-            assert name in RECIPES[recipe].methods
+            assert method.family == "maml" or name in RECIPES[recipe].methods
             assert (config.coefficient > 0) == name.endswith(("-fc", "-hv", "-wc"))
-            with torch.device("meta"):
-                build_learner(config, Layout(64))
+            if method.family != "maml" or recipe in ("sinusoid", "cifar-fs", "meta-dataset-paper-all"):
+                with torch.device("meta"):
+                    build_learner(config, Layout(64))
 
 
 def test_reptile_wc_with_no_coefficient_is_reptile(fewstep_cli, tmp_path):

@@ -35,6 +35,7 @@ class Head(nn.Module, abc.ABC):
     """
 
     _regresses = False
+    _pays_to_compile = False  # its fit is many small operations
 
     def __init__(self, scale: float, normalize: bool) -> None:
         super().__init__()

@@ -27,6 +27,7 @@ class RidgeMixture(Head):
     """
 
     _regresses = True
+    _pays_to_compile = True
 
     def __init__(
         self, features: int, experts: int = 16, rank: int = 3, penalty: float = 0.1, *, scale: float = 10.0

@@ -42,6 +42,7 @@ class HeadLearner(FittingLearner):
         self, model: nn.Module, head: Head, loss: Loss = F.cross_entropy, *, normalization: Normalization = "running"
     ) -> None:
         super().__init__(model, loss, normalization, copy.deepcopy(head))
+        self._compiles_by_default = head._pays_to_compile
         if loss in _REGRESSION_LOSSES or isinstance(loss, nn.MSELoss | nn.L1Loss | nn.SmoothL1Loss | nn.HuberLoss):
             head._require_regression()
         if (weight := next(model.parameters(), None)) is not None and weight.is_floating_point():

@@ -19,20 +19,24 @@ _RIVALS: Defaults = {
     "cavia": {"steps": 2, "test_steps": 2, "inner_lr": 1.0},
 }
 
+# For a method that the experiment did not have.
+_OTHER_FAMILIES: Defaults = {
+    **heads({}, {"logit_scale": 0.01}, {"ridge_penalty": 50.0}, {}),
+    **classical({"train_ways": 32, "head": "ridge"}, fc=1.0, hv=1.0),
+    **reptile(_REPTILE, wc=1e-4),
+}
+
 
 def _published(summary: str, config: Config, *methods: Defaults) -> Recipe:
-    return Recipe(summary, config, merged(*methods), published=True)
-
-
-def _meta_sgd(config: Config) -> Defaults:
-    """Its paper learns the rates α·s along with the weights, at β₁."""
-    return {name: {"preconditioner_lr": round(config.lr / config.inner_lr, 9)} for name in ("meta-sgd", "meta-sgd-pd")}
+    return Recipe(
+        summary, config, (_OTHER_FAMILIES if config.backbone != "mlp" else {}) | merged(*methods), published=True
+    )
 
 
 def _sinusoid(shots: int, preconditioner_lr: float) -> Recipe:
     # The paper gives no number of queries. As many as shots is the convention of MAML's own experiment.
     config = Config(shots=shots, queries=shots, preconditioner_lr=preconditioner_lr)
-    return _published(f"The GAP paper's {shots}-shot sinusoid", config, method_defaults.SINUSOID, _meta_sgd(config))
+    return _published(f"The GAP paper's {shots}-shot sinusoid", config, method_defaults.SINUSOID)
 
 
 def _imagenet(name: str, shots: int, **settings: Any) -> Recipe:
@@ -61,7 +65,6 @@ def _imagenet(name: str, shots: int, **settings: Any) -> Recipe:
         f"The GAP paper's {shots}-shot {name}; needs --data and a GPU",
         config,
         _RIVALS,
-        _meta_sgd(config),
         heads(sgd | episodes, {"logit_scale": 1 / 3200}, {"ridge_penalty": 50.0}, {}),  # 3,200 features
         classical(sgd | {"lr": 0.01, "train_ways": 32, "head": "ridge"}, fc=1.0, hv=1.0),
         reptile(_REPTILE, wc=1e-4),

@@ -18,7 +18,7 @@ _SINUSOID_BEST = Config(
     width=64,
     depth=3,
     ridge_penalty=0.1,
-    iterations=30_000,
+    iterations=20_000,
     batch_size=32,
     lr=3e-3,
     clip=1.0,
@@ -148,7 +148,9 @@ PRETRAINED = {
 
 RECIPES = {
     "sinusoid": Recipe("10-shot regression of waves; the default, no download", _SINUSOID, method_defaults.SINUSOID),
-    "sinusoid-best": Recipe("The most accurate recipe for the waves; takes --shots", _SINUSOID_BEST, {}),
+    "sinusoid-best": Recipe(
+        "The most accurate recipe for the waves; takes --shots", _SINUSOID_BEST, method_defaults.SINUSOID
+    ),
     "omniglot": Recipe("5-way 1-shot handwritten characters", _OMNIGLOT, method_defaults.OMNIGLOT),
     "cifar-fs": Recipe("5-way 1-shot on CIFAR-100, with a net sized for a CPU", _CIFAR_FS, method_defaults.CIFAR),
     "fc100": Recipe(
