@@ -22,19 +22,29 @@ from fewstep.workflows.datasets import Data, Layout
 from fewstep.workflows.methods import METHODS
 
 _LEAST_SECONDS = 2.0
+_MOST_STEPS = 10  # of a test task that are timed
 _STATUS = Path("/proc/self/status")
 
 
 def estimated_seconds(data: Data, done: int = 0) -> float:
     """For the iterations after `done`, with their validations and the test, in one process."""
-    config, share = data.config, 1.0
-    if config.backbone != "mlp" and config.device == "cpu" and METHODS[config.method].family != "reptile":
+    config, method, share = data.config, METHODS[data.config.method], 1.0
+    if config.backbone != "mlp" and config.device == "cpu" and method.family != "reptile":
         tasks = min(config.batch_size, torch.get_num_threads())  # each thread takes its own, so the rest is more of it
         config, share = dataclasses.replace(config, batch_size=tasks), tasks / config.batch_size
-    cost = _cost(config, data.layout, data.tasks("train"), data.tasks("val"), 2 if config.backbone != "mlp" else 100)
+    steps = min(config.test_steps, _MOST_STEPS)
+    cost = _cost(
+        dataclasses.replace(config, test_steps=steps),
+        data.layout,
+        data.tasks("train"),
+        data.tasks("val"),
+        2 if config.backbone != "mlp" else 100,
+    )
     left = max(config.iterations - done, 0)
     tested = -(-left // config.validate_every) * config.validation_episodes + config.test_episodes
-    return left * cost.iteration_seconds / share + tested * cost.task_seconds
+    return left * cost.iteration_seconds / share + tested * cost.task_seconds * (
+        config.test_steps / steps if steps and method.takes_steps else 1
+    )
 
 
 def costs_beside_maml(data: Data) -> dict[str, Cost]:
