@@ -28,8 +28,9 @@ Runs = dict[str, list[Path]]  # a folder for each seed
 
 
 def fewstep(*arguments: object) -> str:
+    """A run that fails says why, and the others go on."""
     command, environment = [sys.executable, "-m", "fewstep", *map(str, arguments)], {"OMP_NUM_THREADS": "1"}
-    return subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True, check=False).stdout
 
 
 def train(part: str, common: str, runs: Mapping[str, str], seeds: Sequence[int] = ()) -> Runs:
@@ -98,6 +99,21 @@ def sinusoid() -> None:
     columns = [train(f"sinusoid/{k}", f"sinusoid-paper-{k}shot", methods(names)) for k in (5, 10, 20)]
     table(["", "5-shot", "10-shot", "20-shot"], [[f"`{n}`", *(error(own(c[n])) for c in columns)] for n in names])
     table(["gap − maml"] * 3, [[error(own(c["gap"]) - own(c["maml"])) for c in columns]])
+
+
+CAUSES = {
+    "gap": "",
+    "all-layers": "--preconditioned *",
+    "summed-loss": "--inner-lr 0.1",  # a sum over ten points is ten times their mean, and Adam undoes it outside
+    "100-queries": "--queries 100",
+    "detached": "--gradient detached",
+    "small-tau": "--tau 1e-4",
+}
+
+
+def causes() -> None:
+    runs = train("sinusoid/10", "sinusoid-paper-10shot", CAUSES, [0])
+    table(["", "MSE"], [[n, error(own(f)) if (f[0] / "scores.json").exists() else "diverged"] for n, f in runs.items()])
 
 
 def best() -> None:
@@ -177,9 +193,22 @@ def bf16() -> None:
     table([*scores, "difference"], [[*map(percent, scores.values()), percent(scores["bf16"] - scores["fp32"], "+")]])
 
 
+def costs() -> None:
+    """The birds and CIFAR stand in for ImageNet's images, which cost the same at the same size."""
+    birds, cifar = (f"--data {options.data / name}" for name in ("cub20", "cifar100"))
+    lines = [f"{name}-imagenet-paper-{shots}shot {birds}" for name in ("mini", "tiered") for shots in (1, 5)]
+    for name, data in (("cifar-fs", cifar), ("mini-imagenet", birds)):
+        for net, head in (("r2d2", "ridge"), ("resnet12", "svm")):
+            lines += [f"{name}-paper-{net} {data} --method {method}" for method in (head, "classical-fc")]
+    lines += [f"cifar-fs-paper-conv4 {cifar} --method maml", f"mini-imagenet-paper-reptile {birds}"]
+    lines += [f"omniglot-paper --data {options.data / 'omniglot'}", f"meta-dataset-paper-all {cifar}"]
+    for line in lines:
+        print(line, fewstep("train", *line.split(), "--estimate"), end="", flush=True)
+
+
 PARTS: dict[str, Callable[[], None]] = {
     part.__name__.replace("_", "-"): part
-    for part in (omniglot, sinusoid, best, photos, modes, meta_dataset, hybrid, bf16)
+    for part in (omniglot, sinusoid, causes, best, photos, modes, meta_dataset, hybrid, bf16, costs)
 }
 
 if __name__ == "__main__":

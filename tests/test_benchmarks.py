@@ -283,6 +283,18 @@ def test_a_wrong_file_is_named_with_its_remedy(form, name, damage, message, root
             images.tasks(part, ways=2, queries=1)
 
 
+def test_mini_imagenets_tables_as_a_spreadsheet_saves_them(root):
+    tables(root)
+    before = ImageSet.read(root, size=8)
+    rows = [line.split(",") for line in (root / "test.csv").read_text().split()]
+    (root / "test.csv").write_text("".join(f"{label};note;{name}\n" for name, label in rows))
+    after = ImageSet.read(root, size=8)
+    assert (after.split, after._fingerprints()) == (before.split, before._fingerprints())
+    (root / "test.csv").write_text(f"filename,label\n{rows[1][0]},\n")
+    with pytest.raises(fewstep.FewstepError, match="needs a filename and a label"):
+        ImageSet.read(root, size=8)
+
+
 def test_an_error_page_saved_as_an_archive_is_refused(root):
     page(root / "tiered-imagenet.tar")
     with pytest.raises(fewstep.FewstepError, match="error page"):

@@ -59,12 +59,14 @@ def read_metaoptnet(folder: Path, wanted: Collection[Split]) -> Contents:
 def _listed(file: Path) -> dict[str, list[ImageFile]]:
     table, folder = open_table(file, []), contents.require(file.parent / "images", file)
     columns = [name.lower() for name in table.columns]
-    if columns != ["filename", "label"]:
+    if not {"filename", "label"} <= set(columns):
         raise wrong(file, "the columns filename and label", ", ".join(table.columns)[:80])
     classes = defaultdict(list)
     for row in table.rows():
         table.check(row)
-        name, label = row.cells[:2]
+        name, label = (row.cells[columns.index(column)] for column in ("filename", "label"))
+        if not name or not label:
+            raise FewstepError(f"{table.where(row)} needs a filename and a label. Restore the benchmark's {file.name}.")
         path = next(filter(os.path.isfile, (folder / name, folder / label / name)), None)
         if path is None:
             raise FewstepError(f"{table.where(row)} names {name}, which is missing. Put it in {folder}.")
