@@ -163,7 +163,7 @@ def modes() -> None:
 
 
 def meta_dataset() -> None:
-    common = "meta-dataset --data {data} --train-sources omniglot cifar100 --test-sources cub20 gtsrb --iterations 1000"
+    common = "meta-dataset --data {data} --train-sources omniglot cifar100 --test-sources cub20 gtsrb --iterations 600"
     runs = train("meta-dataset", f"{common} --test-episodes 800", methods(["proto-maml", "gap-proto-maml"]))
     sources = held_out_data(open_for_testing(runs["proto-maml"][0], {}), "test").tasks("test").names
 

@@ -14,6 +14,7 @@ import torch
 from fewstep.analysis.preconditioning import Cost
 from fewstep.data.episode import Episode
 from fewstep.engine.allocator import keep_freed_memory
+from fewstep.engine.compiling import runs_directly
 from fewstep.errors import FewstepError
 from fewstep.training.evaluation import evaluate
 from fewstep.workflows.assembly import build_trainer
@@ -22,6 +23,7 @@ from fewstep.workflows.datasets import Data, Layout
 from fewstep.workflows.methods import METHODS
 
 _LEAST_SECONDS = 2.0
+_LONG_SECONDS = 60.0  # beside such an iteration, tracing is little
 _MOST_STEPS = 10  # of a test task that are timed
 _STATUS = Path("/proc/self/status")
 
@@ -69,16 +71,17 @@ def _cost(config: Config, layout: Layout, training: Iterable[Episode], testing: 
     keep_freed_memory()
     with torch.random.fork_rng(devices=[]):
         trainer = build_trainer(dataclasses.replace(config, lr=0.0, preconditioner_lr=0.0), training, layout)
-        trainer.step()  # compiles
-        iteration, memory = _seconds(trainer.step), _peak_bytes(torch.device(config.device))
+        first = _seconds(trainer.step, least=0)  # compiles
+        iteration = first if first > _LONG_SECONDS and runs_directly(trainer.learner) else _seconds(trainer.step)
+        memory = _peak_bytes(torch.device(config.device))
         episodes = list(itertools.islice(testing, tasks))
         test = _seconds(lambda: evaluate(trainer.learner, episodes, steps=config.test_steps))
     return Cost(iteration, test / len(episodes), memory)
 
 
-def _seconds(work: Callable[[], object]) -> float:
+def _seconds(work: Callable[[], object], least: float | None = None) -> float:
     start, calls = time.perf_counter(), 0
-    while not calls or time.perf_counter() - start < _LEAST_SECONDS:
+    while not calls or time.perf_counter() - start < (_LEAST_SECONDS if least is None else least):
         work()
         calls += 1
     return (time.perf_counter() - start) / calls

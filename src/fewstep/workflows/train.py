@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -29,6 +30,8 @@ from fewstep.workflows.reporting import test_result, write_report
 from fewstep.workflows.runs import REPORT, Run, begin_run, check_target, iterations_made, keep_split
 from fewstep.workflows.scoring import OWN, test_scores
 from fewstep.workflows.starting import read_start
+
+log = logging.getLogger("fewstep")
 
 OnStep = Callable[[int, float, Score | None], object]
 
@@ -110,6 +113,7 @@ def _started(data: Data, folder: Path, team: Team) -> Data:
 
 def _estimate(folder: Path, data: Data, processes: int, tell: Callable[[float], object]) -> None:
     if (done := iterations_made(folder)) < data.config.iterations:
+        log.info("Timing an iteration, for an estimate.")
         with contextlib.suppress(DivergenceError):  # training will say so, with the remedy
             tell(estimated_seconds(data, done) / min(processes, data.config.batch_size))
 
