@@ -1,6 +1,6 @@
 """The largest difference between training in one process and in several, for each kind of learner.
 
-    python benchmarks/processes.py [--processes 2] [--dtype float64] [--updates 5]
+    python benchmarks/processes.py [--processes 2] [--dtype float64] [--updates 5] [--engine plain]
 
 It starts torchrun on this machine, and each process takes one thread. The images are noise about a pattern for each
 class, so no data is needed.
@@ -76,7 +76,7 @@ def trained(
         for episode in stream:
             yield episode._replace(support_x=episode.support_x.to(dtype), query_x=episode.query_x.to(dtype))
 
-    trainer = fewstep.Trainer(learner, episodes(), tasks, engine="plain", distributed=distributed)
+    trainer = fewstep.Trainer(learner, episodes(), tasks, engine=options.engine, distributed=distributed)
     losses = [trainer.step() for _ in range(options.updates)]
     state = torch.cat([tensor.double().flatten() for tensor in learner.state_dict().values()])
     return state, torch.tensor(losses, dtype=torch.float64)
@@ -86,6 +86,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--dtype", choices=("float64", "float32"), default="float64")
+    parser.add_argument("--engine", choices=("plain", "compiled"), default="plain")
     parser.add_argument("--updates", type=int, default=5)
     options = parser.parse_args()
     if "RANK" not in os.environ:

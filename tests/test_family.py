@@ -270,6 +270,12 @@ def test_a_head_that_starts_anew_names_mistakes():
         fewstep.MAML(net(None), F.mse_loss, head=heads.Prototypes()).adapt(x, y.double())
 
 
+@pytest.mark.parametrize("kind", [fewstep.MetaCurvature, fewstep.TNet, fewstep.ModGrad, fewstep.CAVIA])
+def test_a_matrix_too_large_to_learn_is_refused(kind):
+    with pytest.raises(fewstep.FewstepError, match=r"cannot act on 'weight'.*the limit is"):
+        fewstep.MAML(nn.Linear(200, 20_000, device="meta"), preconditioner=kind(), preconditioned="weight")
+
+
 def test_a_ridge_mixture_weighs_experts_by_their_marginal_likelihood():
     torch.manual_seed(0)
     head = heads.RidgeMixture(6, experts=4, rank=2, penalty=0.3).double()

@@ -216,7 +216,7 @@ def test_a_wrong_file_is_named_with_its_remedy(name, contents, message, sources,
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--method", "maml"], "These methods take any number: protonet"),
+        (["--method", "maml"], "These methods take any number: zero-maml"),
         (["--train-sources", "flot"], "Did you mean 'flat'?"),
         (["--train-sources", "signs"], "Move it to --test-sources"),
         (["--max-support", 3], "--max-ways is 4"),
@@ -230,7 +230,7 @@ def test_mistakes_are_refused_before_anything_is_written(flags, message, sources
     assert (status, message in " ".join(err.split()), (tmp_path / "run").exists()) == (1, True, False)
 
 
-@pytest.mark.parametrize("method", ["ridge", "svm", "classical-fc"])
+@pytest.mark.parametrize("method", ["ridge", "svm", "classical-fc", "gap-proto-maml", "zero-maml"])
 def test_a_run_is_scored_by_source(method, sources, tmp_path, fewstep_cli, as_json):
     command = ["--data", sources, *FLAGS, "--test-sources", "photos", "signs", "--method", method, "--out", tmp_path]
     status, out, err = fewstep_cli("train", *command)

@@ -28,7 +28,7 @@ def test_the_features_are_those_of_transformers(kind, size, published):
 
 @pytest.mark.parametrize(
     ("kind", "method"),
-    [("dinov2", "gap"), ("resnet", "gap"), ("vit", "ridge"), ("vit", "classical-fc"), ("resnet", "reptile")],
+    [("dinov2", "gap"), ("resnet", "gap-proto-maml"), ("vit", "ridge"), ("vit", "classical-fc"), ("resnet", "reptile")],
 )
 def test_a_run_trains_the_last_block_and_outlives_its_backbone(
     kind, method, published, as_json, fewstep_cli, tmp_path, monkeypatch
@@ -52,7 +52,7 @@ def test_a_run_trains_the_last_block_and_outlives_its_backbone(
         if not tensor.equal(before[name])
     }
     assert moved == (set() if method == "ridge" else {3} if kind == "resnet" else {2, 3})
-    assert ("The learned M" in pictures(run)) == (method == "gap")
+    assert ("The learned M" in pictures(run)) == ("gap" in method)
     through.clear()
     score = as_json("evaluate", run)
     assert through == []

@@ -104,6 +104,9 @@ def test_predict_names_bad_rows_and_exports_agree(run, fewstep_cli, tmp_path):
     [
         ([*COLUMNS, "--method", "gap"], None),
         ([*COLUMNS, "--method", "reptile-wc"], None),
+        ([*COLUMNS, "--method", "zero-maml"], None),
+        ([*COLUMNS, "--method", "ridge-mixture", "--depth", 3], None),
+        (["--task", "machine", "--target", "shift", "--method", "proto-maml"], ["day", "night"]),
         (["--task", "machine", "--target", "shift"], ["day", "night"]),
         (["--task", "machine", "--target", "shift", "--method", "svm"], ["day", "night"]),
         (["--target", "machine"], ["07", "08", "09"]),

@@ -46,6 +46,8 @@ CASES = {
     "maml": (lambda: fewstep.MAML(conv(), steps=2), 4),
     "gap": (lambda: fewstep.MAML(conv(), steps=2, preconditioner=fewstep.GAP()), 3),
     "maml, one task": (lambda: fewstep.MAML(conv(), steps=1), 1),
+    "maml++": (lambda: fewstep.MAMLPlusPlus(conv(), steps=2, anneal=3), 3),
+    "mt-net, prototypes": (lambda: fewstep.MAML(conv(), steps=2, preconditioner=fewstep.MTNet(), head=Prototypes()), 3),
     "protonet": (lambda: fewstep.HeadLearner(conv(), Prototypes()), 3),
     "ridge, cumulative statistics": (lambda: fewstep.HeadLearner(conv(momentum=None), Ridge()), 3),
     "ridge, one task": (lambda: fewstep.HeadLearner(conv(), Ridge()), 1),

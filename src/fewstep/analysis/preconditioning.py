@@ -1,8 +1,10 @@
 """The analyses of GAP's paper: what a preconditioner costs, what it adds, and how it moves."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -69,17 +71,24 @@ def row_cosines(matrix: Tensor, generator: torch.Generator) -> dict[int, float]:
 
 def _layers(learner: MAML, own: UnfoldedPreconditioner, episodes: Iterable[Episode], steps: int) -> dict[str, Layer]:
     diagonals, generator = own.diagonals(), torch.Generator().manual_seed(0)
-    cosines: dict[str, list[dict[int, float]]] = {name: [] for name in diagonals}
-    paths: dict[str, list[Tensor]] = {name: [] for name in diagonals}
-    shapes = {}
+    rows: dict[str, list[Layer]] = {name: [] for name in diagonals}
+    previous: Tensors = {}
     for episode in episodes:
         gradients = _gradients(learner, episode, list(diagonals), steps)
         for name, diagonal in diagonals.items():
             matrices = [own._unfolded(each[name]).double().cpu().nan_to_num(0, 0, 0) for each in gradients]
-            shapes[name] = (matrices[0].shape[0], matrices[0].shape[1])
-            cosines[name].append(row_cosines(matrices[-1 if not matrices[0].any() else 0], generator))
-            paths[name].append(torch.stack([_matrix(own, g, diagonal.double().cpu()) for g in matrices]))
-    return {name: _layer(shapes[name], cosines[name], torch.stack(paths[name])) for name in diagonals}
+            path = [_matrix(own, matrix, diagonal.double().cpu()) for matrix in matrices]
+            rows[name].append(
+                Layer(
+                    (matrices[0].shape[0], matrices[0].shape[1]),
+                    row_cosines(next((matrix for matrix in matrices if matrix.any()), matrices[0]), generator),
+                    _distance(path[0], torch.eye(len(diagonal))),
+                    _distance(path[0], previous[name]) if name in previous else math.nan,
+                    [_distance(each, path[0]) for each in path],
+                )
+            )
+            previous[name] = path[0]
+    return {name: _mean(of_tasks) for name, of_tasks in rows.items()}
 
 
 def _gradients(learner: MAML, episode: Episode, names: list[str], steps: int) -> list[Tensors]:
@@ -97,17 +106,18 @@ def _matrix(own: UnfoldedPreconditioner, gradient: Tensor, diagonal: Tensor) -> 
     return ((basis * torch.where(values > 1e-5 * values[0], diagonal, 1.0)) @ basis.T).float()
 
 
-def _layer(shape: tuple[int, int], cosines: Sequence[Mapping[int, float]], paths: Tensor) -> Layer:
-    """`paths` is (tasks, steps, r, r)."""
+def _distance(first: Tensor, second: Tensor) -> float:
+    return (first - second).norm().item() / len(first) ** 0.5
 
-    def size(difference: Tensor) -> Tensor:
-        return (torch.linalg.matrix_norm(difference) / shape[0] ** 0.5).mean(0)
 
-    first = paths[:, 0]
+def _mean(tasks: Sequence[Layer]) -> Layer:
+    def mean(values: Sequence[Any]) -> Any:
+        return torch.tensor(values).nanmean(0).tolist()
+
     return Layer(
-        shape,
-        {n: torch.tensor([each[n] for each in cosines]).nanmean().item() for n in cosines[0]},
-        size(first - torch.eye(shape[0])).item(),
-        size(first[1:] - first[:-1]).item(),
-        size(paths - first[:, None]).tolist(),
+        tasks[0].shape,
+        {n: mean([task.row_cosine[n] for task in tasks]) for n in tasks[0].row_cosine},
+        mean([task.from_identity for task in tasks]),
+        mean([task.across_tasks for task in tasks]),
+        mean([task.across_steps for task in tasks]),
     )

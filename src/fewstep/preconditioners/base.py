@@ -12,6 +12,8 @@ from fewstep.errors import FewstepError
 
 Tensors = dict[str, Tensor]
 
+MAX_LEARNED = 2**28  # numbers in one learned matrix
+
 
 class Step(NamedTuple):
     """One inner step of one task."""
@@ -78,6 +80,14 @@ class Preconditioner(nn.Module, abc.ABC):
 
 def descended(step: Step, directions: Mapping[str, Tensor]) -> Tensors:
     return {name: torch.add(step.state[name], direction, alpha=-step.lr) for name, direction in directions.items()}
+
+
+def check_matrix(rows: int, columns: int) -> None:
+    if rows * columns > MAX_LEARNED:
+        raise FewstepError(
+            f"it would learn a matrix of {rows:,} × {columns:,}, and the limit is {MAX_LEARNED:,} numbers. "
+            "Leave this weight out of the preconditioned patterns."
+        )
 
 
 def carried(name: str) -> str:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fewstep.errors import check_count
-from fewstep.preconditioners.base import Preconditioner, Step, Tensors, descended
+from fewstep.preconditioners.base import Preconditioner, Step, Tensors, check_matrix, descended
 
 
 class CAVIA(Preconditioner):
@@ -31,6 +31,7 @@ class CAVIA(Preconditioner):
         self.size = int(size)
 
     def initial(self, weight: Tensor) -> dict[str, Tensor]:
+        check_matrix(weight.numel(), self.size)
         return {"a": (torch.randn(weight.numel(), self.size) / self.size**0.5).to(weight)}  # A Aᵀ averages I
 
     def precondition(self, gradient: Tensor, learned: Mapping[str, Tensor], step: int) -> Tensor:

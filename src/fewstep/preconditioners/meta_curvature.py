@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from fewstep.preconditioners.base import Preconditioner
+from fewstep.preconditioners.base import Preconditioner, check_matrix
 
 
 class MetaCurvature(Preconditioner):
@@ -30,6 +30,7 @@ class MetaCurvature(Preconditioner):
             return {"scale": torch.ones_like(weight)}
         sizes = {"outputs": len(weight)} if self.outputs else {}
         sizes |= {"inputs": weight.shape[1]} | ({"taps": weight[0, 0].numel()} if weight.ndim > 2 else {})
+        check_matrix(max(sizes.values()), max(sizes.values()))
         return {mode: torch.eye(size).to(weight) for mode, size in sizes.items()}
 
     def precondition(self, gradient: Tensor, learned: Mapping[str, Tensor], step: int) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fewstep.errors import check_count
-from fewstep.preconditioners.base import Preconditioner, Step, Tensors, descended, is_hidden_matrix
+from fewstep.preconditioners.base import Preconditioner, Step, Tensors, check_matrix, descended, is_hidden_matrix
 
 
 class ModGrad(Preconditioner):
@@ -35,6 +35,7 @@ class ModGrad(Preconditioner):
         rows = weight.shape[:1].numel() * weight.shape[2:3].numel()  # outputs × the filter's height
         values = {}
         for side, n in (("u", rows), ("w", weight.numel() // rows)):
+            check_matrix(n, n)
             values[f"{side}_in"], values[f"{side}_in_bias"] = torch.randn(self.size, n) / self.size**0.5, torch.rand(n)
             values[f"{side}_out"], values[f"{side}_out_bias"] = torch.randn(n, n) / n, torch.ones(n)
         return {name: value.to(weight) for name, value in values.items()}

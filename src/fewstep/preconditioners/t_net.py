@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from fewstep.preconditioners.base import Preconditioner
+from fewstep.preconditioners.base import Preconditioner, check_matrix
 
 
 class TNet(Preconditioner):
@@ -23,6 +23,7 @@ class TNet(Preconditioner):
     """
 
     def initial(self, weight: Tensor) -> dict[str, Tensor]:
+        check_matrix(len(weight), len(weight))
         return {"t": torch.eye(len(weight)).to(weight)}
 
     def precondition(self, gradient: Tensor, learned: Mapping[str, Tensor], step: int) -> Tensor:
