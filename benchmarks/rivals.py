@@ -53,8 +53,20 @@ def methods(names: Iterable[str]) -> dict[str, str]:
 
 
 def own(folders: Sequence[Path]) -> np.ndarray:
-    """(seeds, test tasks)."""
-    return np.array([json.loads((f / "scores.json").read_text())["scores"]["own"]["values"] for f in folders], float)
+    """(seeds, test tasks). A run that diverged is scored at its best checkpoint before that."""
+    return np.array(
+        [
+            retested([f])[0]
+            if diverged([f])
+            else json.loads((f / "scores.json").read_text())["scores"]["own"]["values"]
+            for f in folders
+        ],
+        float,
+    )
+
+
+def diverged(folders: Sequence[Path]) -> str:
+    return "†" * sum(not (folder / "scores.json").exists() for folder in folders)
 
 
 def retested(folders: Sequence[Path], domain: str = "", plain: bool = False) -> np.ndarray:
@@ -97,7 +109,10 @@ def omniglot() -> None:
 def sinusoid() -> None:
     names = ("maml", "meta-sgd", "mt-net", "pamela", "gap")
     columns = [train(f"sinusoid/{k}", f"sinusoid-paper-{k}shot", methods(names)) for k in (5, 10, 20)]
-    table(["", "5-shot", "10-shot", "20-shot"], [[f"`{n}`", *(error(own(c[n])) for c in columns)] for n in names])
+    table(
+        ["", "5-shot", "10-shot", "20-shot"],
+        [[f"`{n}`", *(error(own(c[n])) + diverged(c[n]) for c in columns)] for n in names],
+    )
     table(["gap − maml"] * 3, [[error(own(c["gap"]) - own(c["maml"])) for c in columns]])
 
 
@@ -113,7 +128,7 @@ CAUSES = {
 
 def causes() -> None:
     runs = train("sinusoid/10", "sinusoid-paper-10shot", CAUSES, [0])
-    table(["", "MSE"], [[n, error(own(f)) if (f[0] / "scores.json").exists() else "diverged"] for n, f in runs.items()])
+    table(["", "MSE"], [[n, "diverged" if diverged(f) else error(own(f))] for n, f in runs.items()])
 
 
 def best() -> None:
@@ -152,16 +167,6 @@ def photos() -> None:
     )
 
 
-def modes() -> None:
-    runs = train(
-        "photos", f"{PHOTOS_COMMON} {PHOTOS['gap']}", {"gap": ""} | {f"mode{m}": f"--mode {m}" for m in (2, 3, 4)}, [0]
-    )
-    table(
-        ["", "CIFAR-FS", "− mode 1"],
-        [[n, percent(own(f)), percent(own(f) - own(runs["gap"]), "+")] for n, f in runs.items()],
-    )
-
-
 def meta_dataset() -> None:
     common = "meta-dataset --data {data} --train-sources omniglot cifar100 --test-sources cub20 gtsrb --iterations 600"
     runs = train("meta-dataset", f"{common} --test-episodes 800", methods(["proto-maml", "gap-proto-maml"]))
@@ -179,9 +184,9 @@ def meta_dataset() -> None:
 def hybrid() -> None:
     common = "cifar-fs --data {data}/cifar100"
     runs = train("hybrid", common, {"start": "--method classical-fc --iterations 2000"})
-    after = "--init {out}/start-seed{seed} --iterations 1000 --validate-every 100 --normalization running --lr 3e-4"
+    after = "--init {out}/start-seed{seed} --iterations 1000 --validate-every 200 --normalization running"
+    after += " --lr 1.5e-3 --inner-lr 0.005"
     runs |= train("hybrid", f"{common} {after}", methods(["gap-proto-maml", "proto-maml"]))
-    runs |= train("hybrid", common, methods(["classical-fc"]))
     ours = own(runs["gap-proto-maml"])
     rows = [[name, percent(own(f)), percent(ours - own(f), "+"), seconds(f)] for name, f in runs.items()]
     table(["", "Accuracy", "gap-proto-maml's lead", "CPU seconds"], rows)
@@ -208,7 +213,7 @@ def costs() -> None:
 
 PARTS: dict[str, Callable[[], None]] = {
     part.__name__.replace("_", "-"): part
-    for part in (omniglot, sinusoid, causes, best, photos, modes, meta_dataset, hybrid, bf16, costs)
+    for part in (omniglot, sinusoid, causes, best, photos, meta_dataset, hybrid, bf16, costs)
 }
 
 if __name__ == "__main__":

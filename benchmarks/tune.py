@@ -24,6 +24,7 @@ from fewstep.workflows.assembly import build_trainer
 from fewstep.workflows.datasets import Data, load_data, roles_of
 from fewstep.workflows.methods import FINE_TUNERS, METHODS
 from fewstep.workflows.resolving import resolve
+from fewstep.workflows.starting import read_start
 
 
 def trial(line: str, paths: dict[str, str], loaded: dict[str, Data]) -> dict[str, object]:
@@ -34,6 +35,7 @@ def trial(line: str, paths: dict[str, str], loaded: dict[str, Data]) -> dict[str
     if (key := repr((parsed.recipe, config.backbone, config.image_size, roles_of(config)))) not in loaded:
         loaded[key] = load_data(config)
     data = dataclasses.replace(loaded[key], config=config)
+    data = dataclasses.replace(data, start=read_start(data) if config.init else None)
     trainer = build_trainer(config, data.tasks("train"), data.layout)
     torch.manual_seed(config.seed)
     started = time.process_time()

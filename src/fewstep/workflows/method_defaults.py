@@ -77,6 +77,7 @@ OMNIGLOT: Defaults = {
 # Each method of the clustering paper sees 120 images in an iteration.
 CIFAR: Defaults = {
     **_CONVOLUTIONAL,
+    **starting_from("prototypes", {"logit_scale": 0.01}),
     **heads(
         {"batch_size": 1, "train_ways": 12, "train_shots": 5, "lr": 3e-3, "logit_scale": 10.0},
         protonet={"logit_scale": 0.005},
