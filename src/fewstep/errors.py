@@ -43,6 +43,11 @@ def check_positive(name: str, value: object) -> None:
         raise FewstepError(f"{name} must be a finite number above 0, not {value!r}.")
 
 
+def check_fraction(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise FewstepError(f"{name} must be a number from 0 to 1, not {value!r}.")
+
+
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if value not in tuple(choices):
         raise FewstepError(

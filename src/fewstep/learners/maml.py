@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -140,10 +140,10 @@ class MAML(SteppingLearner):
 
     def _step(self, tensors: Tensors, x: Tensor, y: Tensor, number: int, *, meta: bool = False) -> Tensors:
         """θ − α·P(g). With `meta`, the result is differentiable in θ and in P."""
+        return self._descended(tensors, lambda own: self._gradients(tensors | own, list(own), x, y, meta), number)
 
-        def gradients_at(changed: Tensors) -> Tensors:
-            return self._gradients(tensors | changed, list(changed), x, y, meta)
-
+    def _descended(self, tensors: Tensors, gradients_at: Callable[[Tensors], Tensors], number: int) -> Tensors:
+        """The step, given a way to take the support loss's gradients in some weights, at other values of those."""
         gradients = gradients_at(
             {name: tensors[name] for name in (*self._adapted, *task_head.NAMES) if name in tensors}
         )

@@ -27,7 +27,7 @@ DEFAULT_EPISODES = 600
 class Score:
     """A mean over tasks. `ci95` is 1.96·std/√episodes, and NaN for a single task."""
 
-    metric: str  # "accuracy" as a fraction, "mse", or "loss" for any other loss
+    metric: str  # "accuracy" as a fraction, "mse", "return", or "loss" for any other loss
     mean: float
     ci95: float
     episodes: int
@@ -169,8 +169,13 @@ def _score(learner: Learner, episodes: Iterable[Episode], predict: Predict, fast
     return [TaskScores(metric, list(values), learner.normalization) for values in zip(*rows, strict=True)]
 
 
+def sign(metric: str) -> int:
+    """1 where higher is better."""
+    return 1 if metric in ("accuracy", "return") else -1
+
+
 def improves(metric: str, mean: float, best: float | None) -> bool:
-    return math.isfinite(mean) and (best is None or (mean > best if metric == "accuracy" else mean < best))
+    return math.isfinite(mean) and (best is None or sign(metric) * (mean - best) > 0)
 
 
 @torch.no_grad()

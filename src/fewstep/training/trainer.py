@@ -1,13 +1,8 @@
-"""The outer loop."""
+"""The outer loop of supervised meta-learning."""
 
-import contextlib
 import dataclasses
-import logging
-import math
 import os
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,28 +15,20 @@ from fewstep.data.transfer import upload
 from fewstep.engine.engine import Engine, EngineChoice
 from fewstep.engine.precision import Precision
 from fewstep.errors import DivergenceError, FewstepError, check_count
-from fewstep.files import sole_writer
 from fewstep.learners.base import Learner, Optimizer
 from fewstep.learners.batch import Batch
-from fewstep.training import checkpoints
+from fewstep.training.checkpoints import Checkpoint
 from fewstep.training.distributed.joining import align, claim_card, join
 from fewstep.training.distributed.sharing import Sharing
 from fewstep.training.distributed.team import ALONE
 from fewstep.training.evaluation import Score, score_share, take_share
 from fewstep.training.feed import Feed
-from fewstep.training.history import History
-from fewstep.training.interrupts import deferred_stop
-from fewstep.training.keeper import Keeper, Snapshot
+from fewstep.training.loop import Loop, Saved
 from fewstep.training.outer import OuterOptimizer, OuterSettings
 from fewstep.training.schedules import Schedule
 
-log = logging.getLogger("fewstep")
 
-CHECKPOINT_SECONDS = 30.0
-ROWS_PER_VALIDATION = 20
-
-
-class Trainer:
+class Trainer(Loop):
     """Meta-train a learner, on the compiled path where that is faster and the model allows.
 
     Args:
@@ -93,31 +80,22 @@ class Trainer:
             lr = learner._outer[1] if optimizer == learner._outer[0] else Learner._outer[1]
         rates = lr, lr if preconditioner_lr is None else preconditioner_lr
         outer = OuterSettings(optimizer, *rates, clip, momentum, weight_decay)
-        self._team = team = join() if distributed else ALONE
+        team = join() if distributed else ALONE
         with team.together():
             claim_card(team, device)
-            self.learner = learner if device is None else learner.to(usable_device(device))
+            learner = learner if device is None else learner.to(usable_device(device))
         self._optimizer = OuterOptimizer(learner, outer)
         self._engine = Engine(learner, engine, chunk_size, precision)
         self._fast = engine != "plain"
-        self._device = next(learner.parameters()).device
-        self._feed = Feed(tasks if self._device.type == "cpu" else drawn_on(self._device, tasks), learner._episode)
         self._batch_size = int(batch_size)
         self._schedule = schedule
-        self._history = History()
-        self._iteration = 0
-        self._saved_in: Path | None = None
-        # What a checkpoint must have been made with. A schedule is a function, and cannot be compared.
-        self._settings = {"batch_size": int(batch_size), **dataclasses.asdict(outer), **learner._settings()}
         self._has_buffers = next(learner.buffers(), None) is not None
         self._sharing = Sharing(team, learner, self._engine, self._batch_size) if team.size > 1 else None
-        team.check_same(self._settings, "Give each the same settings.")
+        # A schedule is a function, and cannot be compared with a checkpoint's.
+        settings = {"batch_size": self._batch_size, **dataclasses.asdict(outer), **learner._settings()}
+        super().__init__(learner, team, settings)
+        self._feed = Feed(tasks if self._device.type == "cpu" else drawn_on(self._device, tasks), learner._episode)
         align(team, learner)
-
-    @property
-    def iteration(self) -> int:
-        """How many outer updates have been made."""
-        return self._iteration
 
     @property
     def engine(self) -> str | None:
@@ -184,112 +162,26 @@ class Trainer:
             out: a folder for the latest and the best checkpoint. If it holds one, training resumes from there.
             callback: called after each update with the iteration, its loss, and the score if it was validated.
         """
-        check_count("iterations", iterations)
-        check_count("validate_every", validate_every)
-        row_every = max(1, min(validate_every, iterations) // ROWS_PER_VALIDATION)
         team = self._team
         with team.together(), randomness.set_apart(self._device):
-            held_out = None if validation is None else list(take_share(team, validation, validation_episodes))
-            if held_out == [] and team.leads:
+            held_out = [] if validation is None else list(take_share(team, validation, validation_episodes))
+            if validation is not None and not held_out and team.leads:
                 raise FewstepError("There are no validation tasks. A generator can be used once only: pass a list.")
-        plan = {"iterations": iterations, "validate_every": validate_every, "validating": validation is not None}
-        team.check_same(plan, "Call fit with the same arguments in each.")
-        align(team, self.learner)
 
-        def advance(keeper: Keeper | None) -> bool:
-            """One update with its records. Returns whether a checkpoint is due."""
-            started, cpu_started = time.perf_counter(), time.process_time()
-            loss, score = self.step(), None
-            self._history.add_loss(loss, time.perf_counter() - started, time.process_time() - cpu_started)
-            due = self._iteration % validate_every == 0 or self._iteration == iterations
-            if due and held_out is not None:
-                with randomness.set_apart(self._device):
-                    score = score_share(team, self.learner, held_out, validation_steps, fast=self._fast).summary()
-                if not math.isfinite(score.mean) and team.leads:
-                    log.warning("Adapting diverges on validation tasks. Lower the inner rate, or take fewer steps.")
-                if keeper is not None:
-                    keeper.offer_best(self.learner, self._iteration, score)
-            self._history.seconds += time.perf_counter() - started
-            if due or self._iteration % row_every == 0:
-                self._history.add_row(self._iteration, score)
-            if callback is not None:
-                callback(self._iteration, loss, score)
-            return due
+        def validate() -> Score:
+            return score_share(team, self.learner, held_out, validation_steps, fast=self._fast).summary()
 
-        with team.together(), self._keeping(out) as keeper:
-            # The first step compiles, so Ctrl-C must act at once. It has nothing new to lose.
-            if self._iteration < iterations:
-                advance(keeper)
-                self._save(keeper)
-            while self._iteration < iterations:
-                save_at = time.monotonic() + CHECKPOINT_SECONDS
-                with deferred_stop() as stop:
-                    while not (advance(keeper) or team.anyone(stop or time.monotonic() > save_at)):
-                        pass
-                    self._save(keeper)
-                    stop.extend(number for theirs in team.gather(list(stop)) for number in theirs)
-        return list(self._history.rows)
+        return self._fit(iterations, None if validation is None else validate, validate_every, out, callback)
 
-    @contextlib.contextmanager
-    def _keeping(self, out: str | os.PathLike[str] | None) -> Iterator[Keeper | None]:
-        """Resume from `out`. Only the first process opens it, and has a keeper."""
-        folder = self._team.from_leader(lambda: None if out is None else Path(out))
-        if folder is None:
-            yield None
-            return
-        with sole_writer(folder) if self._team.leads else contextlib.nullcontext():
-            keeper = Keeper(folder) if self._team.leads else None
-            if saved := self._team.from_leader(lambda: keeper.latest() if keeper else None):
-                self._resume(saved)
-            self._save(keeper)
-            self._saved_in = folder.resolve()
-            try:
-                yield keeper
-            except DivergenceError:
-                if keeper is not None:
-                    keeper.withdraw(self._iteration)
-                raise
+    def _saved(self) -> Saved:
+        state = {"tasks": self._feed.state_dict(), "engine": self._engine.state_dict()}
+        return {"optimizer": self._optimizer.state_dict()}, state
 
-    def _save(self, keeper: Keeper | None) -> None:
-        if keeper is None:
-            return
-        generators, python_generators = randomness.capture(self._device)
-        tensors = {
-            "learner": self.learner.state_dict(),
-            "optimizer": self._optimizer.state_dict(),
-            "random": generators,
-        }
-        state = {
-            "iteration": self._iteration,
-            "tasks": self._feed.state_dict(),
-            "engine": self._engine.state_dict(),
-            "settings": self._settings,
-            "history": dataclasses.asdict(self._history),
-            "random": python_generators,
-        }
-        keeper.keep(Snapshot(self._iteration, checkpoints.encode(tensors, state), self._history.json_lines()))
-
-    def _resume(self, saved: checkpoints.Checkpoint) -> None:
-        folder, state = saved.path.parent, saved.state
-        for name, value in state["settings"].items():
-            if self._settings.get(name, value) != value:
-                raise FewstepError(
-                    f"{folder} was trained with {name} = {value!r}, not {self._settings[name]!r}. "
-                    "Use the same settings to resume, or choose another folder."
-                )
-        if folder.resolve() == self._saved_in and state["iteration"] <= self._iteration:
-            return  # the checkpoint is this trainer's own, and it may have gone on since
-        if self._iteration > 0 and folder.resolve() != self._saved_in:
-            raise FewstepError(
-                f"{folder} holds the checkpoint of another trainer, and this one has already made updates. "
-                "Resume with a new Trainer, or choose another folder."
-            )
-        self._engine.load_state_dict(state["engine"])
+    def _restore(self, saved: Checkpoint) -> None:
+        self._engine.load_state_dict(saved.state["engine"])
         saved.load_into(self.learner)
         self._optimizer.load_state_dict(saved.tensors["optimizer"])
-        self._feed.load_state_dict(state["tasks"])
-        randomness.restore(self._device, saved.tensors["random"], state["random"])
-        self._iteration, self._history = state["iteration"], History(**state["history"])
+        self._feed.load_state_dict(saved.state["tasks"])
 
 
 def usable_device(name: torch.device | str) -> torch.device:

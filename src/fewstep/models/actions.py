@@ -1,0 +1,116 @@
+"""Kinds of action, each with the distribution that a policy's outputs stand for. Actions are rows of numbers."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_NEVER = -1e9  # the logit of a choice that does not exist
+
+
+@dataclass(frozen=True)
+class Continuous:
+    """Independent Gaussians. The outputs are their means, then the logarithms of their deviations."""
+
+    shape: tuple[int, ...]
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.low)
+
+    @property
+    def units(self) -> int:
+        """Of the network's last layer."""
+        return len(self.low)
+
+    def noise(self, generator: np.random.Generator, *shape: int) -> NDArray[np.float32]:
+        return generator.standard_normal((*shape, self.size), np.float32)
+
+    def chosen(self, outputs: Tensor, noise: Tensor | None) -> Tensor:
+        """A draw, or without noise the likeliest action."""
+        mean, log_std = outputs[..., : self.size], outputs[..., self.size :]
+        return mean if noise is None else torch.addcmul(mean, log_std.exp(), noise)
+
+    def allowed(self, actions: Tensor) -> Tensor:
+        """What the environment is given."""
+        return actions.clamp(actions.new_tensor(self.low), actions.new_tensor(self.high))
+
+    def log_probability(self, outputs: Tensor, actions: Tensor) -> Tensor:
+        mean, log_std = outputs.chunk(2, -1)
+        return -(((actions - mean) / log_std.exp()).square() / 2 + log_std + math.log(2 * math.pi) / 2).sum(-1)
+
+    def kl(self, old: Tensor, new: Tensor) -> Tensor:
+        (old_mean, old_log_std), (mean, log_std) = old.chunk(2, -1), new.chunk(2, -1)
+        narrowing = old_log_std - log_std
+        return ((((old_mean - mean) / log_std.exp()).square() + (2 * narrowing).expm1()) / 2 - narrowing).sum(-1)
+
+
+@dataclass(frozen=True)
+class Discrete:
+    """Independent choices, each among `counts` whole numbers from its `first`. The outputs are logits."""
+
+    shape: tuple[int, ...]
+    first: tuple[int, ...]
+    counts: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.counts)
+
+    @property
+    def units(self) -> int:
+        return self.size * max(self.counts)
+
+    def noise(self, generator: np.random.Generator, *shape: int) -> NDArray[np.float32]:
+        return generator.gumbel(size=(*shape, self.size, max(self.counts))).astype(np.float32)
+
+    def chosen(self, outputs: Tensor, noise: Tensor | None) -> Tensor:
+        logits = self._logits(outputs)
+        return (logits if noise is None else logits + noise).argmax(-1).to(outputs.dtype)
+
+    def allowed(self, actions: Tensor) -> Tensor:
+        return actions.long() + torch.tensor(self.first)
+
+    def log_probability(self, outputs: Tensor, actions: Tensor) -> Tensor:
+        return self._logits(outputs).log_softmax(-1).gather(-1, actions.long()[..., None]).sum((-2, -1))
+
+    def kl(self, old: Tensor, new: Tensor) -> Tensor:
+        old, new = self._logits(old).log_softmax(-1), self._logits(new).log_softmax(-1)
+        return (old.exp() * (old - new)).sum((-2, -1))
+
+    def _logits(self, outputs: Tensor) -> Tensor:
+        """(..., size, the most choices)."""
+        missing = torch.arange(max(self.counts)) >= torch.tensor(self.counts)[:, None]
+        return outputs.unflatten(-1, missing.shape).masked_fill(missing, _NEVER)
+
+
+Actions = Continuous | Discrete
+
+
+@dataclass(frozen=True)
+class Spaces:
+    """What a policy sees and does."""
+
+    observations: int
+    actions: Actions
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "Spaces":
+        actions = {name: tuple(values) for name, values in record["actions"].items()}
+        return cls(record["observations"], Discrete(**actions) if "counts" in actions else Continuous(**actions))
+
+    def __str__(self) -> str:
+        actions = self.actions
+        what = (
+            f"choices among {list(actions.counts[:8])} from {list(actions.first[:8])}"
+            if isinstance(actions, Discrete)
+            else f"{actions.size} action(s) from {min(actions.low):g} to {max(actions.high):g}"
+        )
+        return f"{self.observations} observation(s) and {what}"

@@ -1,0 +1,49 @@
+"""The network of a policy."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fewstep.models.actions import Continuous, Spaces
+from fewstep.models.mlp import MLP
+
+
+class PolicyNetwork(MLP):
+    """An MLP from observations to a distribution of actions. A Gaussian's `log_std` is learned, and starts at 0."""
+
+    def __init__(self, spaces: Spaces, width: int, depth: int) -> None:
+        super().__init__(spaces.observations, spaces.actions.units, hidden=[width] * depth)
+        self.spaces, self.width, self.depth = spaces, width, depth
+        gaussian = isinstance(spaces.actions, Continuous)
+        self.log_std = nn.Parameter(torch.zeros(spaces.actions.size)) if gaussian else None
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear):
+                nn.init.xavier_uniform_(layer.weight)
+                nn.init.zeros_(layer.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = super().forward(x)
+        return y if self.log_std is None else torch.cat([y, self.log_std.expand_as(y)], -1)
+
+    def loss(self, outputs: Tensor, taken: Tensor) -> Tensor:
+        """−mean(A·log π(a)). Each row of `taken` is an action a, then its advantage A."""
+        return -(taken[:, -1] * self.spaces.actions.log_probability(outputs, taken[:, :-1])).mean()
+
+    def for_each(self, weights: Sequence[Mapping[str, Tensor]]) -> Callable[[Tensor], Tensor]:
+        """`forward` for (tasks, rows, observations), each task under its own weights. It keeps no graph."""
+
+        def stacked(name: str) -> Tensor:
+            return torch.stack([own[name].detach() for own in weights])
+
+        names = [name for name, layer in self.named_modules() if isinstance(layer, nn.Linear)]
+        *hidden, last = [(stacked(f"{n}.weight").mT.contiguous(), stacked(f"{n}.bias")[:, None]) for n in names]
+        log_std = None if self.log_std is None else stacked("log_std")[:, None]
+
+        def forward(x: Tensor) -> Tensor:
+            for weight, bias in hidden:
+                x = torch.baddbmm(bias, x, weight).relu_()
+            y = torch.baddbmm(last[1], x, last[0])
+            return y if log_std is None else torch.cat([y, log_std.expand_as(y)], -1)
+
+        return forward

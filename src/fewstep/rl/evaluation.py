@@ -1,0 +1,62 @@
+"""Returns on new tasks."""
+
+import logging
+import math
+
+import numpy as np
+
+from fewstep.data.stream import Split
+from fewstep.errors import DivergenceError, check_count
+from fewstep.learners.maml import MAML
+from fewstep.rl.inner import Agent
+from fewstep.rl.simulator import Array
+from fewstep.rl.tasks import Tasks
+from fewstep.training.distributed.joining import aligned, join
+from fewstep.training.distributed.team import ALONE, Team
+from fewstep.training.evaluation import Score, TaskScores
+
+log = logging.getLogger("fewstep")
+
+_EPISODES_AT_ONCE = 800
+_NUMBERS_AT_ONCE = 2**25
+
+
+def evaluate(
+    learner: MAML, tasks: Tasks, *, episodes: int = 100, steps: int | None = None, distributed: bool = False
+) -> Score:
+    """The mean return after adapting, on test tasks that are the same every time. The learner is unchanged.
+
+    Args:
+        learner: what to score.
+        tasks: where to.
+        episodes: how many tasks. Each one's return is the mean of its rollouts.
+        steps: adaptation steps, 0 included. By default as many as in training.
+        distributed: share the tasks among torchrun's processes. Each gets the score of the first one's learner.
+    """
+    agent = Agent(learner, tasks, "auto")
+    steps = learner.steps if steps is None else steps
+    check_count("episodes", episodes)
+    check_count("steps", steps, minimum=0)
+    team = join() if distributed else ALONE
+    with team.together(), aligned(team, learner):
+        return scored(returns(agent, "test", 0, episodes, steps, team)[-1]).summary()
+
+
+def returns(agent: Agent, split: Split, seed: int, count: int, steps: int, team: Team) -> Array:
+    """(steps + 1, count): each task's return after 0, 1, … steps, and NaN from where adapting diverges."""
+    tasks, table, share = agent.tasks, np.full((steps + 1, count), math.nan), team.share(count)
+    spaces = tasks._simulator.spaces
+    per_episode = tasks._horizon * (spaces.observations + spaces.actions.units)
+    chunk = max(1, min(_EPISODES_AT_ONCE, _NUMBERS_AT_ONCE // per_episode) // tasks._rollouts)
+    for first in share[::chunk]:
+        places = range(first, min(first + chunk, share.stop))
+        try:
+            for number, stage in enumerate(agent.walk([tasks._draw(split, seed, place) for place in places], steps)):
+                table[number, places] = stage.rollouts.returns
+        except DivergenceError as error:
+            log.debug("Adapting diverged: %s.", error)
+    return np.concatenate(team.gather(table[:, share]), 1)
+
+
+def scored(values: Array) -> TaskScores:
+    return TaskScores("return", values.tolist(), "none")

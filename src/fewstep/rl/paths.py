@@ -1,0 +1,123 @@
+"""Two ways to differentiate through the policy network: autograd, and kernels that are tested against it."""
+
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, get_args
+
+import torch
+from torch import Tensor
+
+from fewstep.engine.engine import EngineChoice
+from fewstep.engine.failures import CannotCompileError
+from fewstep.engine.native import library, mlp
+from fewstep.engine.running import on_threads
+from fewstep.errors import FewstepError, check_choice
+from fewstep.learners.base import Tensors
+from fewstep.learners.functional import tensors_of
+from fewstep.learners.maml import MAML
+from fewstep.models.policy_network import PolicyNetwork
+from fewstep.rl.advantages import Experience
+
+log = logging.getLogger("fewstep")
+
+T = TypeVar("T")
+
+# Past these, PyTorch's own matrix products are as fast as the kernels.
+_MOST_UNITS = 512
+_MOST_OUTPUTS = 64
+
+
+class Plain:
+    """A task's weights are named tensors in the inner loop, and one vector where the network is differentiated."""
+
+    name = "plain"
+
+    def __init__(self, learner: MAML, network: PolicyNetwork) -> None:
+        self.learner, self.network = learner, network
+        shapes = {name: weight.shape for name, weight in network.named_parameters()}
+        self._shapes = dict(sorted(shapes.items(), key=lambda pair: pair[0] == "log_std"))
+
+    def each(self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+        """For each task, and without a graph unless `function` asks for one."""
+        with torch.no_grad():
+            return list(map(function, items))
+
+    def arranged(self, experience: Experience) -> Experience:
+        return experience
+
+    def start(self) -> Tensors:
+        return self.learner._started(tensors_of(self.network), None, torch.empty(0))
+
+    def step(self, weights: Tensors, experience: Experience, number: int) -> Tensors:
+        return self.learner._step(weights, *experience, number, meta=torch.is_grad_enabled())
+
+    def at(self, weights: Tensor, x: Tensor) -> "_PlainPass | mlp.Pass":
+        return _PlainPass(lambda vector: self.learner._outputs(self._named(vector), x), weights)
+
+    def flat(self, weights: Tensors) -> Tensor:
+        return torch.cat([weights[name].reshape(-1) for name in self._shapes])
+
+    def _named(self, vector: Tensor) -> Tensors:
+        parts = vector.split([shape.numel() for shape in self._shapes.values()])
+        return {name: part.view(shape) for (name, shape), part in zip(self._shapes.items(), parts, strict=True)}
+
+
+class _PlainPass:
+    def __init__(self, network: Callable[[Tensor], Tensor], weights: Tensor) -> None:
+        self._weights = weights.detach().requires_grad_()
+        self._outputs = network(self._weights)
+        self.outputs = self._outputs.detach()
+
+    def gradient(self, function: mlp.OfOutputs) -> Tensor:
+        return torch.autograd.grad(function(self._outputs), self._weights, retain_graph=True)[0]
+
+    def hessian(self, function: mlp.OfOutputs, at_minimum: bool = False) -> Callable[[Tensor], Tensor]:
+        (slope,) = torch.autograd.grad(function(self._outputs), self._weights, create_graph=True)
+        return lambda direction: torch.autograd.grad(slope, self._weights, direction, retain_graph=True)[0]
+
+
+class Compiled(Plain):
+    """The kernels leave the module alone and release Python's lock, so each thread can take its own tasks."""
+
+    name = "compiled"
+
+    def __init__(self, learner: MAML, network: PolicyNetwork) -> None:
+        super().__init__(learner, network)
+        inputs, units = network.spaces.observations, network.spaces.actions.units
+        self._shape = mlp.Shape(inputs, network.width, network.depth, units, 0 if network.log_std is None else units)
+        if max(inputs, network.width) > _MOST_UNITS or units + self._shape.extras > _MOST_OUTPUTS:
+            raise CannotCompileError(f"the kernels take up to {_MOST_UNITS} units a layer, and {_MOST_OUTPUTS} outputs")
+        library.load("mlp", next(network.parameters()).dtype)
+
+    def each(self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+        return list(on_threads(function, items, torch.get_num_threads()))
+
+    def arranged(self, experience: Experience) -> Experience:
+        order = mlp.order(experience.observations)
+        return Experience(*(tensor.index_select(0, order) for tensor in experience))
+
+    def step(self, weights: Tensors, experience: Experience, number: int) -> Tensors:
+        second_order = torch.is_grad_enabled() and not self.learner.first_order
+
+        def gradients_at(changed: Tensors) -> Tensors:
+            with torch.set_grad_enabled(second_order):
+                x, taken = experience
+                flat = mlp.gradient(self._shape, self.flat(weights | changed), x, lambda y: self.network.loss(y, taken))
+                return {name: gradient for name, gradient in self._named(flat).items() if name in changed}
+
+        return self.learner._descended(weights, gradients_at, number)
+
+    def at(self, weights: Tensor, x: Tensor) -> mlp.Pass:
+        return mlp.Pass(self._shape, weights, x)
+
+
+def path_for(learner: MAML, network: PolicyNetwork, engine: EngineChoice) -> Plain:
+    check_choice("engine", engine, get_args(EngineChoice))
+    if engine != "plain":
+        try:
+            return Compiled(learner, network)
+        except CannotCompileError as error:
+            if engine == "compiled":
+                raise FewstepError(f"The compiled path cannot be taken: {error}. Use the engine auto.") from None
+            log.info("Taking the plain path: %s.", error)
+    return Plain(learner, network)

@@ -1,0 +1,92 @@
+"""Running policies: all tasks and episodes side by side, with one pass through the network per time step."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fewstep.errors import DivergenceError, FewstepError
+from fewstep.rl.simulator import Array, Outcome, SimulationError
+from fewstep.rl.tasks import Task, Tasks
+
+MAX_NUMBERS = 2**30  # in the episodes of one call
+
+
+class Rollouts(NamedTuple):
+    """Arrays start with (time, tasks, rollouts), or without the time where they say so."""
+
+    observations: Array  # one longer, since it ends with the last that was seen
+    actions: Array  # as they were drawn, before any clipping
+    rewards: Array  # 0 once an episode has ended
+    lengths: Array  # (tasks, rollouts)
+    truncated: Array  # (tasks, rollouts): the environment cut the episode short, and did not terminate it
+
+    @property
+    def returns(self) -> Array:
+        """Each task's mean, not discounted."""
+        return self.rewards.sum(0).mean(1)
+
+    @property
+    def running(self) -> Array:
+        return np.arange(len(self.rewards))[:, None, None] < self.lengths
+
+
+@torch.no_grad()
+def roll_out(
+    tasks: Tasks,
+    drawn: Sequence[Task],
+    policies: Callable[[Tensor], Tensor],
+    dtype: torch.dtype,
+    stage: int,
+    explore: bool = True,
+) -> Rollouts:
+    """`policies` maps (tasks, rollouts, observations) to outputs. Without `explore`, actions are the likeliest."""
+    simulator, horizon, shape = tasks._simulator, tasks._horizon, (len(drawn), tasks._rollouts)
+    size, kind = simulator.spaces.observations, simulator.spaces.actions
+    if (numbers := horizon * shape[0] * shape[1] * (size + kind.units)) > MAX_NUMBERS:
+        raise FewstepError(
+            f"These episodes would hold {numbers:,} numbers, and the limit is {MAX_NUMBERS:,}. "
+            "Lower the horizon, the rollouts or the batch size."
+        )
+    generators = [task.generator(stage) for task in drawn]
+    seeds = np.array([generator.integers(2**31, size=shape[1]) for generator in generators])
+    noise = torch.from_numpy(np.stack([kind.noise(each, horizon, shape[1]) for each in generators], 1)).to(dtype)
+    seen = torch.empty(horizon + 1, *shape, size, dtype=dtype)
+    observations, actions, rewards = seen.numpy(), [], np.zeros((horizon, *shape))
+    running, truncated, lengths = np.ones(shape, bool), np.zeros(shape, bool), np.zeros(shape, int)
+
+    def record(time: int, outcome: Outcome) -> None:
+        with np.errstate(over="ignore"):
+            observations[time] = outcome.observations
+        for what, values in (("an observation", observations[time]), ("a reward", outcome.rewards)):
+            if not np.isfinite(values).all():
+                _refuse(what, values, drawn, time)
+
+    record(0, Outcome(simulator.reset([task.value for task in drawn], seeds), np.zeros(shape)))
+    for time in range(horizon):
+        outputs = policies(seen[time])
+        chosen = kind.chosen(outputs, noise[time] if explore else None)
+        if not (np.isfinite(outputs.numpy()).all() and np.isfinite(chosen.numpy()).all()):
+            raise DivergenceError(f"after {stage} adaptation step(s), the policy's actions are not finite")
+        outcome = simulator.step(kind.allowed(chosen).numpy(), running)
+        record(time + 1, outcome)
+        actions.append(chosen.numpy())
+        np.multiply(outcome.rewards, running, out=rewards[time])
+        lengths += running
+        running = running & np.logical_not(outcome.terminated)
+        truncated |= running & outcome.truncated
+        running &= ~truncated
+        if not running.any():
+            break
+    return Rollouts(observations[: len(actions) + 1], np.stack(actions), rewards[: len(actions)], lengths, truncated)
+
+
+def _refuse(what: str, values: Array, drawn: Sequence[Task], time: int) -> Any:
+    place = tuple(np.argwhere(~np.isfinite(values))[0])
+    value = "NaN" if np.isnan(values[place]) else "infinity, or a number too large for the policy"
+    when = f"at time step {time}" if time else "from reset"
+    raise SimulationError(
+        f"The environment returned {what} with {value} {when}, on the task {drawn[place[0]].value!s:.80}."
+    )

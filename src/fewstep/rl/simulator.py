@@ -1,0 +1,62 @@
+"""What rollouts ask of an environment."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewstep.errors import FewstepError
+from fewstep.models.actions import Spaces
+
+Array = NDArray[Any]
+
+
+class SimulationError(FewstepError):
+    """An environment raised, or returned what it should not."""
+
+
+class Outcome(NamedTuple):
+    """Of one time step. Each array starts with (tasks, rollouts)."""
+
+    observations: Array
+    rewards: Array
+    terminated: Array | bool = False  # the episode is over, and nothing more can be earned
+    truncated: Array | bool = False  # it was cut short, and would have gone on
+
+
+class Simulator(abc.ABC):
+    """Many episodes of many tasks, in step with one another."""
+
+    spaces: Spaces
+    horizon: int | None  # the usual number of time steps
+
+    @abc.abstractmethod
+    def sample_task(self, generator: np.random.Generator) -> Any:
+        """One task, drawn from `generator` alone."""
+
+    def checked(self, task: Any) -> Any:
+        """A task as a user gave it, in the form that `sample_task` has."""
+        return task
+
+    @abc.abstractmethod
+    def reset(self, tasks: Sequence[Any], seeds: Array) -> Array:
+        """Start an episode for each of `seeds` (tasks, rollouts), and give the first observations."""
+
+    @abc.abstractmethod
+    def step(self, actions: Array, running: Array) -> Outcome:
+        """Actions are within their bounds. What comes back for an episode that is not `running` is any finite value."""
+
+    def close(self) -> None:  # noqa: B027 - most have nothing to release
+        pass
+
+
+def finite_numbers(task: Any, shape: tuple[int, ...], expected: str) -> Array:
+    try:
+        values = np.asarray(task, dtype=float).reshape(shape)
+    except (TypeError, ValueError, OverflowError):
+        values = np.array(np.nan)
+    if not np.isfinite(values).all():
+        raise FewstepError(f"The task must be {expected}, not {task!r:.80}.")
+    return values

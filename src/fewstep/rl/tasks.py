@@ -1,0 +1,112 @@
+"""A family of tasks, and how experience is gathered in each."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from fewstep.data.stream import SPLITS, Split
+from fewstep.errors import FewstepError, check_choice, check_count, check_fraction
+from fewstep.models.policy_network import PolicyNetwork
+from fewstep.rl.cheetah import CheetahDirection, CheetahVelocity
+from fewstep.rl.navigation import Navigation
+from fewstep.rl.simulator import Simulator
+
+BUILT_IN: dict[str, Callable[..., Simulator]] = {
+    "navigation": Navigation,
+    "cheetah-direction": CheetahDirection,
+    "cheetah-velocity": CheetahVelocity,
+}
+
+
+class Task(NamedTuple):
+    """Its key alone decides what is random in it, so a result does not depend on which tasks run beside it."""
+
+    value: Any
+    key: tuple[int, ...]
+
+    def generator(self, stage: int) -> np.random.Generator:
+        """For the episodes after `stage` adaptation steps."""
+        return np.random.default_rng(np.random.SeedSequence(self.key, spawn_key=[stage]))
+
+
+class Tasks:
+    """An environment's tasks.
+
+    Args:
+        environment: "navigation", "cheetah-direction" or "cheetah-velocity"; or a class or function that makes a
+            Gymnasium environment with the methods `sample_task(generator)` and `set_task(task)`.
+        rollouts: episodes per task and adaptation step.
+        horizon: the time steps after which a task is over. By default the environment's time limit.
+        discount: γ, for the advantages. Reported returns are not discounted.
+        gae_lambda: λ of generalised advantage estimation.
+        options: go to the environment, such as navigation's `reward` and the cheetah's `frame_skip`.
+    """
+
+    def __init__(
+        self,
+        environment: str | Callable[..., Any],
+        *,
+        rollouts: int = 20,
+        horizon: int | None = None,
+        discount: float = 0.99,
+        gae_lambda: float = 1.0,
+        **options: Any,
+    ) -> None:
+        if isinstance(environment, str):
+            check_choice("environment", environment, BUILT_IN)
+        elif not callable(environment):
+            raise FewstepError("Each episode needs an environment of its own. Give a class or function to make it.")
+        check_count("rollouts", rollouts)
+        check_fraction("discount", discount)
+        check_fraction("gae_lambda", gae_lambda)
+        self._environment, self._options = environment, options
+        horizon = self._simulator.horizon if horizon is None else horizon
+        if horizon is None:
+            raise FewstepError("The environment has no time limit. Wrap it in Gymnasium's TimeLimit, or set a horizon.")
+        check_count("horizon", horizon)
+        self._rollouts, self._horizon = int(rollouts), int(horizon)
+        self._discount, self._gae_lambda = float(discount), float(gae_lambda)
+
+    def network(self, *, width: int = 100, depth: int = 2) -> PolicyNetwork:
+        """A new policy network for these tasks. Its method `loss` is the inner loss to give `fewstep.MAML`."""
+        check_count("width", width)
+        check_count("depth", depth)
+        return PolicyNetwork(self._simulator.spaces, width, depth)
+
+    def close(self) -> None:
+        """Close the environments that have been made. Leaving a `with` block does the same."""
+        self._simulator.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process makes its own environments."""
+        return {name: value for name, value in vars(self).items() if name != "_simulator"}
+
+    @functools.cached_property
+    def _simulator(self) -> Simulator:
+        if isinstance(self._environment, str):
+            return BUILT_IN[self._environment](**self._options)
+        from fewstep.rl.one_by_one import OneByOne  # needs Gymnasium
+
+        return OneByOne(functools.partial(self._environment, **self._options))
+
+    def _draw(self, split: Split, seed: int, index: int) -> Task:
+        key = (SPLITS.index(split), index, seed)
+        return Task(self._simulator.sample_task(np.random.default_rng(key)), key)
+
+    def _given(self, value: Any, seed: int) -> Task:
+        return Task(self._simulator.checked(value), (len(SPLITS), 0, seed))
+
+    def _settings(self) -> dict[str, object]:
+        """What a checkpoint must have been made with."""
+        own = {name: vars(self)[f"_{name}"] for name in ("rollouts", "horizon", "discount", "gae_lambda")}
+        options = {name: value for name, value in vars(self._simulator).items() if not name.startswith("_")}
+        plain = {name: value for name, value in (self._options | options).items() if type(value) in (int, float, str)}
+        return plain | own | {"environment": self._environment if isinstance(self._environment, str) else "one's own"}

@@ -1,0 +1,139 @@
+"""The outer step: trust-region policy optimisation through the inner loop."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from fewstep.errors import DivergenceError, check_count, check_fraction, check_positive, check_rate
+from fewstep.rl.objective import Linearized, Objective
+from fewstep.rl.paths import Plain
+from fewstep.training.distributed.team import Team
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The trainer documents them."""
+
+    batch_size: int
+    curvature_tasks: int
+    max_kl: float
+    cg_steps: int
+    damping: float
+    backtracks: int
+    backtrack_factor: float
+    preconditioner_lr: float | None
+
+    def __post_init__(self) -> None:
+        for name in ("batch_size", "curvature_tasks", "cg_steps"):
+            check_count(name, getattr(self, name))
+        check_count("backtracks", self.backtracks, minimum=0)
+        check_positive("max_kl", self.max_kl)
+        check_rate("damping", self.damping)
+        check_fraction("backtrack_factor", self.backtrack_factor)
+        check_rate("preconditioner_lr", self.preconditioner_lr or 0)
+
+
+class TRPO:
+    """Propose the natural gradient, at the length where the KL's quadratic model reaches the limit, and shorten it
+    until the surrogate has risen and the true KL is within the limit.
+
+    With a `preconditioner_lr`, Adam proposes the preconditioner's part of the move. The same search shortens both
+    parts and measures them together, so the limit holds for the whole.
+    """
+
+    def __init__(self, path: Plain, settings: Settings, team: Team) -> None:
+        self._settings, self._team, self._each, learner = settings, team, path.each, path.learner
+        self._parameters = [weight for weight in learner.parameters() if weight.requires_grad]
+        of_model = sum(weight.requires_grad for weight in learner.model.parameters())  # they come first
+        self._natural = len(self._parameters) if settings.preconditioner_lr is None else of_model
+        self._sizes = [weight.numel() for weight in self._parameters]
+        zeros = self._parameters[0].new_zeros(sum(self._sizes[self._natural :]))
+        self.state = {"mean": zeros, "square": zeros.clone(), "step": torch.tensor(0.0)}  # Adam's
+
+    def step(self, objectives: Mapping[int, Objective]) -> dict[str, float]:
+        """`objectives` are those of this process's tasks, by their place in the batch. Returns what was measured."""
+        settings, start = self._settings, _flat(self._parameters)
+        surrogate, gradient, curvature = self.linearized(objectives)
+        natural = sum(self._sizes[: self._natural])
+        direction, spread = conjugate_gradient(curvature, gradient[:natural], settings.cg_steps)
+        del curvature  # it holds the graphs
+        if not (gradient.isfinite().all() and math.isfinite(spread)):
+            raise DivergenceError("the meta-gradient is not finite")
+        length = math.sqrt(2 * settings.max_kl / spread) if spread > 0 else 0.0
+        move, accepted = torch.cat([length * direction, self._adams_move(gradient[natural:])]), False
+        try:
+            for backtracks in range(settings.backtracks + 1):
+                self._set(start + settings.backtrack_factor**backtracks * move)
+                reached, kl = self.measured(objectives.values())
+                if accepted := reached > surrogate and kl <= settings.max_kl:
+                    break
+        finally:
+            if not accepted:
+                self._set(start)
+        return {"kl": kl if accepted else 0.0, "accepted": float(accepted), "backtracks": backtracks}
+
+    def linearized(self, objectives: Mapping[int, Objective]) -> tuple[float, Tensor, Callable[[Tensor], Tensor]]:
+        """The mean surrogate, its gradient, and v ↦ (H + damping)·v for the Hessian H of the mean KL."""
+        settings, zero = self._settings, torch.zeros_like(_flat(self._parameters))
+
+        def of_task(place: int) -> Linearized:
+            return objectives[place].linearized(self._parameters, self._natural * (place < settings.curvature_tasks))
+
+        found = self._each(of_task, objectives)
+        products = [each.product for each in found if each.product]
+
+        def curvature(vector: Tensor) -> Tensor:
+            parts = self._parts(vector, self._natural)
+            images = self._each(lambda product: _flat(product(parts)), products)
+            return self._total(images, vector) / settings.curvature_tasks + settings.damping * vector
+
+        surrogate = self._total([each.surrogate for each in found], zero[0]) / settings.batch_size
+        gradient = self._total([_flat(each.gradient) for each in found], zero) / settings.batch_size
+        return surrogate.item(), gradient, curvature
+
+    def measured(self, objectives: Iterable[Objective]) -> list[float]:
+        """The mean surrogate and the mean KL, over all the batch's tasks."""
+        pairs = self._each(Objective.measured, objectives)
+        return (self._total(pairs, self._parameters[0].new_zeros(2)) / self._settings.batch_size).tolist()
+
+    def _total(self, terms: Iterable[Tensor], like: Tensor) -> Tensor:
+        """Over the tasks of all processes."""
+        return self._team.total([sum(terms, torch.zeros_like(like))])[0]
+
+    def _adams_move(self, gradient: Tensor) -> Tensor:
+        move, (mean, square, step) = torch.zeros_like(gradient), (self.state[key] for key in ("mean", "square", "step"))
+        fixed = {"amsgrad": False, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "eps": 1e-8, "maximize": True}
+        adam([move], [gradient], [mean], [square], [], [step], lr=self._settings.preconditioner_lr or 0.0, **fixed)
+        return move
+
+    def _parts(self, vector: Tensor, count: int | None = None) -> list[Tensor]:
+        return [part.view_as(w) for part, w in zip(vector.split(self._sizes[:count]), self._parameters, strict=False)]
+
+    @torch.no_grad()
+    def _set(self, vector: Tensor) -> None:
+        for weight, part in zip(self._parameters, self._parts(vector), strict=True):
+            weight.copy_(part)
+
+
+def conjugate_gradient(product: Callable[[Tensor], Tensor], b: Tensor, steps: int) -> tuple[Tensor, float]:
+    """x ≈ A⁻¹ b and xᵀ A x, for a positive semi-definite A that is known by its products."""
+    x, residual, direction = torch.zeros_like(b), b, b
+    squared = first = residual @ residual
+    for _ in range(steps):
+        if squared <= torch.finfo(b.dtype).eps ** 2 * first:
+            break
+        image = product(direction)
+        if (bend := direction @ image) <= 0:
+            break
+        x, residual = x + squared / bend * direction, residual - squared / bend * image
+        squared, before = residual @ residual, squared
+        direction = residual + squared / before * direction
+    return x, (x @ (b - residual)).item()
+
+
+def _flat(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
