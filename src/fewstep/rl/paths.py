@@ -94,7 +94,8 @@ class Compiled(Plain):
 
     def arranged(self, experience: Experience) -> Experience:
         order = mlp.order(experience.observations)
-        return Experience(*(tensor.index_select(0, order) for tensor in experience))
+        x, taken = (tensor.index_select(0, order) for tensor in experience)
+        return Experience(x, taken.T.contiguous().T)  # laid out as the kernels' outputs are
 
     def step(self, weights: Tensors, experience: Experience, number: int) -> Tensors:
         second_order = torch.is_grad_enabled() and not self.learner.first_order
