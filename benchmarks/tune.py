@@ -19,12 +19,32 @@ import torch
 import fewstep
 from fewstep.cli.arguments import parse, settings
 from fewstep.engine.allocator import keep_freed_memory
+from fewstep.rl.evaluation import returns, scored
+from fewstep.training.distributed.team import ALONE
 from fewstep.training.evaluation import score_heads, take
 from fewstep.workflows.assembly import build_trainer
+from fewstep.workflows.config import Config
 from fewstep.workflows.datasets import Data, load_data, roles_of
 from fewstep.workflows.methods import FINE_TUNERS, METHODS
+from fewstep.workflows.policies.environment import tasks_of
+from fewstep.workflows.policies.training import build_policy_trainer
 from fewstep.workflows.resolving import resolve
 from fewstep.workflows.starting import read_start
+
+
+def policy_trial(config: Config) -> dict[str, object]:
+    """The mean validation return after 0 to 3 steps."""
+    with tasks_of(config, config.env) as tasks:
+        trainer, started = build_policy_trainer(config, tasks), time.process_time()
+        try:
+            rows = trainer.fit(config.iterations, validate_every=config.iterations, validation_episodes=2)
+        except fewstep.DivergenceError:
+            return {"mean": None}
+        seconds = round(time.process_time() - started)
+        scores = [scored(row).summary() for row in returns(trainer._agent, "val", config.validation_episodes, 3, ALONE)]
+    own, backtracks = scores[config.test_steps], round(sum(row["backtracks"] for row in rows) / len(rows), 1)
+    record = {"cpu_seconds": seconds, "mean": round(own.mean, 2), "ci95": round(own.ci95, 2), "backtracks": backtracks}
+    return record | {"by_steps": [round(score.mean, 2) for score in scores]}
 
 
 def trial(line: str, paths: dict[str, str], loaded: dict[str, Data]) -> dict[str, object]:
@@ -32,6 +52,8 @@ def trial(line: str, paths: dict[str, str], loaded: dict[str, Data]) -> dict[str
     flags = settings(parsed)
     name = flags.get("data", parsed.recipe)
     config = resolve(parsed.recipe, flags | ({"data": paths[name]} if name in paths else {}))
+    if config.reinforcement:
+        return {"line": line, **policy_trial(config)}
     if (key := repr((parsed.recipe, config.backbone, config.image_size, roles_of(config)))) not in loaded:
         loaded[key] = load_data(config)
     data = dataclasses.replace(loaded[key], config=config)

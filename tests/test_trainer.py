@@ -17,8 +17,7 @@ from torch.testing import assert_close
 
 import fewstep
 from fewstep.files import sole_writer
-from fewstep.training import checkpoints
-from fewstep.training import trainer as trainer_module
+from fewstep.training import checkpoints, loop
 
 
 def make_learner(inputs=3, dropout=0.0, lr=0.05):
@@ -171,7 +170,7 @@ def test_best_checkpoint_has_the_best_validation_score(tmp_path):
 
 
 def test_checkpoints_are_also_saved_by_the_clock(tmp_path, monkeypatch):
-    monkeypatch.setattr(trainer_module, "CHECKPOINT_SECONDS", -1)
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", -1)
     on_disk = []
     plain(make_learner(), [regression()]).fit(
         4, out=tmp_path, callback=lambda *_: on_disk.append(saved(tmp_path).state["iteration"])

@@ -16,7 +16,7 @@ from fewstep import measures
 from fewstep.data import SinusoidTasks
 from fewstep.heads import Prototypes, Ridge
 from fewstep.models import R2D2, ResNet12
-from fewstep.training import trainer as trainer_module
+from fewstep.training import loop
 
 SHAPE = (2, 16, 16)
 
@@ -130,10 +130,10 @@ def unshared(rank):
 
 def resumed(folder, rank):
     """The second process is given a folder of its own, as on another machine. Their clocks disagree too."""
-    trainer_module.CHECKPOINT_SECONDS = -1 if rank else 30
+    loop.CHECKPOINT_SECONDS = -1 if rank else 30
     trainer = sharing(waves(), Noting("train"))
     trainer.fit(6, out=folder / ("elsewhere" if rank else "run"))
-    trainer_module.CHECKPOINT_SECONDS = 30
+    loop.CHECKPOINT_SECONDS = 30
     return trainer.learner.state_dict()
 
 

@@ -1,10 +1,11 @@
 """Few-shot meta-learning on PyTorch.
 
-The public names are those in `__all__` here and in the modules `data`, `heads`, `measures`, `models` and `testing`.
+The public names are those in `__all__` here and in `data`, `heads`, `measures`, `models`, `rl` and `testing`.
 """
 
-from fewstep import data, heads, measures, models
-from fewstep.adapted.model import Model, Prediction, load
+from fewstep import data, heads, measures, models, rl
+from fewstep.adapted.loading import load
+from fewstep.adapted.model import Model, Prediction
 from fewstep.data.episode import Episode
 from fewstep.errors import DivergenceError, FewstepError
 from fewstep.learners.classical import Classical
@@ -67,5 +68,6 @@ __all__ = [
     "load_weights",
     "measures",
     "models",
+    "rl",
     "step_decay",
 ]

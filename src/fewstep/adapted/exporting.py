@@ -20,15 +20,13 @@ Exported = tuple[bytes, Callable[[Tensor], Tensor]]  # the file, and what it com
 _FREE_BATCH = ({0: torch.export.Dim.DYNAMIC},)
 
 
-def export(model: nn.Module, shape: tuple[int, ...], about: Mapping[str, Any], path: Path) -> None:
+def export(model: nn.Module, shape: tuple[int, ...], output: str, about: Mapping[str, Any], path: Path) -> None:
     """`shape` is one example's. Each value of `about` is attached as JSON."""
     if (write := {".onnx": _onnx, ".pt2": _pt2}.get(path.suffix.lower())) is None:
         raise FewstepError(f"The format of {path} is not known. End --out in .onnx, or in .pt2 for torch.export.")
     model, x = copy.deepcopy(model).cpu().eval(), torch.rand(3, *shape, generator=torch.Generator().manual_seed(0))
     with _quiet(), torch.no_grad():
-        contents, run = write(
-            model, x[:2], {name: json.dumps(value) for name, value in about.items()}, about["classes"] is None
-        )
+        contents, run = write(model, x[:2], {name: json.dumps(value) for name, value in about.items()}, output)
         for batch in (x, x[:1]):
             expected = model(batch)
             if not torch.allclose(run(batch), expected, atol=1e-3 * expected.abs().max().item()):
@@ -38,7 +36,7 @@ def export(model: nn.Module, shape: tuple[int, ...], about: Mapping[str, Any], p
     write_whole(path, contents)
 
 
-def _pt2(model: nn.Module, x: Tensor, about: dict[str, str], regression: bool) -> Exported:
+def _pt2(model: nn.Module, x: Tensor, about: dict[str, str], output: str) -> Exported:
     program, file = torch.export.export(model, (x,), dynamic_shapes=_FREE_BATCH), io.BytesIO()
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds the paths of this machine
@@ -47,15 +45,12 @@ def _pt2(model: nn.Module, x: Tensor, about: dict[str, str], regression: bool) -
     return file.getvalue(), torch.export.load(io.BytesIO(file.getvalue())).module()
 
 
-def _onnx(model: nn.Module, x: Tensor, about: dict[str, str], regression: bool) -> Exported:
+def _onnx(model: nn.Module, x: Tensor, about: dict[str, str], output: str) -> Exported:
     with missing_extra("export", "Exporting to ONNX"):
         import onnxruntime
         import onnxscript  # noqa: F401 - torch imports it
 
-    names: dict[str, Any] = {
-        "input_names": ["input"],
-        "output_names": ["prediction" if regression else "probabilities"],
-    }
+    names: dict[str, Any] = {"input_names": ["input"], "output_names": [output]}
     program = torch.onnx.export(model, (x,), dynamic_shapes=({0: "batch"},), dynamo=True, verbose=False, **names)
     assert program is not None
     for node in program.model.graph.all_nodes():

@@ -47,6 +47,8 @@ class Model(nn.Module):
         summary: what `fewstep adapt --json` prints.
     """
 
+    _output = "prediction"  # its name in ONNX, where there are no classes
+
     def __init__(
         self,
         inputs: Inputs,
@@ -77,20 +79,26 @@ class Model(nn.Module):
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write one self-contained file."""
         check_free(Path(path), overwrite)
-        record = {
-            "images" if isinstance(self._inputs, Images) else "table": dataclasses.asdict(self._inputs),
-            "blueprint": dataclasses.asdict(self._blueprint),
-            "classes": self._plain_classes(),
-            "summary": {**self.summary, "suspects": []},  # they name the user's files
-        }
-        state = {"fewstep_version": __version__, "model": record}
+        state = {"fewstep_version": __version__, "model": self._record()}
         write_whole(Path(path), checkpoints.encode({"network": self._network.state_dict()}, state))
 
     def export(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a `.onnx` or `.pt2` file that runs without fewstep."""
         check_free(Path(path), overwrite)
-        about = {"classes": self._plain_classes(), **self._inputs.describe()}
-        exporting.export(self, self._inputs.shape, about, Path(path))
+        output = self._output if self.classes is None else "probabilities"
+        exporting.export(self, self._inputs.shape, output, self._about(), Path(path))
+
+    def _record(self) -> dict[str, Any]:
+        return {
+            "images" if isinstance(self._inputs, Images) else "table": dataclasses.asdict(self._inputs),
+            "blueprint": dataclasses.asdict(self._blueprint),
+            "classes": self._plain_classes(),
+            "summary": {**self.summary, "suspects": []},  # they name the user's files
+        }
+
+    def _about(self) -> dict[str, Any]:
+        """What an exported file says of itself."""
+        return {"classes": self._plain_classes(), **self._inputs.describe()}
 
     def _predictions(self, inputs: Any) -> Iterator[Prediction]:
         items = self._inputs.items(inputs)
@@ -119,22 +127,7 @@ class Model(nn.Module):
         return json.loads(json.dumps(self.classes, default=str))
 
 
-def load(path: str | os.PathLike[str]) -> Model:
-    """Open a file made by `fewstep adapt`, on the CPU. It needs no network and no extra, and runs no code from it."""
-    path = Path(path)
-    if not path.is_file():
-        problem = "is a folder, not an adapted model" if path.is_dir() else "does not exist"
-        raise FewstepError(f"{path} {problem}. Make one with: fewstep adapt RUN_OR_BACKBONE SUPPORT --out MODEL")
-    saved = checkpoints.load(path)
-    if "model" not in saved.state:
-        raise FewstepError(f"{path} is a run's checkpoint, not an adapted model. Give its folder to `fewstep adapt`.")
-    try:
-        return _rebuilt(saved.state["model"], saved.tensors["network"])
-    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        raise FewstepError(f"{path} is damaged ({str(error).strip()[:120]}). Restore a copy.") from error
-
-
-def _rebuilt(record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Model:
+def rebuilt_model(record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Model:
     inputs: Inputs
     if "images" in record:
         inputs = Images(**record["images"])

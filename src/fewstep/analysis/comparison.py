@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewstep.analysis.uncertainty import Estimate, estimate
+from fewstep.training.evaluation import better_sign
 
 Floats = NDArray[np.float64]
 CLOCKS = ("training_seconds", "cpu_seconds")
+BY_STEPS = "Return against adaptation steps"
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,11 @@ class Entry:
     scores: Floats  # by test task
     validation: Floats  # by validation, in order
     clocks: Mapping[str, Floats]  # the time spent training up to each validation
+    returns: Floats | None = None  # of a policy: by number of adaptation steps, and test task
+
+    @property
+    def by_steps(self) -> list[Estimate]:
+        return [] if self.returns is None else [estimate(scores) for scores in self.returns.swapaxes(0, 1)]
 
     @property
     def estimate(self) -> Estimate:
@@ -73,6 +80,7 @@ class Comparison:
         return [self._difference(*pair) for pair in itertools.combinations(self.entries, 2)]
 
     def record(self) -> dict[str, Any]:
+        policies = self.metric == "return"
         methods = [
             {
                 "method": entry.method,
@@ -80,6 +88,7 @@ class Comparison:
                 "by_seed": entry.scores.mean(1).tolist(),
                 "normalization": self.normalizations[entry.method],
                 **{clock: entry.seconds(clock) for clock in CLOCKS},
+                **({"by_steps": [{"steps": k, **vars(e)} for k, e in enumerate(entry.by_steps)]} if policies else {}),
             }
             for entry in self.entries
         ]
@@ -101,7 +110,8 @@ class Comparison:
         """The results in words, each with its header first."""
         accuracy = self.metric == "accuracy"
         unit, form = (100, ".2f") if accuracy else (1, ".4g")
-        methods = [["method", "accuracy, %" if accuracy else self.metric.upper(), "by seed", "training", "BatchNorm"]]
+        label = {"accuracy": "accuracy, %", "mse": "MSE"}.get(self.metric, self.metric)
+        methods = [["method", label, "by seed", "training", "BatchNorm"]]
         for entry in self.entries:
             mean = f"{unit * entry.estimate.mean:{form}} ± {unit * entry.estimate.ci95:{form}}"
             by_seed = "  ".join(f"{unit * value:{form}}" for value in entry.scores.mean(1))
@@ -115,9 +125,17 @@ class Comparison:
                 pair.verdict,
                 f"{pair.times}, to {unit * pair.level:.3g}{'%' * accuracy}",
             ])  # fmt: skip
-        return {"Methods": methods} | ({"Paired differences": pairs} if pairs[1:] else {})
+        tables = {"Methods": methods} | ({"Paired differences": pairs} if pairs[1:] else {})
+        if self.metric != "return":
+            return tables
+        rows = [[e.method, *(f"{each.mean:.4g} ± {each.ci95:.2g}" for each in e.by_steps)] for e in self.entries]
+        header = ["return after", *(f"{k} step{'s' * (k != 1)}" for k in range(len(rows[0]) - 1))]
+        return tables | {"Methods": [row[:-1] for row in methods], BY_STEPS: [header, *rows]}
 
     def heading(self) -> str:
+        if self.metric == "return":
+            text = "The same {episodes} test tasks for every run, after {steps} step(s) of {rollouts} rollouts."
+            return text.format(**self.conditions)
         ways, shots, episodes, tuner = (self.conditions[key] for key in ("ways", "shots", "episodes", "fine_tuner"))
         shape = f"{ways}-way {shots}-shot" if ways else f"{shots}-shot" if shots else "Meta-Dataset"
         under = f", under the fine-tuner {tuner}. Validation is by each method's own way to adapt" if tuner else ""
@@ -132,7 +150,7 @@ class Comparison:
         return f"The 95% intervals count the variation between {len(self.seeds)} seeds and between tasks.{many}"
 
     def _difference(self, first: Entry, second: Entry) -> Difference:
-        sign = 1 if self.metric == "accuracy" else -1
+        sign = better_sign(self.metric)
         gap = estimate(first.scores - second.scores)
         better = (first if sign * gap.mean > 0 else second).method if gap.excludes_zero else None
         curves = [np.nan_to_num(sign * entry.validation.mean(0), nan=-np.inf) for entry in (first, second)]

@@ -1,6 +1,7 @@
 """The commands and their flags. Those of `train` come from the configuration's fields."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
@@ -22,6 +23,8 @@ _TEST_FLAGS = {
     "--max-ways": ("max_ways", "meta-dataset: the most classes in a task"),
     "--max-support": ("max_support", "meta-dataset: the most support examples in a task"),
     "--max-queries": ("max_queries", "meta-dataset: the most query examples per class"),
+    "--rollouts": ("rollouts", "a policy's episodes per task and adaptation step"),
+    "--env": ("env", "a policy's environment, if it is your own: FILE.py:NAME or MODULE:NAME"),
     "--normalization": ("normalization", "where BatchNorm takes its statistics from"),
     "--device": ("device", "such as cpu (the default) or cuda"),
 }
@@ -129,8 +132,10 @@ def _add_shipping(commands: Any) -> None:
         "source", metavar="RUN_OR_BACKBONE", help="a run, a hub name such as facebook/dinov2-small, or a folder"
     )
     adapt.add_argument(
-        "support", type=Path, metavar="SUPPORT", help="class folders, a zip of them, a manifest or a table"
+        "support", metavar="SUPPORT", help="class folders, a zip, a manifest or a table; for a policy, a task as JSON"
     )
+    adapt._negative_number_matcher = re.compile(r"-\.?\d")  # the goal -0.3,0.2 is not a flag
+    adapt.add_argument("--env", metavar="NAME", help=_TEST_FLAGS["--env"][1])
     adapt.add_argument("--out", type=Path, required=True, metavar="MODEL", help="the file to write")
     adapt.add_argument("--method", metavar="|".join(HEADS), help="a head; by default a run's own way, or else auto")
     adapt.add_argument("--steps", type=int, metavar="N", help="gradient steps; by default the run's --test-steps")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from fewstep.adapted.model import load
+from fewstep.adapted.loading import load
 from fewstep.cli.arguments import parse, settings
 from fewstep.cli.predictions import summary_text, write_csv
 from fewstep.cli.processes import cooperating, current_team
@@ -26,8 +26,6 @@ from fewstep.training.evaluation import Score
 from fewstep.training.trainer import usable_device
 from fewstep.workflows.adapt import adapt
 from fewstep.workflows.config import Config
-from fewstep.workflows.costs import estimated_seconds
-from fewstep.workflows.datasets import load_data
 from fewstep.workflows.evaluate import evaluate_run
 from fewstep.workflows.recipes import RECIPES
 from fewstep.workflows.resolving import resolve, warn_of_idle_settings
@@ -71,7 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _watch(console: Console, config: Config, folder: Path) -> Iterator[Callable[[int, float, Score | None], None]]:
     console.print(f"Training {config.method} on {config.dataset} for {config.iterations:,} iterations, in {folder}")
     try:
-        with training_bar(console, config.iterations) as on_step:
+        with training_bar(console, config.iterations, "return" if config.reinforcement else "loss") as on_step:
             yield on_step
     except KeyboardInterrupt:
         console.print("Stopped. The same command resumes from the latest checkpoint.")
@@ -81,13 +79,13 @@ def _watch(console: Console, config: Config, folder: Path) -> Iterator[Callable[
 # The commands that draw import their workflow late: it brings matplotlib, which the others can do without.
 def _train(parsed: argparse.Namespace, console: Console) -> None:
     from fewstep.report.table_sections import baselines_table
-    from fewstep.workflows.train import train
+    from fewstep.workflows.train import estimate, train
 
     config = resolve(parsed.recipe, settings(parsed))
     warn_of_idle_settings([config], settings(parsed))
     if parsed.estimate:
         with console.status("timing a few iterations"):
-            seconds = estimated_seconds(load_data(config))
+            seconds = estimate(config)
         print(_estimate_text(seconds))
         return
     published = (recipe := RECIPES.get(str(parsed.recipe).lower())) and recipe.published
@@ -140,9 +138,9 @@ def _compare(parsed: argparse.Namespace, console: Console) -> None:
 
 def _adapt(parsed: argparse.Namespace, console: Console) -> None:
     check_free(parsed.out, parsed.overwrite)
-    if parsed.out.resolve() == parsed.support.resolve():
+    if parsed.out.resolve() == Path(parsed.support).resolve():
         raise FewstepError(f"{parsed.out} holds the examples. Choose another --out.")
-    options = {name: getattr(parsed, name) for name in ("method", "steps", "image_size", "target", "device")}
+    options = {name: getattr(parsed, name) for name in ("method", "steps", "image_size", "target", "device", "env")}
     with console.status("adapting"):
         model = adapt(parsed.source, parsed.support, **options)
     model.save(parsed.out, overwrite=parsed.overwrite)

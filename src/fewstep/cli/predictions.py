@@ -5,7 +5,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TextIO
 
+import numpy as np
+
 from fewstep.adapted.model import Model, Prediction
+from fewstep.adapted.policy import Policy
 from fewstep.analysis.cross_validation import FEWEST_LABELS, FEWEST_VALUES
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
@@ -28,7 +31,8 @@ def write_csv(
         splits = any(mark in cell for cell in cells for mark in ";\t\r")
         csv.writer(out, lineterminator="\n", quoting=csv.QUOTE_ALL if splits else csv.QUOTE_MINIMAL).writerow(cells)
 
-    header = ["input", "prediction"]
+    count = model._spaces.actions.size if isinstance(model, Policy) else 1
+    header = ["input", *(f"prediction{place + 1 if count > 1 else ''}" for place in range(count))]
     if model.classes is not None:
         header += ["probability", *(f"p({label})" for label in model.classes if every)]
     written = failed = 0
@@ -38,7 +42,7 @@ def write_csv(
         if each.error is not None:
             failed += 1
         elif each.probabilities is None:
-            write([text(each.input), f"{each.prediction:.7g}"])
+            write([text(each.input), *(f"{value:.7g}" for value in np.ravel(each.prediction))])
         else:
             shares = (max(each.probabilities), *(each.probabilities if every else ()))
             write([text(each.input), text(each.prediction), *(f"{share:.4f}" for share in shares)])
@@ -49,6 +53,8 @@ def write_csv(
 
 
 def summary_text(summary: Mapping[str, Any]) -> str:
+    if summary["metric"] == "return":
+        return _policy_text(summary)
     examples, tested, classifying = summary["examples"], summary["tested"], summary["metric"] == "accuracy"
     of = f" of {summary['classes']} classes" if classifying else ""
     lines = [f"Adapted to {examples:,} example(s){of}, by {summary['method']} on {summary['backbone']}."]
@@ -78,3 +84,12 @@ def summary_text(summary: Mapping[str, Any]) -> str:
     if (more := len(summary["suspects"]) - _MOST_SUSPECTS) > 0:
         lines.append(f"--json lists {more} more.")
     return "\n".join(lines)
+
+
+def _policy_text(summary: Mapping[str, Any]) -> str:
+    before, after = summary["by_steps"][0], summary["by_steps"][-1]
+    return (
+        f"Adapted by {summary['method']}, in {summary['steps']} step(s) of {summary['rollouts']} episodes.\n"
+        f"While it explores, its mean return went from {before:.4g} to {after:.4g}. "
+        f"With its likeliest actions, which the model gives, it is {summary['mean']:.4g}."
+    )

@@ -40,7 +40,7 @@ def messages() -> Iterator[Console]:
 
 
 @contextlib.contextmanager
-def training_bar(console: Console, total: int) -> Iterator[Callable[[int, float, Score | None], None]]:
+def training_bar(console: Console, total: int, objective: str) -> Iterator[Callable[[int, float, Score | None], None]]:
     """Give the callback that draws the bar. The time left goes by the pace since the first step, which compiles."""
     columns = SpinnerColumn(), BarColumn(24), TextColumn("{task.description}", markup=False)
     with Progress(
@@ -48,19 +48,19 @@ def training_bar(console: Console, total: int) -> Iterator[Callable[[int, float,
     ) as bar:
         task = bar.add_task("preparing", total=None)
         first: tuple[int, float] | None = None
-        losses: list[float] = []
+        values: list[float] = []
         shown = time.monotonic()
 
-        def on_step(iteration: int, loss: float, score: Score | None) -> None:
+        def on_step(iteration: int, value: float, score: Score | None) -> None:
             nonlocal first, shown
             now = time.monotonic()
             if first is None and iteration > 1:
                 console.print(f"Resuming after iteration {iteration - 1:,}.")
             first = first or (iteration, now)
-            losses.append(loss)
+            values.append(value)
             if score is None and now - shown < (_REDRAW_SECONDS if console.is_terminal else _LINE_SECONDS):
                 return
-            status = f"{iteration:,}/{total:,}  loss {sum(losses) / len(losses):.4f}"
+            status = f"{iteration:,}/{total:,}  {objective} {sum(values) / len(values):.4f}"
             if iteration > first[0]:
                 left = (now - first[1]) / (iteration - first[0]) * (total - iteration)
                 status += f"  {datetime.timedelta(seconds=round(left))} left"
@@ -70,7 +70,7 @@ def training_bar(console: Console, total: int) -> Iterator[Callable[[int, float,
                 bar.update(task, total=total, completed=iteration, description=status)
             else:
                 bar.update(task, total=total + 1, completed=total, description="testing and drawing the report")
-            losses.clear()
+            values.clear()
             shown = now
 
         yield on_step

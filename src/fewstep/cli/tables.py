@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fewstep.analysis.comparison import Comparison
 from fewstep.analysis.diagnosis import Diagnosis, run_names, side_by_side
-from fewstep.workflows.evaluate import Result
+from fewstep.workflows.result import Result
 
 
 def result_text(result: Result) -> str:

@@ -76,7 +76,7 @@ class Discrete:
         return (logits if noise is None else logits + noise).argmax(-1).to(outputs.dtype)
 
     def allowed(self, actions: Tensor) -> Tensor:
-        return actions.long() + torch.tensor(self.first)
+        return actions.long() + torch.tensor(self.first, device=actions.device)
 
     def log_probability(self, outputs: Tensor, actions: Tensor) -> Tensor:
         return self._logits(outputs).log_softmax(-1).gather(-1, actions.long()[..., None]).sum((-2, -1))
@@ -88,7 +88,7 @@ class Discrete:
     def _logits(self, outputs: Tensor) -> Tensor:
         """(..., size, the most choices)."""
         missing = torch.arange(max(self.counts)) >= torch.tensor(self.counts)[:, None]
-        return outputs.unflatten(-1, missing.shape).masked_fill(missing, _NEVER)
+        return outputs.unflatten(-1, missing.shape).masked_fill(missing.to(outputs.device), _NEVER)
 
 
 Actions = Continuous | Discrete

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
-from fewstep.analysis.comparison import CLOCKS, Comparison
+from fewstep.analysis.comparison import BY_STEPS, CLOCKS, Comparison
 from fewstep.report.page import Section, as_text, render
 from fewstep.report.style import BLUE, COLOURS, GREY, MARKERS, log_scale, metric_axis, panels
 
@@ -21,6 +22,9 @@ def comparison_page(title: str, comparison: Comparison, settings: Mapping[str, M
             "A lower --validate-every makes them finer."
         )
         sections.append(Section("Paired differences", caption, _differences(comparison), tables["Paired differences"]))
+    if BY_STEPS in tables:
+        caption = "Each step learns from new episodes. Step 0 is before any adapting."
+        sections.append(Section(BY_STEPS, caption, _by_steps(comparison), tables[BY_STEPS]))
     caption = "Means over the seeds. The time leaves out validating, and includes any compiling."
     sections.append(Section("Validation against training time", caption, _curves(comparison)))
     names = dict.fromkeys(name for own in settings.values() for name in own if name not in ("method", "seed"))
@@ -58,6 +62,18 @@ def _differences(comparison: Comparison) -> Figure:
     return figure
 
 
+def _by_steps(comparison: Comparison) -> Figure:
+    figure, (axes,) = panels(1, height=3.6)
+    for place, (entry, colour, marker) in enumerate(zip(comparison.entries, COLOURS, MARKERS, strict=False)):
+        found, aside = entry.by_steps, 0.04 * (place - (len(comparison.entries) - 1) / 2)
+        points = [k + aside for k in range(len(found))], [each.mean for each in found], [each.ci95 for each in found]
+        axes.errorbar(*points, color=colour, marker=marker, ms=4, capsize=2, label=entry.method)
+    axes.set(xlabel="adaptation steps", ylabel="test return")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    return figure
+
+
 def _curves(comparison: Comparison) -> Figure:
     figure, (axes,) = panels(1, height=3.6)
     unit, label = metric_axis(comparison.metric)
@@ -66,7 +82,7 @@ def _curves(comparison: Comparison) -> Figure:
         axes.plot(seconds, scores, color=colour, marker=marker, ms=4, label=entry.method)
     axes.set(xlabel="seconds of training", ylabel=f"validation {label}")
     axes.set_xlim(left=0)
-    if comparison.metric != "accuracy":
+    if comparison.metric == "mse":
         log_scale(axes)
     figure.legend(loc="outside right center", frameon=False, fontsize=9)
     return figure

@@ -42,7 +42,7 @@ def run_page(
         *first,
         *([curves] if history else []),
         *_steps_section(learner, by_steps),
-        *_preconditioner_section(learner),
+        *preconditioner_section(learner),
         *more,
     ]
     adapting = "a head fitted to each task" if steps is None else f"{steps} adaptation steps"
@@ -55,14 +55,17 @@ def run_page(
         f"{shape}, {adapting}, {score.normalization} normalization. The mean and 95% interval "
         f"over {tasks}, for the checkpoint of iteration {result['iteration']:,}."
     )
-    if history:
-        summary += (
-            f" The run made {history[-1]['iteration']:,} iterations in {duration(history[-1]['seconds'])} on "
-            f"the {result['engine']} path."
-        )
+    summary += training_time(history, result["engine"])
     if "caveat" in result:
         summary += f" {result['caveat']}"
     return render(title, f"Test {score}".replace("mse", "MSE"), summary, sections, settings)
+
+
+def training_time(history: Sequence[Mapping[str, Any]], engine: str | None) -> str:
+    if not history:
+        return ""
+    last = history[-1]
+    return f" The run made {last['iteration']:,} iterations in {duration(last['seconds'])} on the {engine} path."
 
 
 def _steps_section(learner: Learner, by_steps: Mapping[int, Score]) -> list[Section]:
@@ -72,7 +75,7 @@ def _steps_section(learner: Learner, by_steps: Mapping[int, Score]) -> list[Sect
     return [Section("Error against adaptation steps", caption, figures.adaptation_curve(by_steps, learner.steps))]
 
 
-def _preconditioner_section(learner: Learner) -> list[Section]:
+def preconditioner_section(learner: Learner) -> list[Section]:
     preconditioner = learner.preconditioner if isinstance(learner, MAML) else None
     if not isinstance(preconditioner, UnfoldedPreconditioner) or not (diagonals := preconditioner.diagonals()):
         return []

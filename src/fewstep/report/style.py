@@ -34,7 +34,7 @@ def log_scale(axes: Axes) -> None:
 
 def metric_axis(metric: str) -> tuple[int, str]:
     """What to multiply a score by, and what to call the result."""
-    return (100, "accuracy, %") if metric == "accuracy" else (1, metric.upper())
+    return (100, "accuracy, %") if metric == "accuracy" else (1, "MSE" if metric == "mse" else metric)
 
 
 def literal(text: str, longest: int = 40) -> str:

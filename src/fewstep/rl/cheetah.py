@@ -30,6 +30,11 @@ class Cheetah(Simulator):
         self.frame_skip = frame_skip
         self._model = _model()
 
+    @property
+    def seconds(self) -> float:
+        """Of a time step."""
+        return self.frame_skip * self._model.opt.timestep
+
     @abc.abstractmethod
     def progress(self, velocity: Any, task: Any) -> Any:
         """The reward before the cost of control."""
@@ -58,7 +63,7 @@ class Cheetah(Simulator):
             models, self._workspaces, starts, controls, nstep=self.frame_skip, state=frames, skip_checks=True
         )
         self._states = np.ascontiguousarray(frames[:, -1]).reshape(before.shape)
-        velocity = (self._states[..., 1] - before[..., 1]) / (self.frame_skip * self._model.opt.timestep)
+        velocity = (self._states[..., 1] - before[..., 1]) / self.seconds
         rewards = self.progress(velocity, self._tasks) - CONTROL_COST * np.square(actions, dtype=float).sum(-1)
         return Outcome(self._states[..., 2:], rewards)
 

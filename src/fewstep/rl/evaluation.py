@@ -39,10 +39,10 @@ def evaluate(
     check_count("steps", steps, minimum=0)
     team = join() if distributed else ALONE
     with team.together(), aligned(team, learner):
-        return scored(returns(agent, "test", 0, episodes, steps, team)[-1]).summary()
+        return scored(returns(agent, "test", episodes, steps, team)[-1]).summary()
 
 
-def returns(agent: Agent, split: Split, seed: int, count: int, steps: int, team: Team) -> Array:
+def returns(agent: Agent, split: Split, count: int, steps: int, team: Team) -> Array:
     """(steps + 1, count): each task's return after 0, 1, … steps, and NaN from where adapting diverges."""
     tasks, table, share = agent.tasks, np.full((steps + 1, count), math.nan), team.share(count)
     spaces = tasks._simulator.spaces
@@ -51,7 +51,7 @@ def returns(agent: Agent, split: Split, seed: int, count: int, steps: int, team:
     for first in share[::chunk]:
         places = range(first, min(first + chunk, share.stop))
         try:
-            for number, stage in enumerate(agent.walk([tasks._draw(split, seed, place) for place in places], steps)):
+            for number, stage in enumerate(agent.walk([tasks._draw(split, place) for place in places], steps)):
                 table[number, places] = stage.rollouts.returns
         except DivergenceError as error:
             log.debug("Adapting diverged: %s.", error)

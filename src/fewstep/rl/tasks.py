@@ -97,7 +97,7 @@ class Tasks:
 
         return OneByOne(functools.partial(self._environment, **self._options))
 
-    def _draw(self, split: Split, seed: int, index: int) -> Task:
+    def _draw(self, split: Split, index: int, seed: int = 0) -> Task:
         key = (SPLITS.index(split), index, seed)
         return Task(self._simulator.sample_task(np.random.default_rng(key)), key)
 

@@ -127,7 +127,7 @@ class Trainer(Loop):
         check_count("validation_steps", steps, minimum=0)
 
         def validate() -> Score:
-            return scored(returns(self._agent, "val", 0, validation_episodes, steps, self._team)[-1]).summary()
+            return scored(returns(self._agent, "val", validation_episodes, steps, self._team)[-1]).summary()
 
         return self._fit(iterations, validate, validate_every, out, callback)
 
@@ -135,7 +135,7 @@ class Trainer(Loop):
         """This process's tasks by their place in the batch, and the whole batch's mean return before and after."""
         # Dealt in turn, so that those which give the curvature are shared out too.
         places, first = range(self._team.rank, self._batch_size, self._team.size), self._iteration * self._batch_size
-        drawn = [self._agent.tasks._draw("train", self._seed, first + place) for place in places]
+        drawn = [self._agent.tasks._draw("train", first + place, self._seed) for place in places]
         stored: list[list[Experience]] = []
         totals = [0.0]
         if drawn:

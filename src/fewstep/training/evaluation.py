@@ -169,13 +169,13 @@ def _score(learner: Learner, episodes: Iterable[Episode], predict: Predict, fast
     return [TaskScores(metric, list(values), learner.normalization) for values in zip(*rows, strict=True)]
 
 
-def sign(metric: str) -> int:
+def better_sign(metric: str) -> int:
     """1 where higher is better."""
     return 1 if metric in ("accuracy", "return") else -1
 
 
 def improves(metric: str, mean: float, best: float | None) -> bool:
-    return math.isfinite(mean) and (best is None or sign(metric) * (mean - best) > 0)
+    return math.isfinite(mean) and (best is None or better_sign(metric) * (mean - best) > 0)
 
 
 @torch.no_grad()

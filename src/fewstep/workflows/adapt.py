@@ -35,6 +35,8 @@ from fewstep.workflows.config import Config
 from fewstep.workflows.datasets import Layout
 from fewstep.workflows.finishing import finish
 from fewstep.workflows.methods import METHODS
+from fewstep.workflows.policies.adapting import adapt_policy
+from fewstep.workflows.policies.environment import Environment
 from fewstep.workflows.runs import CONFIG, Run, open_run
 from fewstep.workflows.support import Support, read_support
 
@@ -54,6 +56,7 @@ def adapt(
     image_size: int | None = None,
     target: str = "",
     device: torch.device | str = "cpu",
+    env: Environment = None,
 ) -> Model:
     """Fit a model to labelled examples, in any number per class, and cross-validate it on them.
 
@@ -68,8 +71,17 @@ def adapt(
         image_size: for a backbone, by default 224. A run has its own.
         target: the column of answers in a manifest or a table, if it is not the one expected.
         device: where to compute. The model is returned on the CPU.
+        env: for a policy that was trained with `--env`: that text again, or the environment's class.
+
+    For a run of reinforcement learning, `examples` is one task, and the model is a `fewstep.rl.Policy`.
     """
     where, run = usable_device(device), _run_at(source)
+    if run is not None and run.config.reinforcement:
+        if labels is not None or _method(method, run) or image_size or target or where.type != "cpu":
+            raise FewstepError("A policy adapts to a task by its own method, on the CPU. It takes --steps and --env.")
+        return adapt_policy(run, examples, steps, env)
+    if env:
+        raise FewstepError(f"{source} is not a policy. Leave out --env.")
     if steps is not None:
         check_count("steps", steps, minimum=0)
     method = _method(method, run)

@@ -7,7 +7,7 @@ from fewstep.training.distributed.team import Team
 from fewstep.workflows.config import flag
 from fewstep.workflows.datasets import Data
 
-_LOCAL = ("data", "device")  # each machine has its own
+_LOCAL = ("data", "device", "env")  # each machine has its own
 
 
 def check_same_job(team: Team, data: Data) -> None:

@@ -15,6 +15,7 @@ from fewstep.learners.classical import Classical
 from fewstep.learners.head_learner import HeadLearner
 from fewstep.learners.reptile import Reptile
 from fewstep.models.blueprint import Blueprint
+from fewstep.models.policy_network import PolicyNetwork
 from fewstep.models.scaling import SIGNED
 from fewstep.training.evaluation import ScaledMSE
 from fewstep.training.schedules import Schedule, cosine_decay, linear_decay, plateaus, step_decay
@@ -38,6 +39,9 @@ def build_learner(config: Config, layout: Layout, outputs: int | None = None) ->
 
 
 def _learner(config: Config, layout: Layout, outputs: int | None) -> Learner:
+    if layout.spaces is not None:
+        network = PolicyNetwork(layout.spaces, config.width, config.depth)
+        return build_maml(config, network, network.loss)
     family, schema = METHODS[config.method].family, layout.schema
     loss: Loss = F.mse_loss if config.regression else F.cross_entropy
     if schema is not None and schema.target_scale is not None:

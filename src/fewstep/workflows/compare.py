@@ -7,26 +7,29 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fewstep.analysis.comparison import CLOCKS, Comparison, Entry
+from fewstep.analysis.comparison import CLOCKS, Comparison, Entry, Floats
 from fewstep.data.stream import SPLITS
 from fewstep.errors import DivergenceError, FewstepError
 from fewstep.files import LOCK, PARTIAL, sole_writer, write_whole
 from fewstep.report.comparison import comparison_page
+from fewstep.rl.evaluation import scored
 from fewstep.training.checkpoints import finite_or_null
 from fewstep.training.evaluation import TaskScores
 from fewstep.workflows.assembly import build_learner
 from fewstep.workflows.config import Config
-from fewstep.workflows.datasets import Data, load_data
+from fewstep.workflows.datasets import load_data
+from fewstep.workflows.in_progress import OnStep
 from fewstep.workflows.methods import check_fine_tuner
-from fewstep.workflows.reporting import DATASETS
+from fewstep.workflows.policies.environment import tasks_of
+from fewstep.workflows.policies.training import build_policy_trainer, last_step, train_policy
 from fewstep.workflows.resolving import resolve, warn_of_idle_settings
 from fewstep.workflows.runs import CONFIG, REPORT, check_target, open_run
 from fewstep.workflows.scoring import OWN, test_scores
-from fewstep.workflows.train import OnStep, train
+from fewstep.workflows.train import train
 
 log = logging.getLogger("fewstep")
 
@@ -34,6 +37,16 @@ RESULTS = "comparison.json"
 MAX_RUNS = 1000
 
 Watch = Callable[[Config, Path], contextlib.AbstractContextManager[OnStep]]
+
+_DIVERGED = "%s diverged, and the others go on. %s"
+
+
+class _Tested(NamedTuple):
+    scores: TaskScores
+    returns: Floats | None = None  # of a policy: by number of adaptation steps, and task
+
+
+_TrainAndScore = Callable[[Config, Path, OnStep], _Tested]
 
 
 def plan(
@@ -57,44 +70,67 @@ def compare(planned: Mapping[str, Sequence[Config]], folder: Path, fine_tuner: s
     _check_folder(folder)
     for config in configs:
         check_target(_place(folder, config), config)
-    loaded = load_data(first)  # no method's defaults change how the data is read
+    train_and_score = (_of_policies if first.reinforcement else _of_models)(planned, fine_tuner)
+
+    scores: dict[Config, _Tested] = {}
+    with sole_writer(folder):
+        for config in configs:
+            with watch(config, _place(folder, config)) as on_step:
+                scores[config] = train_and_score(config, _place(folder, config), on_step)
+        comparison = Comparison(
+            metric=scores[first].scores.metric,
+            seeds=[config.seed for config in planned[first.method]],
+            entries=[_entry(folder, of_method, scores) for of_method in planned.values()],
+            conditions=_conditions(first, fine_tuner, open_run(_place(folder, first)).caveat()),
+            normalizations={method: scores[of_method[0]].scores.normalization for method, of_method in planned.items()},
+        )
+        settings = {method: of_method[0].in_effect() for method, of_method in planned.items()}
+        page = comparison_page(f"Methods compared on {first.task_name}", comparison, settings)
+        write_whole(folder / RESULTS, (json.dumps(finite_or_null(comparison.record()), indent=2) + "\n").encode())
+        write_whole(folder / REPORT, page.encode(errors="replace"))
+    return comparison
+
+
+def _of_models(planned: Mapping[str, Sequence[Config]], fine_tuner: str | None) -> _TrainAndScore:
+    loaded = load_data(next(iter(planned.values()))[0])  # no method's defaults change how the data is read
     for config, *_ in planned.values():
         data = replace(loaded, config=config)
         for split in SPLITS:
             data.tasks(split)
         build_learner(config, data.layout)
 
-    scores: dict[Config, TaskScores] = {}
-    with sole_writer(folder):
-        for config in configs:
-            place, data = _place(folder, config), replace(loaded, config=config)
-            with watch(config, place) as on_step:
-                each = _train_and_score(place, data, fine_tuner, on_step)
-            scores[config] = replace(each, values=data.independent(each.values))
-        comparison = Comparison(
-            metric=scores[first].metric,
-            seeds=[config.seed for config in planned[first.method]],
-            entries=[_entry(folder, of_method, scores) for of_method in planned.values()],
-            conditions=_conditions(first, fine_tuner, open_run(_place(folder, first)).caveat()),
-            normalizations={method: of_method[0].normalization for method, of_method in planned.items()},
-        )
-        settings = {method: of_method[0].in_effect() for method, of_method in planned.items()}
-        page = comparison_page(f"Methods compared on {DATASETS[first.dataset]}", comparison, settings)
-        write_whole(folder / RESULTS, (json.dumps(finite_or_null(comparison.record()), indent=2) + "\n").encode())
-        write_whole(folder / REPORT, page.encode(errors="replace"))
-    return comparison
+    def train_and_score(config: Config, place: Path, on_step: OnStep) -> _Tested:
+        data, way = replace(loaded, config=config), fine_tuner or OWN
+        try:
+            train(config, place, on_step, data)
+        except DivergenceError as error:
+            log.warning(_DIVERGED, place, error)
+            metric = "mse" if config.regression else "accuracy"
+            scores = TaskScores(metric, [math.nan] * config.test_episodes, config.normalization)
+        else:
+            run = open_run(place)
+            scores = test_scores(run, run.learner("best", config.device)[0], data, [way])[way]
+        return _Tested(replace(scores, values=data.independent(scores.values)))
+
+    return train_and_score
 
 
-def _train_and_score(place: Path, data: Data, fine_tuner: str | None, on_step: OnStep) -> TaskScores:
-    config = data.config
-    try:
-        train(config, place, on_step, data)
-    except DivergenceError as error:
-        log.warning("%s diverged, and the others go on. %s", place, error)
-        metric = "mse" if config.regression else "accuracy"
-        return TaskScores(metric, [math.nan] * config.test_episodes, config.normalization)
-    run = open_run(place)
-    return test_scores(run, run.learner("best", config.device)[0], data, [fine_tuner or OWN])[fine_tuner or OWN]
+def _of_policies(planned: Mapping[str, Sequence[Config]], fine_tuner: str | None) -> _TrainAndScore:
+    if fine_tuner:
+        raise FewstepError("A policy adapts by its own steps. Leave out --fine-tuner.")
+    for config, *_ in planned.values():
+        with tasks_of(config, config.env) as tasks:
+            build_policy_trainer(config, tasks)
+
+    def train_and_score(config: Config, place: Path, on_step: OnStep) -> _Tested:
+        try:
+            returns = train_policy(config, place, on_step).returns
+        except DivergenceError as error:
+            log.warning(_DIVERGED, place, error)
+            returns = np.full((last_step(config) + 1, config.test_episodes), math.nan)
+        return _Tested(scored(returns[config.test_steps]), returns)
+
+    return train_and_score
 
 
 def _place(folder: Path, config: Config) -> Path:
@@ -115,7 +151,7 @@ def _check_folder(folder: Path) -> None:
             raise FewstepError(f"{folder} exists and is not a comparison. Choose a new or empty folder with --out.")
 
 
-def _entry(folder: Path, configs: Sequence[Config], scores: Mapping[Config, TaskScores]) -> Entry:
+def _entry(folder: Path, configs: Sequence[Config], scores: Mapping[Config, _Tested]) -> Entry:
     histories = [open_run(_place(folder, config)).history() for config in configs]
     validated = [{row["iteration"]: row for row in history if "validation" in row} for history in histories]
     shared = sorted(set(validated[0]).intersection(*validated))  # a run that was extended has one more
@@ -126,9 +162,10 @@ def _entry(folder: Path, configs: Sequence[Config], scores: Mapping[Config, Task
 
     return Entry(
         configs[0].method,
-        scores=_floats(scores[config].values for config in configs),
+        scores=_floats(scores[config].scores.values for config in configs),
         validation=table(lambda row: row["validation"]["mean"]),
         clocks={clock: table(lambda row: row.get(clock, row["seconds"])) for clock in CLOCKS},  # noqa: B023
+        returns=np.array([scores[config].returns for config in configs]) if configs[0].reinforcement else None,
     )
 
 
@@ -137,7 +174,8 @@ def _floats(rows: Iterable[Sequence[float | None]]) -> Any:
 
 
 def _conditions(config: Config, fine_tuner: str | None, caveat: str | None) -> dict[str, Any]:
-    varying = dict.fromkeys(("ways", "shots", "queries")) if config.varying else {}
+    varying = dict.fromkeys(("ways", "shots", "queries")) if config.varying or config.reinforcement else {}
+    policy = {"steps": config.test_steps, "rollouts": config.rollouts} if config.reinforcement else {}
     return {
         "dataset": config.dataset,
         "ways": config.episode_ways,
@@ -146,5 +184,6 @@ def _conditions(config: Config, fine_tuner: str | None, caveat: str | None) -> d
         "episodes": config.test_episodes,
         "fine_tuner": fine_tuner,
         **varying,
+        **policy,
         **({"caveat": caveat} if caveat else {}),
     }

@@ -12,7 +12,23 @@ from fewstep.errors import FewstepError, check_choice, did_you_mean
 from fewstep.learners.base import Optimizer
 from fewstep.learners.normalization import Normalization
 from fewstep.models.blueprint import BUILT_IN
-from fewstep.workflows.methods import METHODS, FineTuner, MethodName
+from fewstep.rl.navigation import Reward
+from fewstep.workflows.idle import idle_settings
+from fewstep.workflows.methods import METHODS, POLICY_METHODS, FineTuner, MethodName
+
+Environment = Literal["navigation", "cheetah-direction", "cheetah-velocity", "environment"]
+Dataset = Literal["sinusoid", "omniglot", "cifar-fs", "fc100", "images", "meta-dataset", "table", Environment]
+
+_TITLES = {
+    "sinusoid": "sinusoids",
+    "omniglot": "Omniglot",
+    "cifar-fs": "CIFAR-FS",
+    "fc100": "FC100",
+    "meta-dataset": "Meta-Dataset",
+    "table": "a table",
+    "cheetah-direction": "the cheetah's direction",
+    "cheetah-velocity": "the cheetah's velocity",
+}
 
 
 def _field(default: Any, text: str, low: float = 0, high: float = math.inf) -> Any:
@@ -26,9 +42,7 @@ class Config:
     The upper limits are far above real use. They turn a slip of the finger into a message.
     """
 
-    dataset: Literal["sinusoid", "omniglot", "cifar-fs", "fc100", "images", "meta-dataset", "table"] = _field(
-        "sinusoid", "the kind of tasks"
-    )
+    dataset: Dataset = _field("sinusoid", "the kind of tasks")
     data: str = _field("", "a folder, zip or manifest of images, a table, or a benchmark's files if they are at hand")
     target: str = _field("", "a table's column to predict, or a manifest's column of labels")
     task: str = _field("", "the column that says whose a row is; without it, the target's values are the classes")
@@ -56,6 +70,14 @@ class Config:
     max_support: int = _field(500, "meta-dataset: the most support examples in a task", 2, 100_000)
     max_queries: int = _field(10, "meta-dataset: the most query examples per class", 1, 10_000)
     split_seed: int = _field(0, "deals classes to the splits, where the data has no split of its own", 0, 2**63 - 1)
+
+    env: str = _field("", "your own Gymnasium environment, as FILE.py:NAME or MODULE:NAME")
+    rollouts: int = _field(20, "a policy's episodes per task and adaptation step", 1, 10_000)
+    horizon: int = _field(0, "the time steps after which a task is over; 0 for the environment's limit", 0, 10**6)
+    reward: Reward = _field("squared", "navigation: minus the squared distance, or minus the distance")
+    frame_skip: int = _field(1, "the cheetah: physics steps of 0.01 s in a time step", 1, 100)
+    discount: float = _field(0.99, "a policy's discount γ", 0, 1)
+    gae_lambda: float = _field(1.0, "λ of generalised advantage estimation", 0, 1)
 
     method: MethodName = _field("gap", "how the model adapts")
     backbone: str = _field("mlp", f"{', '.join(BUILT_IN)}, or a pretrained model's hub name or folder")
@@ -96,6 +118,13 @@ class Config:
     )
     decay_every: int = _field(1, "the schedule moves once in this many iterations", 1)
     decay_factor: float = _field(0.8, "what the step schedule multiplies by", 0, 1)
+    max_kl: float = _field(0.01, "TRPO: the limit on the KL between adapted policies in one update", 1e-12, 1000)
+    cg_steps: int = _field(10, "TRPO: conjugate-gradient steps", 1, 10_000)
+    damping: float = _field(1e-5, "TRPO: is added to the diagonal of the KL's Hessian")
+    backtracks: int = _field(15, "TRPO: how often an update may be shortened", 0, 1000)
+    backtrack_factor: float = _field(0.8, "TRPO: what each of those multiplies it by", 0, 1)
+    curvature_tasks: int = _field(0, "TRPO: the tasks of a batch that give the Hessian; 0 for all", 0, 10_000)
+    preconditioner_optimizer: Literal["adam", "trpo"] = _field("adam", "what moves a policy's preconditioner")
     validate_every: int = _field(5000, "iterations between validations", 1)
     validation_episodes: int = _field(200, "tasks per validation", 2, 100_000)
     test_episodes: int = _field(600, "test tasks scored when training ends", 2, 10**6)
@@ -115,6 +144,12 @@ class Config:
                     f"Unknown --backbone {self.backbone!r}.{did_you_mean(self.backbone, BUILT_IN)} Choose from: "
                     f"{', '.join(BUILT_IN)}, or give a folder or a hub name, such as facebook/dinov2-small."
                 )
+        if self.reinforcement:
+            self._check_policy()
+        elif self.env:
+            raise FewstepError(
+                f"--env is for a policy, and these tasks are {self.dataset}. Leave one out."
+            )
         if self.dataset in ("sinusoid", "table") and self.backbone != "mlp":
             raise FewstepError(f"The backbone {self.backbone} takes images, not {self.dataset}s. Use --backbone mlp.")
         if self.pretrained and self.channels != 3:
@@ -137,6 +172,16 @@ class Config:
         if self.varying:
             self._check_varying()
 
+    def _check_policy(self) -> None:
+        if self.method not in POLICY_METHODS:
+            raise FewstepError(f"{self.method} cannot train a policy. These can: {', '.join(POLICY_METHODS)}.")
+        if self.backbone != "mlp" or self.init or self.data:
+            raise FewstepError("A policy is an MLP that starts afresh. Leave out --backbone, --init and --data.")
+        if self.device != "cpu":
+            raise FewstepError("A policy trains and adapts on the CPU. Leave out --device.")
+        if self.env and self.dataset != "environment":
+            raise FewstepError(f"These tasks are {self.dataset}, which is built in. Leave out --env, or the recipe.")
+
     def _check_varying(self) -> None:
         if not METHODS[self.method].any_ways:
             able = ", ".join(name for name, method in METHODS.items() if method.any_ways)
@@ -153,6 +198,14 @@ class Config:
             raise FewstepError(f"Meta-Dataset changes images by --noise and --crop alone. Leave out {other[0]}.")
         if self.crop >= self.image_size:
             raise FewstepError(f"A crop of {self.crop} px could lose a whole image. Lower --crop.")
+
+    @property
+    def reinforcement(self) -> bool:
+        return self.dataset in get_args(Environment)
+
+    @property
+    def task_name(self) -> str:
+        return self.env.rpartition(":")[2] or _TITLES.get(self.dataset, self.dataset)
 
     @property
     def varying(self) -> bool:
@@ -193,24 +246,11 @@ class Config:
 
     def in_effect(self) -> dict[str, Any]:
         """The settings, less those that only another method, optimiser, backbone or kind of data reads."""
-        optional = {name for method in METHODS.values() for name in method.settings}
-        idle = optional - set(METHODS[self.method].settings) | (set() if self.optimizer == "sgd" else {"momentum"})
-        idle |= {"width", "normalization"} if self.pretrained else {"blocks"}
-        idle |= set() if self.backbone == "mlp" else {"depth"}
-        idle |= _FOR_IMAGES if self.dataset in ("sinusoid", "table") else set()
-        idle |= set() if self.dataset == "table" else {"task", "ignore", "categorical", "classify"}
-        idle |= set() if self.episode_ways else {"ways", "train_ways", "uneven"}
-        idle |= _FOR_FIXED_SHAPES if self.varying else _FOR_VARYING_SHAPES
-        if self.varying and METHODS[self.method].family != "classical":
-            idle |= {"train_ways", "train_shots", "queries"}
+        idle = idle_settings(self)
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in idle}
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
-
-_FOR_IMAGES = {"image_size", "channels", "invert", "rotations", "flips", "crop", "jitter"}
-_FOR_FIXED_SHAPES = {"shots", "test_queries", "uneven", "invert", "rotations", "flips", "jitter"}
-_FOR_VARYING_SHAPES = {"noise", "train_sources", "test_sources", "max_ways", "max_support", "max_queries"}
 
 
 def is_pretrained(backbone: str) -> bool:

@@ -21,6 +21,7 @@ from fewstep.data.stream import SPLITS, Split, TaskStream
 from fewstep.data.table_set import Roles, TableSet
 from fewstep.data.table_tasks import TableTasks
 from fewstep.errors import FewstepError
+from fewstep.models.actions import Spaces
 from fewstep.models.blueprint import Start
 from fewstep.models.hub import Backbone, read_backbone
 from fewstep.training.evaluation import Score, TaskScores
@@ -40,20 +41,22 @@ class Layout:
     schema: Schema | None = None
     backbone: Backbone | None = None
     start: Start | None = None
+    spaces: Spaces | None = None  # of a policy
 
 
 @dataclass(frozen=True)
 class Data:
     config: Config
-    groups: Groups | None  # None for sinusoids
+    groups: Groups | None  # None for sinusoids and environments
     backbone: Backbone | None = None
     start: Start | None = None
+    spaces: Spaces | None = None  # of a policy
 
     @property
     def layout(self) -> Layout:
         classes = 0 if self.groups is None else len(self.groups.split["train"])
         schema = self.groups.schema if isinstance(self.groups, TableSet) else None
-        return Layout(classes, schema, self.backbone, self.start)
+        return Layout(classes, schema, self.backbone, self.start, self.spaces)
 
     def tasks(self, split: Split, pixels: bool = False) -> TaskStream:
         """Only the training tasks depend on the seed or are augmented.

@@ -2,82 +2,29 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fewstep.analysis.baselines import Baseline
-from fewstep.analysis.sources import BySource
 from fewstep.data.stream import SPLITS, Split
 from fewstep.engine.allocator import keep_freed_memory
 from fewstep.errors import FewstepError
 from fewstep.heads import GradientSteps
 from fewstep.learners.maml import MAML
 from fewstep.learners.wrapping import warn_without_statistics
-from fewstep.training.checkpoints import finite_or_null
 from fewstep.training.distributed.joining import align, claim_card
 from fewstep.training.distributed.team import ALONE, Team
-from fewstep.training.evaluation import Score, score_share, take_share
+from fewstep.training.evaluation import score_share, take_share
 from fewstep.workflows.agreeing import check_same_job
-from fewstep.workflows.config import Config, flag
+from fewstep.workflows.config import flag
 from fewstep.workflows.datasets import Data, load_data
 from fewstep.workflows.methods import FINE_TUNERS, METHODS, check_fine_tuner
 from fewstep.workflows.mixtures import held_out_mixture
+from fewstep.workflows.policies.testing import evaluate_policy
+from fewstep.workflows.result import Result
 from fewstep.workflows.runs import Run, Which, open_run
 
 log = logging.getLogger("fewstep")
-
-
-@dataclass(frozen=True)
-class Result:
-    """A score with the conditions that it was measured under."""
-
-    score: Score
-    config: Config
-    split: Split
-    iteration: int
-    engine: str | None
-    fine_tuner: str | None = None
-    tasks: int | None = None  # of a table, which the episodes are from
-    baselines: Sequence[Baseline] = ()  # for a table
-    sources: BySource | None = None  # for Meta-Dataset
-    caveat: str | None = None
-    without_preconditioner: bool = False
-
-    @property
-    def steps(self) -> int | None:
-        stepping = self.fine_tuner == "steps" if self.fine_tuner else METHODS[self.config.method].takes_steps
-        return self.config.test_steps if stepping else None
-
-    def record(self) -> dict[str, Any]:
-        config = self.config
-        sources = self.sources.record() if self.sources else {}
-        return finite_or_null(dataclasses.asdict(self.score) | sources) | {
-            "tasks": self.tasks or self.score.episodes,
-            "method": config.method,
-            "ways": None if config.varying else config.episode_ways,
-            "shots": None if config.varying else config.shots,
-            "queries": None if config.varying else config.test_queries,
-            "steps": self.steps,
-            "fine_tuner": self.fine_tuner,
-            "split": self.split,
-            "iteration": self.iteration,
-            "engine": self.engine,
-            **({"without_preconditioner": True} if self.without_preconditioner else {}),
-            **({"caveat": self.caveat} if self.caveat else {}),
-        }
-
-    def __str__(self) -> str:
-        config, score = self.config, self.score
-        tuner = f" with the fine-tuner {self.fine_tuner}" if self.fine_tuner else ""
-        tuner += " without its preconditioner" if self.without_preconditioner else ""
-        steps = "" if self.steps is None else f"{self.steps} steps, "
-        count = f"{score.episodes} episodes of {self.tasks} task(s)" if self.tasks else f"{score.episodes} tasks"
-        return (
-            f"{self.split} {score} ({config.method}{tuner}, {config.task_shape}, {steps}"
-            f"{count}, {score.normalization} normalization, iteration {self.iteration})"
-        ) + (f"\n{self.caveat}" if self.caveat else "")
 
 
 def evaluate_run(
@@ -91,6 +38,10 @@ def evaluate_run(
 ) -> Result:
     """Score a checkpoint. `changes` are fields of the configuration that differ for this test."""
     keep_freed_memory()
+    if (run := open_run(folder)).config.reinforcement:
+        if fine_tuner is not None:
+            raise FewstepError(f"{folder} is a policy, which adapts by its own steps. Leave out --fine-tuner.")
+        return evaluate_policy(run, changes, split, which, team, without_preconditioner)
     run = open_for_testing(folder, changes)
     config, head = run.config, None
     if fine_tuner is not None:
@@ -134,6 +85,10 @@ def evaluate_run(
 def open_for_testing(folder: Path, changes: Mapping[str, Any], like: Run | None = None) -> Run:
     """The run with `changes` to its configuration. With `like`, it must be able to take that run's tasks."""
     run = open_run(folder)
+    if run.config.reinforcement:
+        raise FewstepError(f"{folder} is a policy, and has no features of classes. See its report, or evaluate it.")
+    if for_policies := [flag(name) for name in ("rollouts", "env") if name in changes]:
+        raise FewstepError(f"{folder} is not a policy. Leave out {for_policies[0]}.")
     for name in ("dataset", "ways", "task", "target") if like else ():
         if (own := getattr(run.config, name)) != (theirs := getattr(like and like.config, name)):
             raise FewstepError(f"{flag(name)} is {theirs} in the first run and {own} in {folder}. Give two that agree.")

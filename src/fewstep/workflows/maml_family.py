@@ -56,13 +56,20 @@ def build_maml(config: Config, model: nn.Module, loss: Loss) -> MAML:
         first_order=config.first_order,
         normalization=config.normalization,
         adapted=adapted,
-        preconditioned=(config.preconditioned or None) if method.preconditioner else None,
+        preconditioned=(config.preconditioned or _preconditioned(config)) if method.preconditioner else None,
         head=Prototypes(scale=config.logit_scale)
         if method.head == "prototypes"
         else "zero"
         if method.head == "zero"
         else None,
     )
+
+
+def _preconditioned(config: Config) -> list[str] | None:
+    """In a policy, the matrices between hidden layers."""
+    if not config.reinforcement or config.method == "cavia":
+        return None
+    return [f"body.{2 * layer}.weight" for layer in range(1, config.depth)] or None
 
 
 def _adapted(model: nn.Module, part: str) -> list[str] | None:

@@ -132,6 +132,7 @@ METHODS: dict[str, Method] = {
 }
 
 MAML_FAMILY = [name for name, method in METHODS.items() if method.family == "maml"]
+POLICY_METHODS = ("maml", "gap", "approx-gap", "cavia", "modgrad")
 
 # Extractors give features of any size. These normalise them, so that one setting is fair to all.
 FINE_TUNERS: dict[str, Callable[[], Head]] = {

@@ -6,6 +6,7 @@ from fewstep.models.hub import IMAGE_SIZE
 from fewstep.workflows import method_defaults
 from fewstep.workflows.config import Config
 from fewstep.workflows.paper_recipes import PAPER_RECIPES
+from fewstep.workflows.policies.recipes import POLICY_RECIPES
 from fewstep.workflows.recipe import Recipe
 
 _SINUSOID = Config(
@@ -165,5 +166,6 @@ RECIPES = {
         method_defaults.META_DATASET,
     ),
     "table": Recipe("10 rows of each patient or machine; needs --data and --target", _TABLE, method_defaults.TABLE),
+    **POLICY_RECIPES,
     **PAPER_RECIPES,
 }

@@ -15,21 +15,12 @@ from fewstep.report.page import Section
 from fewstep.report.run_page import example_section, run_page, sources_section
 from fewstep.training.evaluation import Score, TaskScores, score_steps
 from fewstep.workflows.datasets import Data
-from fewstep.workflows.evaluate import Result
 from fewstep.workflows.methods import METHODS
+from fewstep.workflows.result import Result
 from fewstep.workflows.runs import Run
 from fewstep.workflows.scoring import OWN, test_scores, test_tasks
 
 CURVE_TASKS = 100
-DATASETS = {
-    "sinusoid": "sinusoids",
-    "omniglot": "Omniglot",
-    "cifar-fs": "CIFAR-FS",
-    "fc100": "FC100",
-    "images": "images",
-    "meta-dataset": "Meta-Dataset",
-    "table": "a table",
-}
 
 
 def test_result(run: Run, learner: Learner, iteration: int, data: Data, scores: TaskScores | None = None) -> Result:
@@ -56,7 +47,7 @@ def write_report(
     first = [table_sections.baselines_section(result.score, result.baselines, count)] if result.baselines else []
     first += [sources_section(result.sources)] if result.sources else []
     page = run_page(
-        title=f"{METHODS[config.method].title} on {DATASETS[config.dataset]}",
+        title=f"{METHODS[config.method].title} on {config.task_name}",
         score=result.score,
         result=result.record(),
         shape=config.task_shape,

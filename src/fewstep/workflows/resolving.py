@@ -33,18 +33,24 @@ def resolve(recipe: str | None, flags: Mapping[str, Any], quiet: bool = False) -
     from_file: dict[str, Any] = {}
     if recipe is not None and recipe.lower() not in RECIPES and (Path(recipe).suffix or Path(recipe).is_file()):
         recipe, from_file = _read(Path(recipe))
+    if from_file.get("env") and "env" not in flags:
+        raise FewstepError(f"A recipe file runs no code. Give its environment as a flag: --env {from_file['env']}")
     flags = _with_folder(flags, Path())
     changes = from_file | flags
     name = _default(changes) if recipe is None else str(recipe).lower()
     check_choice("recipe", name, RECIPES)
     chosen = _suited(RECIPES[name], changes)
     method = _method(changes.get("method", chosen.config.method))
+    if Config(dataset=changes.get("dataset", chosen.config.dataset)).reinforcement != chosen.config.reinforcement:
+        raise FewstepError(f"The recipe {name} does not suit --dataset {changes['dataset']}. Leave one out.")
     changes = _for_method(from_file, name, chosen, method) | dict(flags)
     defaults = chosen.methods.get(method, {})
     config = chosen.config.updated(defaults | changes)
     if METHODS[method].family != "classical":  # a default may make training tasks larger than test tasks, not smaller
         floors = {"train_ways": config.ways, "train_shots": config.shots, "inner_batch": config.ways}
         config = config.updated({k: max(v, defaults[k]) for k, v in floors.items() if k in defaults.keys() - changes})
+    if config.reinforcement and "test_steps" not in flags and ("steps" in flags or "test_steps" not in changes):
+        config = config.updated({"test_steps": config.steps})
     if config.dataset == "sinusoid" and (config.data or "ways" in flags or config.ways != Config.ways):
         raise FewstepError("Sinusoids take neither --data nor --ways. Use the recipe omniglot, images or table.")
     if config.dataset in ("images", "table") and not {"queries", "test_queries", "uneven"} & changes.keys():
@@ -74,7 +80,11 @@ def _suited(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
             base = base.updated(CLASSES_AS_TASKS)
         elif changes.get("classify", not holds_numbers(path, roles_of(table))):
             base = base.updated(SHARED_CLASSES | {"classify": True})
-    elif base.dataset not in ("sinusoid", "table") and is_pretrained(str(changes.get("backbone", ""))):
+    elif (
+        base.dataset not in ("sinusoid", "table")
+        and not base.reinforcement
+        and is_pretrained(str(changes.get("backbone", "")))
+    ):
         kept = {
             name: getattr(base, name) for name in ("dataset", "ways", "shots", "max_ways", "max_support", "max_queries")
         }
@@ -113,6 +123,8 @@ def _method(name: object) -> str:
 def _default(changes: Mapping[str, Any]) -> str:
     if "dataset" in changes:
         return str(changes["dataset"]).lower()
+    if changes.get("env"):
+        return "environment"
     if not changes.get("data"):
         return "sinusoid"
     path = Path(str(changes["data"])).expanduser()

@@ -15,6 +15,7 @@ from fewstep.data.stream import SPLITS
 from fewstep.errors import FewstepError, check_choice
 from fewstep.files import LOCK, PARTIAL, write_whole
 from fewstep.learners.base import Learner
+from fewstep.models.actions import Spaces
 from fewstep.models.blueprint import Start, under
 from fewstep.models.hub import Backbone
 from fewstep.models.pretrained_net import Architecture
@@ -44,9 +45,9 @@ SAW_IMAGENET = (
 Split = dict[str, dict[str, str]]  # "train", "val" and "test" → a class's or a task's name → its fingerprint
 Which = Literal["best", "latest"]
 
-# The data is compared by its contents, so it may move, and a run may go on on another device. `uneven` changes no
-# task that could be drawn without it.
-_FREE_TO_CHANGE = ("iterations", "data", "device", "precision", "chunk_size", "test_episodes", "uneven")
+# The data and an environment are compared by their contents, so they may move, and a run may go on on another device.
+# `uneven` changes no task that could be drawn without it.
+_FREE_TO_CHANGE = ("iterations", "data", "device", "precision", "chunk_size", "test_episodes", "uneven", "env")
 
 
 @dataclass(frozen=True)
@@ -89,14 +90,16 @@ class Run:
     def layout(self, checkpoint: checkpoints.Checkpoint | None = None) -> Layout:
         """A pretrained backbone's weights come from the run's own checkpoint, so the hub is not needed again."""
         classes = len(self.split()["train"]) if METHODS[self.config.method].family == "classical" else 0
-        if self.config.dataset != "table" and not self.config.pretrained:
+        if self.config.dataset != "table" and not self.config.pretrained and not self.config.reinforcement:
             return Layout(classes, start=self.start())
         record = _read_json(self.folder / LAYOUT)
         try:
+            if self.config.reinforcement:
+                return Layout(spaces=Spaces.from_record(record["spaces"]))
             if not self.config.pretrained:
                 return Layout(classes, schema=Schema.from_record(record["schema"]), start=self.start())
             architecture = Architecture(**record["architecture"])
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, AttributeError) as error:
             raise FewstepError(f"{self.folder / LAYOUT} is damaged ({error}). Restore a copy.") from error
         tensors = (checkpoint or checkpoints.load(self.checkpoint("best"))).tensors["learner"]
         return Layout(classes, backbone=Backbone(architecture, under("model.body.", tensors)))
@@ -188,6 +191,8 @@ def begin_run(folder: Path, data: Data) -> Run:
         _write_json(folder / LAYOUT, {"schema": dataclasses.asdict(schema)})
     elif data.backbone:
         _write_json(folder / LAYOUT, {"architecture": dataclasses.asdict(data.backbone.architecture)})
+    elif data.spaces:
+        _write_json(folder / LAYOUT, {"spaces": dataclasses.asdict(data.spaces)})
     return run
 
 

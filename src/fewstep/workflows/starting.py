@@ -44,6 +44,8 @@ def read_start(data: Data) -> Start:
 
 
 def _of_run(run: Run, data: Data) -> Start:
+    if run.config.reinforcement:
+        raise FewstepError(f"{run.folder} is a policy, and cannot start a backbone. Give --init another run.")
     if run.config.pretrained:
         raise FewstepError(
             f"{run.folder} has the pretrained backbone {run.config.backbone}, and --init starts only a built-in one. "

@@ -16,24 +16,23 @@ from fewstep.errors import DivergenceError
 from fewstep.files import sole_writer
 from fewstep.learners.base import Learner
 from fewstep.models.blueprint import Start
-from fewstep.training import checkpoints
 from fewstep.training.distributed.joining import align, claim_card
 from fewstep.training.distributed.team import ALONE, Team
-from fewstep.training.evaluation import Score, TaskScores
+from fewstep.training.evaluation import TaskScores
 from fewstep.workflows.agreeing import check_same_job
 from fewstep.workflows.assembly import build_trainer
 from fewstep.workflows.config import Config
 from fewstep.workflows.costs import estimated_seconds
 from fewstep.workflows.datasets import Data, load_data
-from fewstep.workflows.evaluate import Result
+from fewstep.workflows.in_progress import OnStep, RunInProgress
+from fewstep.workflows.policies.training import policy_seconds, train_policy
 from fewstep.workflows.reporting import test_result, write_report
-from fewstep.workflows.runs import REPORT, Run, begin_run, check_target, iterations_made, keep_split
+from fewstep.workflows.result import Result
+from fewstep.workflows.runs import REPORT, Run, check_target, iterations_made, keep_split
 from fewstep.workflows.scoring import OWN, test_scores
 from fewstep.workflows.starting import read_start
 
 log = logging.getLogger("fewstep")
-
-OnStep = Callable[[int, float, Score | None], object]
 
 
 def train(
@@ -49,6 +48,8 @@ def train(
     Only the team's first process opens the folder, and calls `on_step`. `on_estimate` is told the seconds that the
     rest should take, before training starts.
     """
+    if config.reinforcement:
+        return train_policy(config, folder, on_step, team, on_estimate)
     layout = team.from_leader(lambda: resumed.layout() if (resumed := check_target(folder, config)) else None)
     claim_card(team, config.device)
     keep_freed_memory()
@@ -59,18 +60,7 @@ def train(
     if on_estimate is not None:
         team.from_leader(lambda: _estimate(folder, data, team.size, on_estimate))
     with sole_writer(folder) if team.leads else contextlib.nullcontext():
-        run, trained = team.from_leader(lambda: _begin(folder, data)), False
-
-        def after_step(iteration: int, loss: float, score: Score | None) -> None:
-            nonlocal run, trained
-            if not trained:  # a report that is there afterwards is of the finished run
-                (folder / REPORT).unlink(missing_ok=True)
-                trained = True
-            if run.engine != trainer.engine:
-                run = dataclasses.replace(run, engine=trainer.engine)
-                run.save()
-            on_step(iteration, loss, score)
-
+        progress = RunInProgress(folder, data, team, lambda: trainer.engine, on_step)
         torch.manual_seed(config.seed)
         try:
             trainer.fit(
@@ -80,20 +70,24 @@ def train(
                 validation_episodes=config.validation_episodes,
                 validation_steps=config.test_steps,
                 out=folder,
-                callback=after_step if team.leads else None,
+                callback=progress.after_step if team.leads else None,
             )
         except DivergenceError as error:
             if not team.leads:
                 raise
-            kept = checkpoints.load(folder / checkpoints.LATEST).state["iteration"]
             raise DivergenceError(
-                f"{error} The flags are --inner-lr, --lr and --clip, with a new --out. "
-                f"{folder} keeps its last good checkpoint, from iteration {kept}."
+                f"{error} The flags are --inner-lr, --lr and --clip, with a new --out. {progress.kept()}"
             ) from None
+        run = progress.run
         learner, best = run.learner("best", config.device) if team.leads else (trainer.learner, 0)
         align(team, learner)
         scores = test_scores(run, learner, data, [OWN], team)[OWN]
-        return team.from_leader(lambda: _conclude(run, learner, best, data, scores, trained))
+        return team.from_leader(lambda: _conclude(run, learner, best, data, scores, progress.trained))
+
+
+def estimate(config: Config) -> float:
+    """The seconds that a new run would take."""
+    return policy_seconds(config) if config.reinforcement else estimated_seconds(load_data(config))
 
 
 def _started(data: Data, folder: Path, team: Team) -> Data:
@@ -116,13 +110,6 @@ def _estimate(folder: Path, data: Data, processes: int, tell: Callable[[float], 
         log.info("Timing an iteration, for an estimate.")
         with contextlib.suppress(DivergenceError):  # training will say so, with the remedy
             tell(estimated_seconds(data, done) / min(processes, data.config.batch_size))
-
-
-def _begin(folder: Path, data: Data) -> Run:
-    before = check_target(folder, data.config)
-    if before is not None and before.config.test_episodes != data.config.test_episodes:
-        (folder / REPORT).unlink(missing_ok=True)
-    return begin_run(folder, data)
 
 
 def _conclude(run: Run, learner: Learner, iteration: int, data: Data, scores: TaskScores, trained: bool) -> Result:

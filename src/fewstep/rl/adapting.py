@@ -1,0 +1,37 @@
+"""From a learner and one task to a policy to ship."""
+
+import copy
+from typing import Any
+
+from fewstep.adapted.policy import Policy
+from fewstep.errors import DivergenceError, check_count
+from fewstep.learners.maml import MAML
+from fewstep.rl.inner import Agent
+from fewstep.rl.tasks import Tasks
+
+
+def adapt(learner: MAML, tasks: Tasks, task: Any, *, steps: int | None = None, seed: int = 0) -> Policy:
+    """Run episodes of `task`, take policy-gradient steps on them, and return a separate policy.
+
+    Args:
+        learner: where to start. It is unchanged.
+        tasks: the environment, and how many episodes each step takes.
+        task: what the environment's `set_task` takes: navigation's goal, or the cheetah's direction or velocity.
+        steps: how many steps, 0 included. By default as many as in training.
+        seed: for the episodes.
+    """
+    agent = Agent(learner, tasks, "plain")
+    steps = learner.steps if steps is None else steps
+    check_count("steps", steps, minimum=0)
+    check_count("seed", seed, minimum=0)
+    drawn, by_steps = [tasks._given(task, seed)], []
+    try:
+        for stage in agent.walk(drawn, steps):
+            by_steps.append(stage.rollouts.returns.item())
+        steady = agent.roll_out(drawn, stage.weights, steps, explore=False).returns.item()
+    except DivergenceError as error:
+        raise DivergenceError(f"Adapting diverged: {error}. Take fewer steps.") from None
+    network = copy.deepcopy(agent.path.network)
+    network.load_state_dict({name: stage.weights[0][name] for name in network.state_dict()})
+    summary = {"metric": "return", "mean": steady, "by_steps": by_steps, "steps": int(steps)}
+    return Policy(network.float(), summary | {"rollouts": tasks._rollouts})

@@ -1,0 +1,1 @@
+"""The commands, for a run of reinforcement learning."""
