@@ -157,7 +157,7 @@ def test_each_recipe_builds_and_prints_as_a_file_that_reads_back(name, fewstep_c
     assert config == resolve(name, {})
     own = RECIPES[name].config.updated(RECIPES[name].methods.get(config.method, {}))
     assert (config.dataset, config.iterations) == (own.dataset, own.iterations)
-    if name != "table":  # its model follows from its columns
+    if name != "table" and not config.reinforcement:  # their models follow from the columns or the spaces
         with torch.device("meta"):
             learner = build_learner(config, Layout(64))
         assert "gap" not in config.method or learner.preconditioner.learned()

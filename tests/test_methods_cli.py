@@ -77,7 +77,7 @@ def assert_ships(run, learner, data, folder):
             assert_close(model(x), expected.softmax(1), atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", [name for name, recipe in RECIPES.items() if not recipe.config.reinforcement])
 def test_every_recipe_has_defaults_for_every_method_that_suits_it(recipe):
     for name, method in METHODS.items():
         if RECIPES[recipe].config.varying and not method.any_ways:

@@ -26,7 +26,7 @@ def test_version():
 
 def test_the_python_interface_loads_none_of_the_command_lines_libraries():
     loaded = python("-c", "import sys, fewstep, fewstep.testing; print(*sys.modules)").split()
-    assert {"rich", "matplotlib", "jinja2", "pooch", "pytest"}.isdisjoint(loaded)
+    assert {"rich", "matplotlib", "jinja2", "pooch", "pytest", "gymnasium", "mujoco"}.isdisjoint(loaded)
 
 
 @pytest.mark.parametrize("module", [maml, gap, head_learner, ridge, measures])
@@ -60,5 +60,5 @@ def test_the_manual_shows_the_tested_preconditioner():
 def test_the_manual_lists_every_flag_recipe_and_public_name():
     manual = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
     names = [*map(flag, FIELDS), *RECIPES, *fewstep.__all__, *fewstep.data.__all__, *fewstep.models.__all__]
-    names += [*fewstep.heads.__all__, *measures.__all__, *METHODS]
+    names += [*fewstep.heads.__all__, *measures.__all__, *(f"rl.{name}" for name in fewstep.rl.__all__), *METHODS]
     assert [name for name in names if name not in manual] == []

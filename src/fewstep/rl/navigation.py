@@ -11,7 +11,7 @@ from fewstep.rl.simulator import Array, Outcome, Simulator, finite_numbers
 
 Reward = Literal["squared", "distance"]
 
-STRIDE = 0.1
+STRIDE = float(np.float32(0.1))
 NEAR = 0.01
 
 

@@ -86,7 +86,7 @@ class OneByOne(Simulator):
 
     def _flat(self, observation: Any) -> Array:
         boxed = isinstance(self._observed, spaces.Box)
-        flat = np.ravel(observation if boxed else spaces.flatten(self._observed, observation))
+        flat = np.asarray(observation if boxed else spaces.flatten(self._observed, observation)).ravel()
         if len(flat) != self.spaces.observations:
             raise SimulationError(
                 f"The environment gave an observation of {len(flat)} number(s), but its observation_space has "
@@ -129,7 +129,7 @@ def _actions(space: Any) -> Actions:
 
     actions: Actions
     if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
-        actions = Continuous(space.shape, *(listed(end.clip(-_LARGEST, _LARGEST)) for end in (space.low, space.high)))
+        actions = Continuous(space.shape, listed(-_at_most(-space.low)), listed(_at_most(space.high)))
     elif isinstance(space, spaces.Discrete):
         actions = Discrete((), listed(space.start), listed(space.n))
     elif isinstance(space, spaces.MultiDiscrete):
@@ -144,6 +144,12 @@ def _actions(space: Any) -> Actions:
     if actions.units > MAX_UNITS:
         raise FewstepError(f"These actions take {actions.units:,} outputs, and the limit is {MAX_UNITS:,}.")
     return actions
+
+
+def _at_most(bound: Array) -> Array:
+    """In float32, rounded down, so that a clipped action is inside a float64 space too."""
+    rounded = bound.astype(float).clip(-_LARGEST, _LARGEST).astype(np.float32)
+    return np.where(rounded > bound, np.nextafter(rounded, np.float32(-_LARGEST)), rounded)
 
 
 def _time_limit(environment: Any) -> int | None:

@@ -1,7 +1,7 @@
 """Running policies: all tasks and episodes side by side, with one pass through the network per time step."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -83,7 +83,7 @@ def roll_out(
     return Rollouts(observations[: len(actions) + 1], np.stack(actions), rewards[: len(actions)], lengths, truncated)
 
 
-def _refuse(what: str, values: Array, drawn: Sequence[Task], time: int) -> Any:
+def _refuse(what: str, values: Array, drawn: Sequence[Task], time: int) -> NoReturn:
     place = tuple(np.argwhere(~np.isfinite(values))[0])
     value = "NaN" if np.isnan(values[place]) else "infinity, or a number too large for the policy"
     when = f"at time step {time}" if time else "from reset"

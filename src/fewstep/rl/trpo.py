@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from fewstep.errors import DivergenceError, check_count, check_fraction, check_p
 from fewstep.rl.objective import Linearized, Objective
 from fewstep.rl.paths import Plain
 from fewstep.training.distributed.team import Team
+
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,8 +109,8 @@ class TRPO:
 
     def _adams_move(self, gradient: Tensor) -> Tensor:
         move, (mean, square, step) = torch.zeros_like(gradient), (self.state[key] for key in ("mean", "square", "step"))
-        fixed = {"amsgrad": False, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "eps": 1e-8, "maximize": True}
-        adam([move], [gradient], [mean], [square], [], [step], lr=self._settings.preconditioner_lr or 0.0, **fixed)
+        rate = self._settings.preconditioner_lr or 0.0
+        adam([move], [gradient], [mean], [square], [], [step], lr=rate, maximize=True, **_ADAM)
         return move
 
     def _parts(self, vector: Tensor, count: int | None = None) -> list[Tensor]:

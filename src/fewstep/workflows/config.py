@@ -147,9 +147,7 @@ class Config:
         if self.reinforcement:
             self._check_policy()
         elif self.env:
-            raise FewstepError(
-                f"--env is for a policy, and these tasks are {self.dataset}. Leave one out."
-            )
+            raise FewstepError(f"--env is for a policy, and these tasks are {self.dataset}. Leave one out.")
         if self.dataset in ("sinusoid", "table") and self.backbone != "mlp":
             raise FewstepError(f"The backbone {self.backbone} takes images, not {self.dataset}s. Use --backbone mlp.")
         if self.pretrained and self.channels != 3:

@@ -43,10 +43,8 @@ def _behaviour(dataset: str, agent: Agent, steps: int, result: PolicyResult) -> 
     before, *_, after = (stage.rollouts for stage in agent.walk(drawn, steps))
     values = [task.value for task in drawn]
     if isinstance(simulator := agent.tasks._simulator, Cheetah):
-        velocities = (each.observations[..., VELOCITY] for each in (before, after))
-        return policy_page.velocity_sections(
-            values, *velocities, simulator.seconds, steps, targets=dataset == "cheetah-velocity"
-        )
+        old, new = (each.observations[..., VELOCITY] for each in (before, after))
+        return policy_page.velocity_sections(values, old, new, simulator.seconds, steps, dataset == "cheetah-velocity")
     return [policy_page.paths_section(values, _paths(before), _paths(after), steps)]
 
 

@@ -1,0 +1,106 @@
+"""Distributions, returns, the baseline and advantages."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import Ridge
+from torch.distributions import Categorical, Normal, kl_divergence
+from torch.testing import assert_close
+from worlds import small_learner, small_tasks
+
+from fewstep.models.actions import Continuous, Discrete
+from fewstep.rl.advantages import advantages, baseline, discounted
+from fewstep.rl.inner import Agent
+from fewstep.rl.rollouts import Rollouts
+
+BOX, CHOICES = Continuous((2,), (-1, -1), (1, 2)), Discrete((2,), (0, 5), (2, 3))
+
+
+def test_gaussians_agree_with_pytorchs():
+    (old, new), actions = torch.randn(2, 9, 4), torch.randn(9, 2)
+    before, after = (Normal(each[:, :2], each[:, 2:].exp()) for each in (old, new))
+    assert_close(BOX.log_probability(new, actions), after.log_prob(actions).sum(1))
+    assert_close(BOX.kl(old, new), kl_divergence(before, after).sum(1))
+
+
+def test_choices_agree_with_pytorchs():
+    (old, new), actions = torch.randn(2, 9, 6), torch.stack([torch.randint(n, (9,)) for n in (2, 3)], 1)
+    before, after = ([Categorical(logits=each[:, :2]), Categorical(logits=each[:, 3:])] for each in (old, new))
+    assert_close(CHOICES.log_probability(new, actions.float()), sum(map(Categorical.log_prob, after, actions.T)))
+    assert_close(CHOICES.kl(old, new), sum(map(kl_divergence, before, after)))
+
+
+def test_draws_follow_the_distributions():
+    generator, count = np.random.default_rng(0), 20_000
+    drawn = BOX.chosen(torch.tensor([3.0, -1, 0, -1]), torch.from_numpy(BOX.noise(generator, count)))
+    assert [*drawn.mean(0), *drawn.std(0)] == pytest.approx([3, -1, 1, np.exp(-1)], abs=0.02)
+    logits = torch.tensor([0.25, 0.75, 99, 0.1, 0.3, 0.6]).log()
+    drawn = CHOICES.allowed(CHOICES.chosen(logits, torch.from_numpy(CHOICES.noise(generator, count))))
+    assert (drawn.flatten().bincount() / count).tolist() == pytest.approx(
+        [0.25, 0.75, 0, 0, 0, 0.1, 0.3, 0.6], abs=0.01
+    )
+
+
+def test_discounted_returns_of_a_worked_example():
+    assert discounted(np.array([1, 2, 4]), 0.5).tolist() == [3, 4, 4]
+
+
+# Rewards 1, 2, 4, values 1, 2, 3, 8 and γ = ½ give δ = 1, 1.5, and then 1, or 5 where the last value counts.
+@pytest.mark.parametrize(
+    ("length", "truncated", "gae_lambda", "expected"),
+    [
+        (3, False, 1.0, [2, 2, 1]),
+        (3, False, 0.5, [1.4375, 1.75, 1]),
+        (3, False, 0.0, [1, 1.5, 1]),
+        (3, True, 1.0, [3, 4, 5]),
+        (3, True, 0.5, [1.6875, 2.75, 5]),
+        (2, False, 1.0, [1, 0, 0]),
+        (2, True, 1.0, [1.75, 1.5, 0]),
+    ],
+)
+def test_advantages_of_a_worked_example(length, truncated, gae_lambda, expected):
+    rewards = (np.array([1.0, 2, 4]) * (np.arange(3) < length))[:, None, None]
+    rollouts = Rollouts(None, None, rewards, np.array([[length]]), np.array([[truncated]]))
+    found = advantages(rollouts, np.array([1.0, 2, 3, 8])[:, None, None], 0.5, gae_lambda)
+    assert found.ravel().tolist() == expected
+
+
+def features(observation, time):
+    return [*observation, *observation**2, time / 100, (time / 100) ** 2, (time / 100) ** 3, 1]
+
+
+def test_the_baseline_is_scikit_learns_ridge():
+    generator = np.random.default_rng(0)
+    observations, returns = generator.normal(size=(41, 3, 2)), generator.normal(size=(40, 3))
+    running = np.arange(40)[:, None] < [40, 7, 25]
+    x = np.array([[features(each, time) for each in row] for time, row in enumerate(observations)])
+    expected = Ridge(1e-5, fit_intercept=False).fit(x[:-1][running], returns[running]).predict(x.reshape(-1, 8))
+    assert baseline(observations, returns, running).ravel() == pytest.approx(expected, abs=1e-8)
+
+
+def test_the_baseline_takes_huge_and_repeated_observations():
+    generator = np.random.default_rng(0)
+    huge, small = 1e9 * generator.normal(size=(21, 4)), generator.normal(size=(21, 4))
+    returns = (huge / 1e9 + 3 * small)[:-1]
+    values = baseline(np.stack([huge, huge, small, 0 * small], -1), returns, np.ones((20, 4), bool))
+    assert values[:-1] == pytest.approx(returns, abs=1e-4)
+
+
+def test_experience_is_a_plain_loop_over_the_episodes():
+    tasks = small_tasks("doors")
+    (stage,) = Agent(small_learner(tasks, seed=1), tasks, "plain").walk([tasks._draw("train", i) for i in range(2)], 0)
+    rollouts = stage.rollouts
+    assert 0 < rollouts.truncated.sum() < rollouts.truncated.size
+    for task, found in enumerate(stage.experiences):
+        seen, lengths = rollouts.observations[:, task], rollouts.lengths[task]
+        rows = [(t, e) for t, e in itertools.product(range(4), range(6)) if t < lengths[e]]
+        x = [features(seen[t, e], t) for t, e in rows]
+        y = [sum(0.99 ** (k - t) * rollouts.rewards[k, task, e] for k in range(t, lengths[e])) for t, e in rows]
+        ridge = Ridge(1e-5, fit_intercept=False, solver="svd").fit(x, y)
+        tails = ridge.predict([features(seen[n, e], n) for e, n in enumerate(lengths)]) * rollouts.truncated[task]
+        raw = np.array(y) + [0.99 ** (lengths[e] - t) * tails[e] for t, e in rows] - ridge.predict(x)
+        assert found.taken[:, -1].numpy() == pytest.approx((raw - raw.mean()) / raw.std(), abs=1e-5)
+        assert found.taken[:, 0].tolist() == [rollouts.actions[t, task, e, 0] for t, e in rows]
+        assert found.observations.tolist() == [seen[t, e].tolist() for t, e in rows]
