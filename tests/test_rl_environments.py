@@ -12,6 +12,7 @@ from worlds import Doors, Echo, doors, small_learner, small_tasks
 
 import fewstep.rl.environments
 from fewstep import rl
+from fewstep.models.policy_network import Actors
 from fewstep.rl.cheetah import VELOCITY, CheetahDirection, CheetahVelocity
 from fewstep.rl.inner import Agent
 from fewstep.rl.navigation import Navigation
@@ -54,10 +55,7 @@ def test_gymnasiums_checker_passes(name):
 )
 def test_navigation_of_a_worked_example(reward, expected):
     """The mean (5, −5) is clipped to a diagonal stride, until the second coordinate is there."""
-
-    def policy(x):
-        return torch.cat([torch.tensor([5.0, -5.0]) * (x > -0.15), torch.zeros_like(x)], -1)
-
+    policy = Actors(lambda x: torch.tensor([5.0, -5.0]) * (x > -0.15), 1.0)
     tasks = rl.Tasks("navigation", rollouts=1, reward=reward)
     found = roll_out(tasks, [Task(np.array([0.3, -0.2]), (0,))], policy, torch.float32, 0, explore=False)
     assert found.observations.ravel() == pytest.approx([0, 0, 0.1, -0.1, 0.2, -0.2, 0.3, -0.2])
@@ -188,9 +186,13 @@ def test_an_unsuitable_environment_is_refused_with_the_cause(environment, messag
         rolled(rl.Tasks(environment, horizon=4), [0])
 
 
-def test_limits():
-    with pytest.raises(fewstep.FewstepError, match="no time limit"):
-        rl.Tasks(Doors)
+def test_an_environment_without_a_time_limit_ends_by_itself_or_is_stopped(caplog):
+    assert (rolled(rl.Tasks(Doors), [0]).lengths.max(), caplog.text) == (4, "")
+    assert rolled(rl.Tasks(Echo, rollouts=1, actions=spaces.Discrete(2)), [0], steps=1).lengths.item() == 1000
+    assert caplog.text.count("Set the horizon") == 1
+
+
+def test_episodes_too_large_to_hold_are_refused():
     with pytest.raises(fewstep.FewstepError, match="the limit is 1,073,741,824"):
         rolled(rl.Tasks("navigation", rollouts=10**4, horizon=10**6), [0])
 

@@ -10,6 +10,7 @@ from torch.distributions import Categorical, Normal, kl_divergence
 from torch.testing import assert_close
 from worlds import small_learner, small_tasks
 
+from fewstep import rl
 from fewstep.models.actions import Continuous, Discrete
 from fewstep.rl.advantages import advantages, baseline, discounted
 from fewstep.rl.inner import Agent
@@ -32,10 +33,25 @@ def test_choices_agree_with_pytorchs():
     assert_close(CHOICES.kl(old, new), sum(map(kl_divergence, before, after)))
 
 
-def test_draws_follow_the_distributions():
+def test_gaussian_draws_follow_each_tasks_own_policy():
+    tasks = rl.Tasks("navigation", rollouts=2000, horizon=2)
+    learners = [small_learner(tasks, "maml", seed=seed) for seed in (0, 1)]
+    weights, drawn = [dict(each.model.named_parameters()) for each in learners], [tasks._draw("train", 0)] * 2
+    found = Agent(learners[0], tasks, "plain").roll_out(drawn, weights, 0)
+    for task, learner in enumerate(learners):
+        mean, log_std = learner.model(torch.from_numpy(found.observations[1, task])).detach().chunk(2, 1)
+        z = (torch.from_numpy(found.actions[1, task]) - mean) / log_std.exp()
+        assert [*z.mean(0), *z.std(0)] == pytest.approx([0, 0, 1, 1], abs=0.06)
+
+    learner.model.log_std.data -= 5
+    learner.model.head.bias.data -= learner.model(torch.zeros(1, 2).double())[0, :2]
+    policy, generator = rl.adapt(learner, tasks, [0, 0], steps=0), np.random.default_rng(0)
+    actions = np.array([policy.act([0, 0], generator=generator) for _ in range(500)])
+    assert actions.std(0) == pytest.approx(learner.model.log_std.exp().tolist(), rel=0.1)
+
+
+def test_discrete_draws_follow_the_distribution():
     generator, count = np.random.default_rng(0), 20_000
-    drawn = BOX.chosen(torch.tensor([3.0, -1, 0, -1]), torch.from_numpy(BOX.noise(generator, count)))
-    assert [*drawn.mean(0), *drawn.std(0)] == pytest.approx([3, -1, 1, np.exp(-1)], abs=0.02)
     logits = torch.tensor([0.25, 0.75, 99, 0.1, 0.3, 0.6]).log()
     drawn = CHOICES.allowed(CHOICES.chosen(logits, torch.from_numpy(CHOICES.noise(generator, count))))
     assert (drawn.flatten().bincount() / count).tolist() == pytest.approx(

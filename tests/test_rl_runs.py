@@ -314,7 +314,6 @@ def test_no_file_makes_an_environments_code_run(fewstep_cli, tmp_path):
         ("train --env absent:Name", "No module named 'absent'"),
         ("train --env worlds:Door", "Did you mean 'doors'"),
         ("train --env CartPole-v1", "has no sample_task or set_task"),
-        ("train --env worlds:Doors", "no time limit"),
         ("train navigation --discount 2", "from 0 to 1"),
         ("train --init RUN", "is a policy"),
         ("compare navigation --methods maml --fine-tuner svm", "Leave out --fine-tuner"),

@@ -13,7 +13,7 @@ from fewstep.adapted.inputs import Item, Rows
 from fewstep.adapted.model import Model
 from fewstep.data.schema import Column, Schema
 from fewstep.errors import FewstepError
-from fewstep.models.actions import Spaces
+from fewstep.models.actions import Continuous, Spaces
 from fewstep.models.blueprint import Blueprint
 from fewstep.models.policy_network import PolicyNetwork
 
@@ -60,8 +60,10 @@ class Policy(Model):
         return self._actions(x, noise).numpy(force=True)[0]
 
     def _actions(self, x: Tensor, noise: Tensor | None) -> Tensor:
-        kind = self._spaces.actions
-        return kind.allowed(kind.chosen(self._network(x), noise)).reshape(-1, *kind.shape)
+        kind, outputs = self._spaces.actions, self._network(x)
+        if noise is not None and isinstance(kind, Continuous):
+            noise = noise * outputs[:, kind.units :].exp()
+        return kind.allowed(kind.chosen(outputs[:, : kind.units], noise)).reshape(-1, *kind.shape)
 
     def _record(self) -> dict[str, Any]:
         shape = {"width": self._blueprint.width, "depth": self._blueprint.depth}

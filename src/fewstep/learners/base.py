@@ -16,9 +16,9 @@ from fewstep.learners.functional import batch_norms, evaluating, holding, tensor
 from fewstep.learners.kernels import differentiable_kernels
 from fewstep.learners.normalization import BatchStatistics, Normalization, Statistics, queries_use_support
 from fewstep.learners.wrapping import check_model
+from fewstep.preconditioners.base import Tensors as Tensors
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-Tensors = dict[str, Tensor]
 Optimizer = Literal["adam", "sgd"]
 
 

@@ -33,10 +33,9 @@ class Continuous:
     def noise(self, generator: np.random.Generator, *shape: int) -> NDArray[np.float32]:
         return generator.standard_normal((*shape, self.size), np.float32)
 
-    def chosen(self, outputs: Tensor, noise: Tensor | None) -> Tensor:
-        """A draw, or without noise the likeliest action."""
-        mean, log_std = outputs[..., : self.size], outputs[..., self.size :]
-        return mean if noise is None else torch.addcmul(mean, log_std.exp(), noise)
+    def chosen(self, units: Tensor, noise: Tensor | None) -> Tensor:
+        """A draw, given noise times the policy's spread, or else the likeliest action."""
+        return units if noise is None else units + noise
 
     def allowed(self, actions: Tensor) -> Tensor:
         """What the environment is given."""
@@ -71,9 +70,9 @@ class Discrete:
     def noise(self, generator: np.random.Generator, *shape: int) -> NDArray[np.float32]:
         return generator.gumbel(size=(*shape, self.size, max(self.counts))).astype(np.float32)
 
-    def chosen(self, outputs: Tensor, noise: Tensor | None) -> Tensor:
-        logits = self._logits(outputs)
-        return (logits if noise is None else logits + noise).argmax(-1).to(outputs.dtype)
+    def chosen(self, units: Tensor, noise: Tensor | None) -> Tensor:
+        logits = self._logits(units)
+        return (logits if noise is None else logits + noise).argmax(-1).to(units.dtype)
 
     def allowed(self, actions: Tensor) -> Tensor:
         return actions.long() + torch.tensor(self.first, device=actions.device)

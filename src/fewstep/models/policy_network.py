@@ -1,12 +1,20 @@
 """The network of a policy."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fewstep.models.actions import Continuous, Spaces
 from fewstep.models.mlp import MLP
+
+
+class Actors(NamedTuple):
+    """A policy for each task."""
+
+    units: Callable[[Tensor], Tensor]  # (tasks, rows, observations) → the last layer's values
+    spread: Tensor | float  # what multiplies the noise
 
 
 class PolicyNetwork(MLP):
@@ -30,20 +38,19 @@ class PolicyNetwork(MLP):
         """−mean(A·log π(a)). Each row of `taken` is an action a, then its advantage A."""
         return -(taken[:, -1] * self.spaces.actions.log_probability(outputs, taken[:, :-1])).mean()
 
-    def for_each(self, weights: Sequence[Mapping[str, Tensor]]) -> Callable[[Tensor], Tensor]:
-        """`forward` for (tasks, rows, observations), each task under its own weights. It keeps no graph."""
+    def for_each(self, weights: Sequence[Mapping[str, Tensor]]) -> Actors:
+        """Under each task's own weights, and without a graph."""
 
         def stacked(name: str) -> Tensor:
             return torch.stack([own[name].detach() for own in weights])
 
         names = [name for name, layer in self.named_modules() if isinstance(layer, nn.Linear)]
-        *hidden, last = [(stacked(f"{n}.weight").mT.contiguous(), stacked(f"{n}.bias")[:, None]) for n in names]
-        log_std = None if self.log_std is None else stacked("log_std")[:, None]
+        hidden = [(stacked(f"{name}.weight").mT.contiguous(), stacked(f"{name}.bias")[:, None]) for name in names[:-1]]
+        last = stacked("head.bias")[..., None], stacked("head.weight")
 
-        def forward(x: Tensor) -> Tensor:
+        def units(x: Tensor) -> Tensor:
             for weight, bias in hidden:
                 x = torch.baddbmm(bias, x, weight).relu_()
-            y = torch.baddbmm(last[1], x, last[0])
-            return y if log_std is None else torch.cat([y, log_std.expand_as(y)], -1)
+            return torch.baddbmm(*last, x.mT).mT.contiguous()  # a product with few columns is slow
 
-        return forward
+        return Actors(units, 1.0 if self.log_std is None else stacked("log_std").exp()[:, None])

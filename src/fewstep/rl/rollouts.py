@@ -1,15 +1,18 @@
 """Running policies: all tasks and episodes side by side, with one pass through the network per time step."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fewstep.errors import DivergenceError, FewstepError
+from fewstep.models.policy_network import Actors
 from fewstep.rl.simulator import Array, Outcome, SimulationError
 from fewstep.rl.tasks import Task, Tasks
+
+log = logging.getLogger("fewstep")
 
 MAX_NUMBERS = 2**30  # in the episodes of one call
 
@@ -37,12 +40,12 @@ class Rollouts(NamedTuple):
 def roll_out(
     tasks: Tasks,
     drawn: Sequence[Task],
-    policies: Callable[[Tensor], Tensor],
+    actors: Actors,
     dtype: torch.dtype,
     stage: int,
     explore: bool = True,
 ) -> Rollouts:
-    """`policies` maps (tasks, rollouts, observations) to outputs. Without `explore`, actions are the likeliest."""
+    """Without `explore`, actions are the likeliest."""
     simulator, horizon, shape = tasks._simulator, tasks._horizon, (len(drawn), tasks._rollouts)
     size, kind = simulator.spaces.observations, simulator.spaces.actions
     if (numbers := horizon * shape[0] * shape[1] * (size + kind.units)) > MAX_NUMBERS:
@@ -53,6 +56,7 @@ def roll_out(
     generators = [task.generator(stage) for task in drawn]
     seeds = np.array([generator.integers(2**31, size=shape[1]) for generator in generators])
     noise = torch.from_numpy(np.stack([kind.noise(each, horizon, shape[1]) for each in generators], 1)).to(dtype)
+    noise *= actors.spread
     seen = torch.empty(horizon + 1, *shape, size, dtype=dtype)
     observations, actions, rewards = seen.numpy(), [], np.zeros((horizon, *shape))
     running, truncated, lengths = np.ones(shape, bool), np.zeros(shape, bool), np.zeros(shape, int)
@@ -66,9 +70,9 @@ def roll_out(
 
     record(0, Outcome(simulator.reset([task.value for task in drawn], seeds), np.zeros(shape)))
     for time in range(horizon):
-        outputs = policies(seen[time])
-        chosen = kind.chosen(outputs, noise[time] if explore else None)
-        if not (np.isfinite(outputs.numpy()).all() and np.isfinite(chosen.numpy()).all()):
+        units = actors.units(seen[time])
+        chosen = kind.chosen(units, noise[time] if explore else None)
+        if not (np.isfinite(units.numpy()).all() and np.isfinite(chosen.numpy()).all()):
             raise DivergenceError(f"after {stage} adaptation step(s), the policy's actions are not finite")
         outcome = simulator.step(kind.allowed(chosen).numpy(), running)
         record(time + 1, outcome)
@@ -80,6 +84,9 @@ def roll_out(
         running &= ~truncated
         if not running.any():
             break
+    if running.any() and tasks._expects_an_end:
+        log.warning("Episodes have not ended after %d time steps, and are stopped there. Set the horizon.", horizon)
+        tasks._expects_an_end = False
     return Rollouts(observations[: len(actions) + 1], np.stack(actions), rewards[: len(actions)], lengths, truncated)
 
 

@@ -18,6 +18,7 @@ BUILT_IN: dict[str, Callable[..., Simulator]] = {
     "cheetah-direction": CheetahDirection,
     "cheetah-velocity": CheetahVelocity,
 }
+LONGEST = 1000  # time steps, in an environment that states no limit
 
 
 class Task(NamedTuple):
@@ -38,7 +39,7 @@ class Tasks:
         environment: "navigation", "cheetah-direction" or "cheetah-velocity"; or a class or function that makes a
             Gymnasium environment with the methods `sample_task(generator)` and `set_task(task)`.
         rollouts: episodes per task and adaptation step.
-        horizon: the time steps after which a task is over. By default the environment's time limit.
+        horizon: the time steps after which a task is over. By default the environment's time limit, or 1,000.
         discount: γ, for the advantages. Reported returns are not discounted.
         gae_lambda: λ of generalised advantage estimation.
         options: go to the environment, such as navigation's `reward` and the cheetah's `frame_skip`.
@@ -63,8 +64,8 @@ class Tasks:
         check_fraction("gae_lambda", gae_lambda)
         self._environment, self._options = environment, options
         horizon = self._simulator.horizon if horizon is None else horizon
-        if horizon is None:
-            raise FewstepError("The environment has no time limit. Wrap it in Gymnasium's TimeLimit, or set a horizon.")
+        self._expects_an_end = horizon is None
+        horizon = LONGEST if horizon is None else horizon
         check_count("horizon", horizon)
         self._rollouts, self._horizon = int(rollouts), int(horizon)
         self._discount, self._gae_lambda = float(discount), float(gae_lambda)

@@ -23,7 +23,7 @@ _NAVIGATION_PAPER = Config(
 _DIRECTION_PAPER = replace(_NAVIGATION_PAPER, dataset="cheetah-direction", preconditioner_lr=1e-3, test_episodes=40)
 
 _NAVIGATION = replace(
-    _NAVIGATION_PAPER, iterations=100, batch_size=20, curvature_tasks=5, preconditioner_lr=1e-2, validate_every=20
+    _NAVIGATION_PAPER, iterations=100, batch_size=20, curvature_tasks=5, preconditioner_lr=0.03, validate_every=20
 )
 _DIRECTION = replace(
     _DIRECTION_PAPER,
@@ -31,13 +31,16 @@ _DIRECTION = replace(
     batch_size=10,
     rollouts=10,
     curvature_tasks=4,
-    preconditioner_lr=1e-2,
+    damping=0.03,
+    preconditioner_lr=0.03,
     validation_episodes=20,
 )
-_ENVIRONMENT = replace(_NAVIGATION, dataset="environment", rollouts=10, validation_episodes=20, test_episodes=40)
+_ENVIRONMENT = replace(_DIRECTION, dataset="environment", iterations=100, validate_every=20)
 
-_IN_NAVIGATION: Defaults = {"cavia": {"context": 5, "preconditioner_optimizer": "trpo"}}
-_IN_OTHERS: Defaults = {"cavia": {"context": 50, "preconditioner_optimizer": "trpo"}}
+_MODGRAD = {"preconditioner_lr": 3e-3}
+_CAVIA = {"preconditioner_optimizer": "trpo"}
+_IN_NAVIGATION: Defaults = {"cavia": _CAVIA | {"context": 5}}
+_IN_OTHERS: Defaults = {"cavia": _CAVIA | {"context": 50}}
 
 POLICY_RECIPES = {
     "navigation": Recipe("Reinforcement learning: find a hidden goal in the plane", _NAVIGATION, _IN_NAVIGATION),
