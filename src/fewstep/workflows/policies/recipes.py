@@ -32,31 +32,27 @@ _DIRECTION = replace(
     rollouts=10,
     curvature_tasks=4,
     damping=0.03,
-    preconditioner_lr=0.03,
+    preconditioner_lr=0.01,
     validation_episodes=20,
 )
 _ENVIRONMENT = replace(_DIRECTION, dataset="environment", iterations=100, validate_every=20)
 
-_MODGRAD = {"preconditioner_lr": 3e-3}
-_CAVIA = {"preconditioner_optimizer": "trpo"}
-_IN_NAVIGATION: Defaults = {"cavia": _CAVIA | {"context": 5}}
-_IN_OTHERS: Defaults = {"cavia": _CAVIA | {"context": 50}}
+
+def _recipe(summary: str, config: Config, published: bool = False) -> Recipe:
+    context = 5 if config.dataset == "navigation" else 50
+    cavia = {"preconditioner_optimizer": "trpo", "inner_lr": 0.2, "context": context}
+    quick: Defaults = {} if published else {"modgrad": {"preconditioner_lr": 3e-3}}
+    return Recipe(summary, config, {"cavia": cavia} | quick, published)
+
 
 POLICY_RECIPES = {
-    "navigation": Recipe("Reinforcement learning: find a hidden goal in the plane", _NAVIGATION, _IN_NAVIGATION),
-    "cheetah-direction": Recipe("A half-cheetah must run forward or backward", _DIRECTION, _IN_OTHERS),
-    "cheetah-velocity": Recipe(
-        "A half-cheetah must keep to a velocity", replace(_DIRECTION, dataset="cheetah-velocity"), _IN_OTHERS
-    ),
-    "environment": Recipe("Your own Gymnasium environment; needs --env", _ENVIRONMENT, _IN_OTHERS),
-    "navigation-paper": Recipe("Navigation with GAP's settings", _NAVIGATION_PAPER, _IN_NAVIGATION, published=True),
-    "cheetah-direction-paper": Recipe(
-        "The cheetah's direction with GAP's settings", _DIRECTION_PAPER, _IN_OTHERS, published=True
-    ),
-    "cheetah-velocity-paper": Recipe(
-        "The cheetah's velocity with GAP's settings",
-        replace(_DIRECTION_PAPER, dataset="cheetah-velocity"),
-        _IN_OTHERS,
-        published=True,
+    "navigation": _recipe("Reinforcement learning: find a hidden goal in the plane", _NAVIGATION),
+    "cheetah-direction": _recipe("A half-cheetah must run forward or backward", _DIRECTION),
+    "cheetah-velocity": _recipe("It must keep to a velocity", replace(_DIRECTION, dataset="cheetah-velocity")),
+    "environment": _recipe("Your own Gymnasium environment; needs --env", _ENVIRONMENT),
+    "navigation-paper": _recipe("Navigation with GAP's settings", _NAVIGATION_PAPER, published=True),
+    "cheetah-direction-paper": _recipe("The cheetah's direction with GAP's settings", _DIRECTION_PAPER, published=True),
+    "cheetah-velocity-paper": _recipe(
+        "Its velocity with GAP's settings", replace(_DIRECTION_PAPER, dataset="cheetah-velocity"), published=True
     ),
 }

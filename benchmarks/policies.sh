@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# The returns of docs/rl-results.md. Every run resumes, so the script can be stopped and started again.
+#
+#     benchmarks/policies.sh paper|navigation|three-steps|cheetah OUT [FLAG...]
+#
+# `paper` takes the whole machine, and the other runs one core each. Flags go to every run.
+set -euo pipefail
+part=$1 out=$2
+shift 2
+cores=$(nproc)
+
+# compare RECIPE FOLDER METHODS SEEDS FLAG...: train side by side, then gather the finished runs.
+compare() {
+    local recipe=$1 folder=$out/$2 methods=$3 seeds=$4
+    shift 4
+    for seed in $seeds; do for method in $methods; do
+        printf '%s\0' --method "$method" --seed "$seed" --out "$folder/$method-seed$seed"
+    done; done | OMP_NUM_THREADS=1 xargs -0 -P "$cores" -n 6 fewstep train "$recipe" "$@"
+    # shellcheck disable=SC2086
+    fewstep compare "$recipe" --methods $methods --seeds $seeds --out "$folder" "$@"
+}
+
+four="modgrad gap cavia maml"
+case $part in
+paper) time fewstep train navigation-paper --method gap --out "$out/paper" "$@" ;;
+navigation) compare navigation navigation "$four" "0 1 2" "$@" ;;
+three-steps) compare navigation three-steps "$four" "0 1 2" --steps 3 --iterations 30 --validate-every 10 "$@" ;;
+cheetah) for task in direction velocity; do compare "cheetah-$task" "$task" "gap maml" 0 --iterations 700 "$@"; done ;;
+*) echo "Unknown part: $part" >&2 && exit 1 ;;
+esac
