@@ -21,10 +21,11 @@ compare() {
 }
 
 four="modgrad gap cavia maml"
+as_published=(--inner-loss log --validate-every 10 --validation-episodes 60)
 case $part in
 paper) time fewstep train navigation-paper --method gap --out "$out/paper" "$@" ;;
-navigation) compare navigation navigation "$four" "0 1 2" "$@" ;;
-three-steps) compare navigation three-steps "$four" "0 1 2" --steps 3 --iterations 30 --validate-every 10 "$@" ;;
-cheetah) for task in direction velocity; do compare "cheetah-$task" "$task" "gap maml" 0 --iterations 700 "$@"; done ;;
+navigation) compare navigation navigation "$four" "0 1 2" "${as_published[@]}" --iterations 60 "$@" ;;
+three-steps) compare navigation three-steps "$four" "0 1 2" "${as_published[@]}" --steps 3 --iterations 30 "$@" ;;
+cheetah) for task in direction velocity; do compare "cheetah-$task" "$task" "gap maml" 0 --iterations 600 "$@"; done ;;
 *) echo "Unknown part: $part" >&2 && exit 1 ;;
 esac

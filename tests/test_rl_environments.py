@@ -177,6 +177,8 @@ ONE = Doors()
         (changed(observation_space=spaces.Sequence(spaces.Discrete(2))), "must flatten"),
         (changed(observation_space=spaces.Box(0, 1, (3,)), seen=lambda _: [0.0]), "1 number.s., but its .* has 3"),
         (changed(reset=lambda self, seed: np.zeros(2)), r"reset must return \(observation, info\)"),
+        (changed(step=lambda self, _: (self.seen(), [1, 2], True, False, {})), r"one number, not \[1, 2\]"),
+        (changed(seen=lambda _: np.linalg.inv(np.zeros((2, 2)))), r"Singular matrix \(test_rl_environments.py, line"),
         (changed(sample_task=lambda self: 1), "in sample_task: TypeError"),
         (changed(sample_task=lambda self, _: {}), r"in set_task, on the task \{\}: KeyError: 'door' \(worlds.py, line"),
     ],
@@ -197,8 +199,25 @@ def test_episodes_too_large_to_hold_are_refused():
         rolled(rl.Tasks("navigation", rollouts=10**4, horizon=10**6), [0])
 
 
-def test_every_copy_is_closed():
+def test_testing_makes_no_more_copies_than_training_and_every_one_is_closed():
     closed = []
     with rl.Tasks(changed(close=lambda self: closed.append(self)), rollouts=3, horizon=4) as tasks:
-        rolled(tasks, range(2), steps=1)
+        rl.Trainer(small_learner(tasks), tasks, 2).fit(1, validation_episodes=9)
     assert len(closed) == 6
+
+
+def test_an_environments_own_generator_is_seeded_everywhere():
+    own = changed(
+        sample_task=lambda self, _: self.np_random.integers(3),
+        set_task=lambda self, task: setattr(self, "door", 4 + (task + self.np_random.integers(2)) % 3),
+    )
+    first, second = (rolled(rl.Tasks(own), range(5)).rewards for _ in range(2))
+    assert first.tolist() == second.tolist()
+
+
+def test_a_reward_may_be_an_array_of_one_and_running_statistics_get_a_warning(caplog):
+    def wrapped():
+        return gymnasium.wrappers.TransformReward(gymnasium.wrappers.NormalizeReward(doors()), lambda _: np.ones(1))
+
+    found = rolled(rl.Tasks(wrapped), [0])
+    assert found.returns.item() == found.lengths.mean() and "NormalizeReward keeps other statistics" in caplog.text

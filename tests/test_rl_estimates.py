@@ -8,11 +8,11 @@ import torch
 from sklearn.linear_model import Ridge
 from torch.distributions import Categorical, Normal, kl_divergence
 from torch.testing import assert_close
-from worlds import small_learner, small_tasks
+from worlds import doors, small_learner
 
 from fewstep import rl
 from fewstep.models.actions import Continuous, Discrete
-from fewstep.rl.advantages import advantages, baseline, discounted
+from fewstep.rl.advantages import advantages, baseline, discounted, with_tails
 from fewstep.rl.inner import Agent
 from fewstep.rl.rollouts import Rollouts
 
@@ -63,24 +63,31 @@ def test_discounted_returns_of_a_worked_example():
     assert discounted(np.array([1, 2, 4]), 0.5).tolist() == [3, 4, 4]
 
 
-# Rewards 1, 2, 4, values 1, 2, 3, 8 and γ = ½ give δ = 1, 1.5, and then 1, or 5 where the last value counts.
+@pytest.mark.parametrize(("gae_lambda", "expected"), [(1, [2, 2, 1]), (0.5, [1.4375, 1.75, 1]), (0, [1, 1.5, 1])])
+def test_advantages_of_a_worked_example(gae_lambda, expected):
+    """Rewards 1, 2, 4, values 1, 2, 3 and γ = ½ give δ = 1, 1.5, 1."""
+    assert advantages(np.array([1.0, 2, 4, 0]), np.array([1.0, 2, 3, 0]), 0.5, gae_lambda).tolist() == [*expected, 0]
+
+
+# Two episodes, of 2 and 4 time steps that each earn 1. With γ = ½, going on is worth 6/3, or 6/3.5 if one terminates.
 @pytest.mark.parametrize(
-    ("length", "truncated", "gae_lambda", "expected"),
+    ("ends", "discount", "first_returns"),
     [
-        (3, False, 1.0, [2, 2, 1]),
-        (3, False, 0.5, [1.4375, 1.75, 1]),
-        (3, False, 0.0, [1, 1.5, 1]),
-        (3, True, 1.0, [3, 4, 5]),
-        (3, True, 0.5, [1.6875, 2.75, 5]),
-        (2, False, 1.0, [1, 0, 0]),
-        (2, True, 1.0, [1.75, 1.5, 0]),
+        (("terminated", "terminated"), 0.5, [1.5, 1.875]),
+        (("terminated", "horizon"), 0.5, [1.5, 1.875]),
+        (("truncated", "truncated"), 0.5, [2, 2]),
+        (("truncated", "horizon"), 0.5, [2, 2]),
+        (("terminated", "truncated"), 0.5, [1.5, 1.875 + 6 / 3.5 / 16]),
+        (("terminated", "truncated"), 1.0, [2, 4 + 6]),
+        (("truncated", "truncated"), 1.0, [2, 4]),
     ],
 )
-def test_advantages_of_a_worked_example(length, truncated, gae_lambda, expected):
-    rewards = (np.array([1.0, 2, 4]) * (np.arange(3) < length))[:, None, None]
-    rollouts = Rollouts(None, None, rewards, np.array([[length]]), np.array([[truncated]]))
-    found = advantages(rollouts, np.array([1.0, 2, 3, 8])[:, None, None], 0.5, gae_lambda)
-    assert found.ravel().tolist() == expected
+def test_what_follows_an_episode_in_a_worked_example(ends, discount, first_returns):
+    lengths, ends = np.array([[2, 4]]), np.array([ends])
+    rewards = (np.arange(4)[:, None, None] < lengths).astype(float)
+    rollouts = Rollouts(None, None, rewards, lengths, ends == "terminated", ends == "truncated")
+    assert discounted(with_tails(rollouts, discount), discount)[0, 0] == pytest.approx(first_returns)
+    assert rollouts.returns.item() == 3
 
 
 def features(observation, time):
@@ -89,34 +96,43 @@ def features(observation, time):
 
 def test_the_baseline_is_scikit_learns_ridge():
     generator = np.random.default_rng(0)
-    observations, returns = generator.normal(size=(41, 3, 2)), generator.normal(size=(40, 3))
+    observations, returns = generator.normal(size=(40, 3, 2)), generator.normal(size=(40, 3))
     running = np.arange(40)[:, None] < [40, 7, 25]
     x = np.array([[features(each, time) for each in row] for time, row in enumerate(observations)])
-    expected = Ridge(1e-5, fit_intercept=False).fit(x[:-1][running], returns[running]).predict(x.reshape(-1, 8))
+    expected = Ridge(1e-5, fit_intercept=False).fit(x[running], returns[running]).predict(x.reshape(-1, 8))
     assert baseline(observations, returns, running).ravel() == pytest.approx(expected, abs=1e-8)
 
 
 def test_the_baseline_takes_huge_and_repeated_observations():
     generator = np.random.default_rng(0)
-    huge, small = 1e9 * generator.normal(size=(21, 4)), generator.normal(size=(21, 4))
-    returns = (huge / 1e9 + 3 * small)[:-1]
+    huge, small = 1e9 * generator.normal(size=(20, 4)), generator.normal(size=(20, 4))
+    returns = huge / 1e9 + 3 * small
     values = baseline(np.stack([huge, huge, small, 0 * small], -1), returns, np.ones((20, 4), bool))
-    assert values[:-1] == pytest.approx(returns, abs=1e-4)
+    assert values == pytest.approx(returns, abs=1e-4)
+
+
+@pytest.mark.parametrize(("size", "rollouts"), [(50_000, 4), (8, 3)])
+def test_with_too_many_observations_or_too_few_rows_the_baseline_takes_the_time_alone(size, rollouts):
+    generator = np.random.default_rng(0)
+    observations, returns = generator.normal(size=(1, rollouts, size)), generator.normal(size=(1, rollouts))
+    assert baseline(observations, returns, np.ones((1, rollouts), bool)) == pytest.approx(returns.mean(), abs=1e-4)
 
 
 def test_experience_is_a_plain_loop_over_the_episodes():
-    tasks = small_tasks("doors")
+    tasks = rl.Tasks(doors, rollouts=40)
     (stage,) = Agent(small_learner(tasks, seed=1), tasks, "plain").walk([tasks._draw("train", i) for i in range(2)], 0)
     rollouts = stage.rollouts
     assert 0 < rollouts.truncated.sum() < rollouts.truncated.size
     for task, found in enumerate(stage.experiences):
-        seen, lengths = rollouts.observations[:, task], rollouts.lengths[task]
-        rows = [(t, e) for t, e in itertools.product(range(4), range(6)) if t < lengths[e]]
+        seen, lengths, terminated = rollouts.observations[:, task], rollouts.lengths[task], rollouts.terminated[task]
+        rows = [(t, e) for t, e in itertools.product(range(4), range(40)) if t < lengths[e]]
         x = [features(seen[t, e], t) for t, e in rows]
         y = [sum(0.99 ** (k - t) * rollouts.rewards[k, task, e] for k in range(t, lengths[e])) for t, e in rows]
-        ridge = Ridge(1e-5, fit_intercept=False, solver="svd").fit(x, y)
-        tails = ridge.predict([features(seen[n, e], n) for e, n in enumerate(lengths)]) * rollouts.truncated[task]
-        raw = np.array(y) + [0.99 ** (lengths[e] - t) * tails[e] for t, e in rows] - ridge.predict(x)
+        tail = 0.0
+        for _ in range(3000):
+            tail = rollouts.rewards[:, task].sum() / len(rows) + 0.99 * tail * (1 - terminated.sum() / len(rows))
+        y = np.array(y) + [0.99 ** (lengths[e] - t) * tail * (not terminated[e]) for t, e in rows]
+        raw = y - Ridge(1e-5, fit_intercept=False, solver="svd").fit(x, y).predict(x)
         assert found.taken[:, -1].numpy() == pytest.approx((raw - raw.mean()) / raw.std(), abs=1e-5)
         assert found.taken[:, 0].tolist() == [rollouts.actions[t, task, e, 0] for t, e in rows]
         assert found.observations.tolist() == [seen[t, e].tolist() for t, e in rows]

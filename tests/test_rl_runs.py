@@ -295,7 +295,9 @@ def test_no_file_makes_an_environments_code_run(fewstep_cli, tmp_path):
         status, _, err = fewstep_cli(*command)
         assert status == 1 and "runs no code" in err and f"--env {env}" in err
     assert fewstep.load_learner(tmp_path / "run").steps == 1 and not marker.exists()
-    assert fewstep_cli(*adapt, "--env", env)[0] == 0 and marker.exists()
+    assert fewstep_cli(*adapt, "--env", f"{source.rename(tmp_path / 'moved.py')}:doors")[0] == 0 and marker.exists()
+    status, _, err = fewstep_cli("evaluate", tmp_path / "run", "--env", "worlds:Faulty")
+    assert status == 0 and "trained on doors, and this is another environment" in err
 
 
 @pytest.mark.parametrize(
@@ -339,8 +341,19 @@ def test_a_mistake_gets_its_cause_and_writes_nothing(command, message, run, fews
     assert {path.name for path in tmp_path.iterdir()} <= {"broken.py", "__pycache__"}
 
 
+def test_numpys_numbers_can_be_saved(tmp_path):
+    two, tasks = np.int64(2), rl.Tasks("cheetah-velocity", rollouts=np.int64(2), horizon=3, frame_skip=np.int64(2))
+    network = tasks.network(width=two, depth=two)
+    learner = fewstep.MAML(network, network.loss, two)
+    rl.Trainer(learner, tasks, two, seed=two, max_kl=np.float32(0.5)).fit(1, validation_episodes=two, out=tmp_path)
+    rl.adapt(learner, tasks, np.float32(1), steps=two).save(tmp_path / "policy")
+    assert fewstep.load(tmp_path / "policy").summary["steps"] == 2
+
+
 def test_mistakes_in_python():
     tasks, other = small_tasks(), small_tasks("doors")
+    with pytest.raises(fewstep.FewstepError, match="Unknown option of navigation 'frame_skip'"):
+        rl.Tasks("navigation", frame_skip=2)
     with pytest.raises(fewstep.FewstepError, match=r"MAML\(network, network.loss\)"):
         rl.Trainer(fewstep.MAML(tasks.network()), tasks)
     with pytest.raises(fewstep.FewstepError, match=r"The policy is for 2 observation.*has 7"):

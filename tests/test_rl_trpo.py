@@ -51,12 +51,17 @@ def measured_by_loop(old, new, objectives):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(
-    ("kind", "method", "steps"),
-    [*itertools.product(["navigation"], PRECONDITIONERS, (1, 2, 3)), ("doors", "gap", 2), ("doors", "modgrad", 1)],
+    ("kind", "method", "steps", "loss"),
+    [
+        *itertools.product(["navigation"], PRECONDITIONERS, (1, 2, 3), ["loss"]),
+        *itertools.product(["navigation"], PRECONDITIONERS, [2], ["ratio_loss"]),
+        ("doors", "gap", 2, "ratio_loss"),
+        ("doors", "modgrad", 1, "loss"),
+    ],
 )
-def test_the_gradient_and_the_hessian_agree_with_finite_differences(kind, method, steps, engine):
+def test_the_gradient_and_the_hessian_agree_with_finite_differences(kind, method, steps, loss, engine):
     tasks = small_tasks(kind)
-    learner = small_learner(tasks, method, steps)
+    learner = small_learner(tasks, method, steps, loss=loss)
     trainer = rl.Trainer(learner, tasks, 2, damping=0, preconditioner_lr=None, engine=engine)
     objectives, start, h = trainer._gather()[0], flat(learner), 1e-6
     _, gradient, curvature = trainer._trpo.linearized(objectives)
@@ -93,6 +98,18 @@ def test_an_accepted_step_raises_the_surrogate_and_keeps_to_the_limit(method, st
         assert trainer._noted["kl"] == pytest.approx(kl, rel=1e-6)
         shortened += trainer._noted["backtracks"]
     assert shortened > 0
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_two_inner_losses_adapt_alike_and_differ_in_the_meta_gradient(engine):
+    tasks, found = small_tasks(), []
+    for loss in ("loss", "ratio_loss"):
+        trainer = rl.Trainer(small_learner(tasks, "gap", 2, loss=loss), tasks, 2, engine=engine)
+        objectives = trainer._gather()[0]
+        found.append((objectives[1]._adapted(), trainer._trpo.linearized(objectives)[1]))
+    (adapted, gradient), (same, other) = found
+    assert_close(adapted, same)
+    assert (gradient - other).norm() > 0.01 * gradient.norm()
 
 
 def test_a_step_that_is_not_accepted_changes_nothing():

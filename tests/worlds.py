@@ -104,11 +104,11 @@ def small_tasks(kind="navigation"):
     return rl.Tasks(doors, rollouts=6) if kind == "doors" else rl.Tasks(kind, rollouts=4, horizon=6)
 
 
-def small_learner(tasks, method="gap", steps=1, seed=0, **options):
+def small_learner(tasks, method="gap", steps=1, seed=0, loss="loss", **options):
     """In float64, and off its start, where ReLUs sit on their kinks and GAP is MAML."""
     torch.manual_seed(seed)
     network = tasks.network(width=6)
-    learner = fewstep.MAML(network, network.loss, steps, 0.1, **PRECONDITIONERS[method](), **options).double()
+    learner = fewstep.MAML(network, getattr(network, loss), steps, 0.1, **PRECONDITIONERS[method](), **options).double()
     for weight in learner.parameters():
         weight.data += 0.2 * torch.randn_like(weight)
     return learner

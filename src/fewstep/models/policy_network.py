@@ -38,6 +38,17 @@ class PolicyNetwork(MLP):
         """−mean(A·log π(a)). Each row of `taken` is an action a, then its advantage A."""
         return -(taken[:, -1] * self.spaces.actions.log_probability(outputs, taken[:, :-1])).mean()
 
+    def ratio_loss(self, outputs: Tensor, taken: Tensor) -> Tensor:
+        """−mean(A·π(a)/π₀(a)). Each row of `taken` is a, log π₀(a) under the policy that drew it, and A.
+
+        At π = π₀ its gradient is that of `loss`. Its meta-gradient also knows that another policy would have drawn
+        other actions, where that of `loss` keeps narrowing the policy to magnify its steps.
+
+        Reference: Rothfuss et al. 2019, "ProMP: Proximal Meta-Policy Search".
+        """
+        ratio = (self.spaces.actions.log_probability(outputs, taken[:, :-2]) - taken[:, -2]).exp()
+        return -(taken[:, -1] * ratio).mean()
+
     def for_each(self, weights: Sequence[Mapping[str, Tensor]]) -> Actors:
         """Under each task's own weights, and without a graph."""
 

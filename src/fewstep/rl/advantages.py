@@ -11,28 +11,44 @@ from fewstep.rl.simulator import Array
 
 RIDGE = 1e-5
 TIME_UNIT = 100
+MOST_OBSERVATIONS = 128  # that the baseline regresses on
 
 
 class Experience(NamedTuple):
     """One task's time steps, a row each."""
 
     observations: Tensor
-    taken: Tensor  # the action, then its advantage
+    taken: Tensor  # the action first, and its advantage last
 
 
 def experiences(rollouts: Rollouts, discount: float, gae_lambda: float) -> list[Experience]:
     """For each task, with its own baseline and with its advantages standardised."""
-    running, returns = rollouts.running, discounted(rollouts.rewards, discount)
-    tasks = range(running.shape[1])
-    values = np.stack([baseline(rollouts.observations[:, i], returns[:, i], running[:, i]) for i in tasks], 1)
-    estimates = advantages(rollouts, values, discount, gae_lambda)
+    running, rewards = rollouts.running, with_tails(rollouts, discount)
+    observations, returns, tasks = rollouts.observations[:-1], discounted(rewards, discount), range(running.shape[1])
+    values = np.stack([baseline(observations[:, i], returns[:, i], running[:, i]) for i in tasks], 1)
+    estimates = advantages(rewards, values * running, discount, gae_lambda)
     found = []
     for task in tasks:
         rows = running[:, task]
         own, actions = estimates[:, task][rows], rollouts.actions[:, task][rows]
         taken = np.column_stack([actions, (own - own.mean()) / (own.std() + 1e-8)]).astype(actions.dtype)
-        found.append(Experience(torch.from_numpy(rollouts.observations[:-1, task][rows]), torch.from_numpy(taken)))
+        found.append(Experience(torch.from_numpy(observations[:, task][rows]), torch.from_numpy(taken)))
     return found
+
+
+def with_tails(rollouts: Rollouts, discount: float) -> Array:
+    """The rewards, with the value of going on added to the last one of each truncated episode.
+
+    That value is one number c for a task: the solution of c = mean(r + γ·c·[not terminated]) over its time steps. The
+    baseline's value of the last observation would be near 0 at a time limit, apart from its noise. Where a task has
+    truncated episodes, those that the horizon stopped are treated alike. Otherwise nothing follows the horizon.
+    """
+    rewards, lengths, terminated = rollouts.rewards.copy(), rollouts.lengths, rollouts.terminated
+    leak = (1 - discount) * lengths.sum(1) + discount * terminated.sum(1)
+    tails = np.divide(rewards.sum((0, 2)), leak, out=np.zeros(len(leak)), where=leak > 0)
+    tasks, episodes = np.nonzero(~terminated & rollouts.truncated.any(1, keepdims=True))
+    rewards[lengths[tasks, episodes] - 1, tasks, episodes] += discount * tails[tasks]
+    return rewards
 
 
 def discounted(terms: Array, factor: float) -> Array:
@@ -46,12 +62,15 @@ def discounted(terms: Array, factor: float) -> Array:
 def baseline(observations: Array, returns: Array, running: Array) -> Array:
     """Ridge regression of one task's returns on (o, o², t, t², t³, 1), with t = step/100.
 
-    (time + 1, rollouts, size), and (time, rollouts) twice → a value for each observation.
+    The arrays start with (time, rollouts). With too many observations, or so few rows that the fit would explain the
+    actions' effects away, it takes the time alone.
     """
-    o = torch.from_numpy(observations).double()
+    size = observations.shape[-1]
+    used = size if size <= MOST_OBSERVATIONS and 2 * (2 * size + 4) <= running.sum() else 0
+    o = torch.from_numpy(observations[..., :used]).double()
     t = (torch.arange(len(o), dtype=o.dtype) / TIME_UNIT)[:, None, None] ** torch.arange(4)
     features = torch.cat([o, o.square(), t.expand(-1, o.shape[1], -1)], -1)
-    fitted = (features[:-1] * torch.from_numpy(running)[..., None]).flatten(0, 1)
+    fitted = (features * torch.from_numpy(running)[..., None]).flatten(0, 1)
     gram = fitted.T @ fitted + RIDGE * torch.eye(fitted.shape[1], dtype=o.dtype)
     # With a unit diagonal, large observations neither swamp the others nor make the system singular.
     unit = gram.diagonal().rsqrt()
@@ -59,13 +78,8 @@ def baseline(observations: Array, returns: Array, running: Array) -> Array:
     return (features @ (unit * (inverse @ (unit * (fitted.T @ torch.from_numpy(returns).flatten()))))).numpy()
 
 
-def advantages(rollouts: Rollouts, values: Array, discount: float, gae_lambda: float) -> Array:
-    """Aₜ = Σₖ (γλ)ᵏ·δₜ₊ₖ, with δₜ = rₜ + γ·Vₜ₊₁ − Vₜ.
-
-    Where an episode was truncated, the value of its last observation stands in for the rest. After termination, and
-    after the horizon, nothing follows.
-    """
-    counted = np.arange(len(values))[:, None, None] < rollouts.lengths + rollouts.truncated
-    values = np.where(counted, values, 0)
-    surprises = rollouts.running * (rollouts.rewards + discount * values[1:] - values[:-1])
+def advantages(rewards: Array, values: Array, discount: float, gae_lambda: float) -> Array:
+    """Aₜ = Σₖ (γλ)ᵏ·δₜ₊ₖ, with δₜ = rₜ + γ·Vₜ₊₁ − Vₜ. Rewards and values are 0 once an episode has ended."""
+    surprises = rewards - values
+    surprises[:-1] += discount * values[1:]
     return discounted(surprises, discount * gae_lambda)

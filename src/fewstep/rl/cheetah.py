@@ -27,7 +27,7 @@ class Cheetah(Simulator):
 
     def __init__(self, frame_skip: int = 1) -> None:
         check_count("frame_skip", frame_skip)
-        self.frame_skip = frame_skip
+        self.frame_skip = int(frame_skip)
         self._model = _model()
 
     @property

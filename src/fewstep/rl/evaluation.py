@@ -17,7 +17,6 @@ from fewstep.training.evaluation import Score, TaskScores
 
 log = logging.getLogger("fewstep")
 
-_EPISODES_AT_ONCE = 800
 _NUMBERS_AT_ONCE = 2**25
 
 
@@ -47,7 +46,7 @@ def returns(agent: Agent, split: Split, count: int, steps: int, team: Team) -> A
     tasks, table, share = agent.tasks, np.full((steps + 1, count), math.nan), team.share(count)
     spaces = tasks._simulator.spaces
     per_episode = tasks._horizon * (spaces.observations + spaces.actions.units)
-    chunk = max(1, min(_EPISODES_AT_ONCE, _NUMBERS_AT_ONCE // per_episode) // tasks._rollouts)
+    chunk = max(1, min(tasks._simulator.at_once, _NUMBERS_AT_ONCE // per_episode) // tasks._rollouts)
     for first in share[::chunk]:
         places = range(first, min(first + chunk, share.stop))
         try:

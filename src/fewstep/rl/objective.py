@@ -65,7 +65,7 @@ class Objective:
         return self._path.flat(weights)
 
     def _surrogate(self, outputs: Tensor) -> Tensor:
-        actions, advantages = self._after.taken[:, :-1], self._after.taken[:, -1]
+        actions, advantages = self._after.taken[:, : self._actions.size], self._after.taken[:, -1]
         new, old = (self._actions.log_probability(each, actions) for each in (outputs, self._old))
         return (advantages * (new - old).exp()).mean()
 

@@ -1,6 +1,7 @@
 """Any Gymnasium environment: a copy for each episode, stepped in turn in this thread."""
 
 import contextlib
+import logging
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,7 +15,9 @@ from fewstep.rl.simulator import Array, Outcome, SimulationError, Simulator
 
 with missing_extra("rl", "An environment of your own"):
     import gymnasium
-    from gymnasium import spaces
+    from gymnasium import spaces, wrappers
+
+log = logging.getLogger("fewstep")
 
 _LARGEST = float(np.finfo(np.float32).max)  # stands for no bound, since JSON has no infinity
 MAX_UNITS = 100_000  # of an observation, or of the policy's outputs
@@ -35,15 +38,31 @@ class OneByOne(Simulator):
         with _blamed("when asked for its spaces"):
             self._observed, self._acted = first.observation_space, first.action_space
         self.spaces = Spaces(_observations(self._observed), _actions(self._acted))
-        self.horizon = _time_limit(first)
+        limits = [each._max_episode_steps for each in _wrappers(first) if isinstance(each, wrappers.TimeLimit)]
+        self.horizon = min(limits, default=None)
+        for each in _wrappers(first):
+            if isinstance(each, wrappers.NormalizeObservation | wrappers.NormalizeReward):
+                log.warning(
+                    "%s keeps other statistics in each copy of the environment, and no checkpoint or policy saves "
+                    "them. Scale by fixed numbers instead.",
+                    type(each).__name__,
+                )
+
+    @property
+    def at_once(self) -> int:
+        """No more than training took, since a copy may hold files or much memory."""
+        return len(self._copies)
 
     def sample_task(self, generator: np.random.Generator) -> Any:
+        (first,) = self._first(1)
+        first.unwrapped.np_random = generator
         with _blamed("in sample_task"):
-            return self._first(1)[0].get_wrapper_attr("sample_task")(generator)
+            return first.get_wrapper_attr("sample_task")(generator)
 
     def reset(self, tasks: Sequence[Any], seeds: Array) -> Array:
         self._observations = np.zeros((*seeds.shape, self.spaces.observations))
         for copy, (task, rollout) in zip(self._first(seeds.size), np.ndindex(seeds.shape), strict=True):
+            copy.unwrapped.np_random = np.random.default_rng([seeds[task, rollout], 1])  # until reset seeds it
             with _blamed("in set_task", tasks[task]):
                 copy.get_wrapper_attr("set_task")(tasks[task])
             with _blamed("in reset", tasks[task]):
@@ -59,10 +78,10 @@ class OneByOne(Simulator):
         rewards, terminated, truncated = np.zeros(count), np.zeros(count, bool), np.zeros(count, bool)
         try:
             for place in np.flatnonzero(running).tolist():
-                observation, rewards[place], terminated[place], truncated[place], _ = _unpacked(
+                observation, reward, terminated[place], truncated[place], _ = _unpacked(
                     self._copies[place].step(given[place]), "step", "observation, reward, terminated, truncated, info"
                 )
-                observations[place] = self._flat(observation)
+                observations[place], rewards[place] = self._flat(observation), _number(reward)
         except Exception:
             with _blamed("in step", self._tasks[place // running.shape[1]]):
                 raise
@@ -102,8 +121,9 @@ def _blamed(when: str, task: Any = None) -> Iterator[None]:
     except SimulationError:
         raise
     except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = "" if frame.filename == __file__ else f" ({Path(frame.filename).name}, line {frame.lineno})"
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if frame.filename != __file__]
+        own = [frame for frame in frames if "site-packages" not in Path(frame.filename).parts] or frames
+        place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
         on = "" if task is None else f", on the task {task!s:.80}"
         raise SimulationError(f"The environment failed {when}{on}: {type(error).__name__}: {error}{place}.") from error
 
@@ -112,6 +132,13 @@ def _unpacked(result: Any, method: str, parts: str) -> tuple[Any, ...]:
     if not isinstance(result, tuple) or len(result) != parts.count(",") + 1:
         raise SimulationError(f"The environment's {method} must return ({parts}), as in Gymnasium.")
     return result
+
+
+def _number(reward: Any) -> float:
+    try:
+        return float(reward.item() if isinstance(reward, np.ndarray) else reward)
+    except (TypeError, ValueError):
+        raise SimulationError(f"The environment's reward must be one number, not {reward!r:.80}.") from None
 
 
 def _observations(space: Any) -> int:
@@ -152,10 +179,7 @@ def _at_most(bound: Array) -> Array:
     return np.where(rounded > bound, np.nextafter(rounded, np.float32(-_LARGEST)), rounded)
 
 
-def _time_limit(environment: Any) -> int | None:
-    limits = []
+def _wrappers(environment: Any) -> Iterator[Any]:
     while isinstance(environment, gymnasium.Wrapper):
-        if isinstance(environment, gymnasium.wrappers.TimeLimit):
-            limits.append(environment._max_episode_steps)
+        yield environment
         environment = environment.env
-    return min(limits, default=None)

@@ -103,7 +103,7 @@ class Compiled(Plain):
         def gradients_at(changed: Tensors) -> Tensors:
             with torch.set_grad_enabled(second_order):
                 x, taken = experience
-                flat = mlp.gradient(self._shape, self.flat(weights | changed), x, lambda y: self.network.loss(y, taken))
+                flat = mlp.gradient(self._shape, self.flat(weights | changed), x, lambda y: self.learner.loss(y, taken))
                 return {name: gradient for name, gradient in self._named(flat).items() if name in changed}
 
         return self.learner._descended(weights, gradients_at, number)

@@ -24,7 +24,8 @@ class Rollouts(NamedTuple):
     actions: Array  # as they were drawn, before any clipping
     rewards: Array  # 0 once an episode has ended
     lengths: Array  # (tasks, rollouts)
-    truncated: Array  # (tasks, rollouts): the environment cut the episode short, and did not terminate it
+    terminated: Array  # (tasks, rollouts)
+    truncated: Array  # the same: the environment cut the episode short, and did not terminate it
 
     @property
     def returns(self) -> Array:
@@ -59,7 +60,7 @@ def roll_out(
     noise *= actors.spread
     seen = torch.empty(horizon + 1, *shape, size, dtype=dtype)
     observations, actions, rewards = seen.numpy(), [], np.zeros((horizon, *shape))
-    running, truncated, lengths = np.ones(shape, bool), np.zeros(shape, bool), np.zeros(shape, int)
+    running, (terminated, truncated), lengths = np.ones(shape, bool), np.zeros((2, *shape), bool), np.zeros(shape, int)
 
     def record(time: int, outcome: Outcome) -> None:
         with np.errstate(over="ignore"):
@@ -79,15 +80,16 @@ def roll_out(
         actions.append(chosen.numpy())
         np.multiply(outcome.rewards, running, out=rewards[time])
         lengths += running
-        running = running & np.logical_not(outcome.terminated)
+        terminated |= running & outcome.terminated
         truncated |= running & outcome.truncated
-        running &= ~truncated
+        running = ~(terminated | truncated)
         if not running.any():
             break
     if running.any() and tasks._expects_an_end:
         log.warning("Episodes have not ended after %d time steps, and are stopped there. Set the horizon.", horizon)
         tasks._expects_an_end = False
-    return Rollouts(observations[: len(actions) + 1], np.stack(actions), rewards[: len(actions)], lengths, truncated)
+    steps, ends = len(actions), (terminated, truncated & ~terminated)
+    return Rollouts(observations[: steps + 1], np.stack(actions), rewards[:steps], lengths, *ends)
 
 
 def _refuse(what: str, values: Array, drawn: Sequence[Task], time: int) -> NoReturn:

@@ -32,6 +32,11 @@ class Simulator(abc.ABC):
     spaces: Spaces
     horizon: int | None  # the usual number of time steps
 
+    @property
+    def at_once(self) -> int:
+        """How many episodes a test should run side by side."""
+        return 800
+
     @abc.abstractmethod
     def sample_task(self, generator: np.random.Generator) -> Any:
         """One task, drawn from `generator` alone."""

@@ -1,6 +1,7 @@
 """A family of tasks, and how experience is gathered in each."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -57,6 +58,8 @@ class Tasks:
     ) -> None:
         if isinstance(environment, str):
             check_choice("environment", environment, BUILT_IN)
+            for name in options:
+                check_choice(f"option of {environment}", name, inspect.signature(BUILT_IN[environment]).parameters)
         elif not callable(environment):
             raise FewstepError("Each episode needs an environment of its own. Give a class or function to make it.")
         check_count("rollouts", rollouts)
@@ -71,10 +74,10 @@ class Tasks:
         self._discount, self._gae_lambda = float(discount), float(gae_lambda)
 
     def network(self, *, width: int = 100, depth: int = 2) -> PolicyNetwork:
-        """A new policy network for these tasks. Its method `loss` is the inner loss to give `fewstep.MAML`."""
+        """A new policy network for these tasks. Give `fewstep.MAML` its `ratio_loss`, or the papers' `loss`."""
         check_count("width", width)
         check_count("depth", depth)
-        return PolicyNetwork(self._simulator.spaces, width, depth)
+        return PolicyNetwork(self._simulator.spaces, int(width), int(depth))
 
     def close(self) -> None:
         """Close the environments that have been made. Leaving a `with` block does the same."""

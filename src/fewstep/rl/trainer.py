@@ -35,7 +35,7 @@ class Trainer(Loop):
         damping: is added to the diagonal of the KL's Hessian.
         backtracks: how often an update may be shortened, before it is given up.
         backtrack_factor: what each of those multiplies it by.
-        curvature_tasks: how many of the batch's tasks give the Hessian. By default all. The limit is checked on all.
+        curvature_tasks: how many of the batch's tasks give the Hessian; 0 for all. The limit is checked on all.
         preconditioner_lr: Adam's rate for the preconditioner. With None it is part of the natural gradient.
         seed: for the training tasks and their episodes.
         engine: "auto" builds kernels for the network, and says so if it cannot. "compiled" and "plain" insist.
@@ -55,7 +55,7 @@ class Trainer(Loop):
         damping: float = 1e-5,
         backtracks: int = 15,
         backtrack_factor: float = 0.8,
-        curvature_tasks: int | None = None,
+        curvature_tasks: int = 0,
         preconditioner_lr: float | None = 1e-3,
         seed: int = 0,
         engine: EngineChoice = "auto",
@@ -65,7 +65,7 @@ class Trainer(Loop):
         check_count("seed", seed, minimum=0)
         outer = trpo.Settings(
             batch_size=batch_size,
-            curvature_tasks=batch_size if curvature_tasks is None else min(curvature_tasks, batch_size),
+            curvature_tasks=curvature_tasks,
             max_kl=max_kl,
             cg_steps=cg_steps,
             damping=damping,
@@ -73,7 +73,8 @@ class Trainer(Loop):
             backtrack_factor=backtrack_factor,
             preconditioner_lr=preconditioner_lr,
         )
-        settings = tasks._settings() | dataclasses.asdict(outer) | learner._settings() | {"seed": seed}
+        settings = tasks._settings() | dataclasses.asdict(outer) | learner._settings()
+        settings |= {"seed": int(seed), "loss": learner.loss.__name__}
         super().__init__(learner, join() if distributed else ALONE, settings)
         self._batch_size, self._seed = int(batch_size), int(seed)
         self._trpo = trpo.TRPO(self._agent.path, outer, self._team)
@@ -97,7 +98,7 @@ class Trainer(Loop):
         except DivergenceError as error:
             raise DivergenceError(
                 f"Training diverged at iteration {self._iteration + 1}: {error}. "
-                "Lower the inner rate, or scale the observations."
+                "Lower the inner rate, or divide large observations by a fixed number."
             ) from None
         self._iteration += 1
         return after

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
@@ -17,7 +18,7 @@ from fewstep.training.distributed.team import Team
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Settings:
     """The trainer documents them."""
 
@@ -31,13 +32,14 @@ class Settings:
     preconditioner_lr: float | None
 
     def __post_init__(self) -> None:
-        for name in ("batch_size", "curvature_tasks", "cg_steps"):
-            check_count(name, getattr(self, name))
-        check_count("backtracks", self.backtracks, minimum=0)
+        for name, least in (("batch_size", 1), ("curvature_tasks", 0), ("cg_steps", 1), ("backtracks", 0)):
+            check_count(name, getattr(self, name), least)
         check_positive("max_kl", self.max_kl)
         check_rate("damping", self.damping)
         check_fraction("backtrack_factor", self.backtrack_factor)
         check_rate("preconditioner_lr", self.preconditioner_lr or 0)
+        self.curvature_tasks = min(self.curvature_tasks or self.batch_size, self.batch_size)
+        vars(self).update({name: np.asarray(value).item() for name, value in vars(self).items()})  # JSON takes these
 
 
 class TRPO:

@@ -88,6 +88,7 @@ class Config:
     steps: int = _field(5, "inner steps in training", 0, 1000)
     test_steps: int = _field(10, "inner steps in validation and testing", 0, 10_000)
     inner_lr: float = _field(0.01, "the inner rate α")
+    inner_loss: Literal["log", "ratio"] = _field("log", "a policy's: the papers' A·log π, or A·π/π₀")
     first_order: bool = _field(False, "treat the inner gradients as constants")
     normalization: Normalization = _field("support", "where BatchNorm takes its statistics from")
     adapted: tuple[str, ...] = _field((), "name patterns for what the inner loop changes; by default all")

@@ -6,7 +6,7 @@ import tomllib
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from fewstep.data import cifar, manifest, omniglot
 from fewstep.data.benchmarks import finding
@@ -16,7 +16,7 @@ from fewstep.data.table_set import holds_numbers
 from fewstep.errors import FewstepError, check_choice
 from fewstep.models.blueprint import BUILT_IN
 from fewstep.workflows import method_defaults
-from fewstep.workflows.config import Config, flag, is_pretrained
+from fewstep.workflows.config import Config, Environment, flag, is_pretrained
 from fewstep.workflows.datasets import roles_of
 from fewstep.workflows.method_defaults import Settings
 from fewstep.workflows.methods import METHODS
@@ -41,7 +41,7 @@ def resolve(recipe: str | None, flags: Mapping[str, Any], quiet: bool = False) -
     check_choice("recipe", name, RECIPES)
     chosen = _suited(RECIPES[name], changes)
     method = _method(changes.get("method", chosen.config.method))
-    if Config(dataset=changes.get("dataset", chosen.config.dataset)).reinforcement != chosen.config.reinforcement:
+    if _is_environment(changes.get("dataset", chosen.config.dataset)) != chosen.config.reinforcement:
         raise FewstepError(f"The recipe {name} does not suit --dataset {changes['dataset']}. Leave one out.")
     changes = _for_method(from_file, name, chosen, method) | dict(flags)
     defaults = chosen.methods.get(method, {})
@@ -116,13 +116,17 @@ def _for_method(from_file: Settings, name: str, recipe: Recipe, method: str) -> 
     return from_file
 
 
+def _is_environment(dataset: object) -> bool:
+    return str(dataset).lower().replace("_", "-") in get_args(Environment)
+
+
 def _method(name: object) -> str:
     return Config(dataset="images").updated({"method": name}).method
 
 
 def _default(changes: Mapping[str, Any]) -> str:
     if "dataset" in changes:
-        return str(changes["dataset"]).lower()
+        return str(changes["dataset"]).lower().replace("_", "-")
     if changes.get("env"):
         return "environment"
     if not changes.get("data"):

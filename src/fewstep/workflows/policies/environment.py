@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import logging
 import sys
 import traceback
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from fewstep.errors import FewstepError, did_you_mean, missing_extra
 from fewstep.rl.tasks import Tasks
 from fewstep.workflows.config import Config
 from fewstep.workflows.runs import Run
+
+log = logging.getLogger("fewstep")
 
 Environment = str | Callable[[], Any] | None
 
@@ -37,6 +40,8 @@ def tasks_of_run(run: Run, own: Environment) -> Tasks:
         raise FewstepError(
             f"{run.folder} was trained with --env {run.config.env}. Opening a run runs no code, so give --env again."
         )
+    if isinstance(own, str) and run.config.env and own.rpartition(":")[2] != run.config.task_name:
+        log.warning("%s was trained on %s, and this is another environment.", run.folder, run.config.task_name)
     return tasks_of(run.config, own)
 
 
@@ -73,6 +78,7 @@ def _imported(source: str) -> ModuleType:
         raise FewstepError(f"Importing {source} failed: {type(error).__name__}: {error}{place}.") from error
 
 
+@functools.cache
 def _module_in(path: Path) -> ModuleType:
     name = f"fewstep_environment_{path.stem}"  # its own name may be that of an installed module
     specification = importlib.util.spec_from_file_location(name, path)

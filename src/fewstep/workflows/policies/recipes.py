@@ -23,7 +23,13 @@ _NAVIGATION_PAPER = Config(
 _DIRECTION_PAPER = replace(_NAVIGATION_PAPER, dataset="cheetah-direction", preconditioner_lr=1e-3, test_episodes=40)
 
 _NAVIGATION = replace(
-    _NAVIGATION_PAPER, iterations=100, batch_size=20, curvature_tasks=5, preconditioner_lr=0.03, validate_every=20
+    _NAVIGATION_PAPER,
+    inner_loss="ratio",
+    iterations=100,
+    batch_size=20,
+    curvature_tasks=5,
+    preconditioner_lr=0.03,
+    validate_every=20,
 )
 _DIRECTION = replace(
     _DIRECTION_PAPER,

@@ -54,7 +54,7 @@ def evaluate_policy(
 ) -> PolicyResult:
     if idle := [flag(name) for name in changes if name not in _CHANGEABLE]:
         raise FewstepError(f"{run.folder} is a policy, and has no {idle[0]}. It takes --steps, --episodes, --rollouts.")
-    run = dataclasses.replace(run, config=run.config.updated(changes))
+    run = dataclasses.replace(run, config=run.config.updated({**changes, "env": run.config.env}))
     check_same_job(team, Data(run.config, None))
     with tasks_of_run(run, changes.get("env")) as tasks:
         learner, iteration = run.learner(which)

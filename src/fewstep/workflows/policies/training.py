@@ -27,7 +27,7 @@ from fewstep.workflows.runs import REPORT, check_target, iterations_made
 
 SHOWN_STEPS = 3  # the final test goes at least this far
 
-_TRPO = ("max_kl", "cg_steps", "damping", "backtracks", "backtrack_factor", "seed", "engine")
+_TRPO = ("max_kl", "cg_steps", "damping", "backtracks", "backtrack_factor", "curvature_tasks", "seed", "engine")
 
 
 def train_policy(
@@ -61,6 +61,7 @@ def train_policy(
             except (DivergenceError, SimulationError) as error:
                 if not team.leads:
                     raise
+                tasks.close()  # they may hold every file handle that there is
                 raise type(error)(f"{error} {progress.kept()}") from error
 
 
@@ -71,7 +72,6 @@ def build_policy_trainer(config: Config, tasks: Tasks, distributed: bool = False
         learner,
         tasks,
         config.batch_size,
-        curvature_tasks=config.curvature_tasks or None,
         preconditioner_lr=config.preconditioner_lr if config.preconditioner_optimizer == "adam" else None,
         distributed=distributed,
         **{name: getattr(config, name) for name in _TRPO},
@@ -105,7 +105,7 @@ def _check_resumable(folder: Path, data: Data) -> None:
     """The environment's file may move, so it is known by its name and its spaces."""
     if (run := check_target(folder, data.config)) is None:
         return
-    old, new = (config.env.rpartition(":")[2] for config in (run.config, data.config))
+    old, new = run.config.task_name, data.config.task_name
     if (old, spaces := run.layout().spaces) != (new, data.spaces):
         raise FewstepError(
             f"{folder} was trained on {old}, with {spaces}. This is {new}, with {data.spaces}. "
