@@ -57,11 +57,11 @@ def test_one_step_learns_to_approach_new_goals():
 
 
 def test_the_example_learns_which_way_its_motor_is_wired(fewstep_cli, as_json, tmp_path):
-    small = ["--iterations", 12, "--batch-size", 6, "--width", 32, "--horizon", 50, "--max-kl", 0.05]
-    status, _, err = fewstep_cli("train", "--env", CART, *TINY, *small, "--rollouts", 10, "--out", tmp_path)
+    short = ["--iterations", 25, "--inner-lr", 0.5, "--validate-every", 25, "--validation-episodes", 2]
+    status, _, err = fewstep_cli("train", "--env", CART, *short, "--test-episodes", 4, "--out", tmp_path)
     assert status == 0, err
     before, after = as_json("evaluate", tmp_path, "--env", CART, "--episodes", 10)["by_steps"]
-    assert after["mean"] > before["mean"] + 10
+    assert after["mean"] > 2 * before["mean"]
     assert list(pictures(tmp_path)) == [*COMMON, "Each task before and after adapting", "The learned M"]
 
 
