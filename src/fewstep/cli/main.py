@@ -67,7 +67,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 @contextlib.contextmanager
 def _watch(console: Console, config: Config, folder: Path) -> Iterator[Callable[[int, float, Score | None], None]]:
-    console.print(f"Training {config.method} on {config.dataset} for {config.iterations:,} iterations, in {folder}")
+    tasks = config.env or config.dataset
+    console.print(f"Training {config.method} on {tasks} for {config.iterations:,} iterations, in {folder}")
     try:
         with training_bar(console, config.iterations, "return" if config.reinforcement else "loss") as on_step:
             yield on_step

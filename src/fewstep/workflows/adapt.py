@@ -36,7 +36,7 @@ from fewstep.workflows.datasets import Layout
 from fewstep.workflows.finishing import finish
 from fewstep.workflows.methods import METHODS
 from fewstep.workflows.policies.adapting import adapt_policy
-from fewstep.workflows.policies.environment import Environment
+from fewstep.workflows.policies.environment import OwnEnvironment
 from fewstep.workflows.runs import CONFIG, Run, open_run
 from fewstep.workflows.support import Support, read_support
 
@@ -56,7 +56,7 @@ def adapt(
     image_size: int | None = None,
     target: str = "",
     device: torch.device | str = "cpu",
-    env: Environment = None,
+    env: OwnEnvironment = None,
 ) -> Model:
     """Fit a model to labelled examples, in any number per class, and cross-validate it on them.
 

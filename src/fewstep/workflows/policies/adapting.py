@@ -10,13 +10,13 @@ from typing import Any
 from fewstep import rl
 from fewstep.errors import FewstepError
 from fewstep.learners.maml import MAML
-from fewstep.workflows.policies.environment import Environment, tasks_of_run
+from fewstep.workflows.policies.environment import OwnEnvironment, tasks_of_run
 from fewstep.workflows.runs import Run
 
 MAX_TASK_BYTES = 1_000_000
 
 
-def adapt_policy(run: Run, task: Any, steps: int | None, environment: Environment) -> rl.Policy:
+def adapt_policy(run: Run, task: Any, steps: int | None, environment: OwnEnvironment) -> rl.Policy:
     steps = run.config.updated({} if steps is None else {"test_steps": steps}).test_steps
     with tasks_of_run(run, environment) as tasks:
         learner = run.learner()[0]

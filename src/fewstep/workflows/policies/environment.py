@@ -18,10 +18,10 @@ from fewstep.workflows.runs import Run
 
 log = logging.getLogger("fewstep")
 
-Environment = str | Callable[[], Any] | None
+OwnEnvironment = str | Callable[[], Any] | None
 
 
-def tasks_of(config: Config, own: Environment) -> Tasks:
+def tasks_of(config: Config, own: OwnEnvironment) -> Tasks:
     """`own` is the environment that the user gave with this command."""
     shared: dict[str, Any] = {name: getattr(config, name) for name in ("rollouts", "discount", "gae_lambda")}
     shared["horizon"] = config.horizon or None
@@ -35,7 +35,7 @@ def tasks_of(config: Config, own: Environment) -> Tasks:
     return Tasks(config.dataset, **shared, **{option: getattr(config, option)})
 
 
-def tasks_of_run(run: Run, own: Environment) -> Tasks:
+def tasks_of_run(run: Run, own: OwnEnvironment) -> Tasks:
     if run.config.dataset == "environment" and not own:
         raise FewstepError(
             f"{run.folder} was trained with --env {run.config.env}. Opening a run runs no code, so give --env again."
