@@ -62,11 +62,12 @@ class OneByOne(Simulator):
     def reset(self, tasks: Sequence[Any], seeds: Array) -> Array:
         self._observations = np.zeros((*seeds.shape, self.spaces.observations))
         for copy, (task, rollout) in zip(self._first(seeds.size), np.ndindex(seeds.shape), strict=True):
-            copy.unwrapped.np_random = np.random.default_rng([seeds[task, rollout], 1])  # until reset seeds it
+            seed = int(seeds[task, rollout])
+            copy.unwrapped.np_random = np.random.default_rng([seed, 1])  # until reset seeds it
             with _blamed("in set_task", tasks[task]):
                 copy.get_wrapper_attr("set_task")(tasks[task])
             with _blamed("in reset", tasks[task]):
-                observation, _ = _unpacked(copy.reset(seed=int(seeds[task, rollout])), "reset", "observation, info")
+                observation, _ = _unpacked(copy.reset(seed=seed), "reset", "observation, info")
                 self._observations[task, rollout] = self._flat(observation)
         self._tasks = tasks
         return self._observations
