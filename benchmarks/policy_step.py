@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Mapping
 
 import gymnasium
+import mujoco
 import numpy as np
 import torch
 from machine import describe
@@ -127,6 +128,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     keep_freed_memory()
+    mujoco.set_mju_user_warning(lambda _: None)  # each copy of Gymnasium's cheetah gives the same deprecation
     print(f"{describe()}, {torch.get_num_threads()} threads")
     for name in parser.parse_args().parts:
         parts[name]()

@@ -104,6 +104,11 @@ def test_train_and_evaluate(recipe, method, steps, shown, fewstep_cli, as_json, 
     assert as_json("evaluate", tmp_path, "--split", "val", "--episodes", 2)["mean"] == best["validation"]["mean"]
 
 
+def test_a_wide_interval_is_printed_in_plain_digits():
+    score = fewstep.Score(metric="return", mean=-320.71, ci95=128.0, episodes=4, normalization="none")
+    assert str(score) == "return -320.7 ± 130"
+
+
 def test_the_command_and_python_score_alike(run, as_json):
     score = rl.evaluate(fewstep.load_learner(run), rl.Tasks("navigation", rollouts=7, horizon=6), episodes=9, steps=2)
     found = as_json("evaluate", run, "--steps", 2, "--episodes", 9, "--rollouts", 7)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewstep.analysis.uncertainty import Estimate, estimate
-from fewstep.training.evaluation import better_sign
+from fewstep.training.evaluation import better_sign, two_digits
 
 Floats = NDArray[np.float64]
 CLOCKS = ("training_seconds", "cpu_seconds")
@@ -128,7 +128,9 @@ class Comparison:
         tables = {"Methods": methods} | ({"Paired differences": pairs} if pairs[1:] else {})
         if self.metric != "return":
             return tables
-        rows = [[e.method, *(f"{each.mean:.4g} ± {each.ci95:.2g}" for each in e.by_steps)] for e in self.entries]
+        rows = [
+            [e.method, *(f"{each.mean:.4g} ± {two_digits(each.ci95)}" for each in e.by_steps)] for e in self.entries
+        ]
         header = ["return after", *(f"{k} step{'s' * (k != 1)}" for k in range(len(rows[0]) - 1))]
         return tables | {"Methods": [row[:-1] for row in methods], BY_STEPS: [header, *rows]}
 

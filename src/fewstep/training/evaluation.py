@@ -36,7 +36,12 @@ class Score:
     def __str__(self) -> str:
         if self.metric == "accuracy":
             return f"accuracy {self.mean:.2%} ± {100 * self.ci95:.2f}"
-        return f"{self.metric} {self.mean:.4g} ± {self.ci95:.2g}"
+        return f"{self.metric} {self.mean:.4g} ± {two_digits(self.ci95)}"
+
+
+def two_digits(value: float) -> str:
+    """130, and not 1.3e+02."""
+    return f"{float(f'{value:.2g}'):g}"
 
 
 @dataclass(frozen=True)
