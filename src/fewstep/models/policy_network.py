@@ -42,7 +42,7 @@ class PolicyNetwork(MLP):
         """−mean(A·π(a)/π₀(a)). Each row of `taken` is a, log π₀(a) under the policy that drew it, and A.
 
         At π = π₀ its gradient is that of `loss`. Its meta-gradient also knows that another policy would have drawn
-        other actions, where that of `loss` keeps narrowing the policy to magnify its steps.
+        other actions.
 
         Reference: Rothfuss et al. 2019, "ProMP: Proximal Meta-Policy Search".
         """

@@ -10,15 +10,9 @@ if TYPE_CHECKING:
 _FOR_IMAGES = {"image_size", "channels", "invert", "rotations", "flips", "crop", "jitter"}
 _FOR_FIXED_SHAPES = {"shots", "test_queries", "uneven", "invert", "rotations", "flips", "jitter"}
 _FOR_VARYING_SHAPES = {"noise", "train_sources", "test_sources", "max_ways", "max_support", "max_queries"}
-_FOR_POLICIES = {"env", "rollouts", "horizon", "reward", "frame_skip", "discount", "gae_lambda", "max_kl", "cg_steps"}
-_FOR_POLICIES |= {
-    "damping",
-    "backtracks",
-    "backtrack_factor",
-    "curvature_tasks",
-    "preconditioner_optimizer",
-    "inner_loss",
-}
+_FOR_TRPO = {"max_kl", "cg_steps", "damping", "backtracks", "backtrack_factor", "curvature_tasks"}
+_FOR_POLICIES = {"env", "rollouts", "horizon", "reward", "frame_skip", "discount", "gae_lambda", "inner_loss"}
+_FOR_POLICIES |= {"preconditioner_optimizer", *_FOR_TRPO}
 _FOR_ALL = {"dataset", "method", "width", "depth", "iterations", "batch_size", "seed", "engine"}
 _FOR_ALL |= {"validate_every", "validation_episodes", "test_episodes"}
 
