@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewstep.analysis.uncertainty import Estimate, estimate
-from fewstep.training.evaluation import better_sign, two_digits
+from fewstep.training.evaluation import better_sign, metric_label, two_digits
 
 Floats = NDArray[np.float64]
 CLOCKS = ("training_seconds", "cpu_seconds")
@@ -110,8 +110,7 @@ class Comparison:
         """The results in words, each with its header first."""
         accuracy = self.metric == "accuracy"
         unit, form = (100, ".2f") if accuracy else (1, ".4g")
-        label = {"accuracy": "accuracy, %", "mse": "MSE"}.get(self.metric, self.metric)
-        methods = [["method", label, "by seed", "training", "BatchNorm"]]
+        methods = [["method", metric_label(self.metric), "by seed", "training", "BatchNorm"]]
         for entry in self.entries:
             mean = f"{unit * entry.estimate.mean:{form}} ± {unit * entry.estimate.ci95:{form}}"
             by_seed = "  ".join(f"{unit * value:{form}}" for value in entry.scores.mean(1))

@@ -5,6 +5,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from fewstep.training.evaluation import metric_label
+
 BLUE, ORANGE, GREY = "#1f6fb2", "#d9590b", "#80868c"
 COLOURS = (BLUE, ORANGE, "#1a9169", "#a4479e", "#b8960c", "#4ab3d9", "#c7283c", "#6b4a2b", "#7fae2b", "#2c2f73", GREY)
 MARKERS = "osD^vPX<>*h"
@@ -34,7 +36,7 @@ def log_scale(axes: Axes) -> None:
 
 def metric_axis(metric: str) -> tuple[int, str]:
     """What to multiply a score by, and what to call the result."""
-    return (100, "accuracy, %") if metric == "accuracy" else (1, "MSE" if metric == "mse" else metric)
+    return 100 if metric == "accuracy" else 1, metric_label(metric)
 
 
 def literal(text: str, longest: int = 40) -> str:

@@ -22,7 +22,7 @@ log = logging.getLogger("fewstep")
 
 T = TypeVar("T")
 
-# Past these, PyTorch's own matrix products are as fast as the kernels.
+# The kernels take a layer's matrix whole, and keep a square matrix of the outputs for each row.
 _MOST_UNITS = 512
 _MOST_OUTPUTS = 64
 

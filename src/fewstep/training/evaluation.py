@@ -174,6 +174,10 @@ def _score(learner: Learner, episodes: Iterable[Episode], predict: Predict, fast
     return [TaskScores(metric, list(values), learner.normalization) for values in zip(*rows, strict=True)]
 
 
+def metric_label(metric: str) -> str:
+    return {"accuracy": "accuracy, %", "mse": "MSE"}.get(metric, metric)
+
+
 def better_sign(metric: str) -> int:
     """1 where higher is better."""
     return 1 if metric in ("accuracy", "return") else -1

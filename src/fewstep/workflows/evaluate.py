@@ -10,7 +10,6 @@ from fewstep.data.stream import SPLITS, Split
 from fewstep.engine.allocator import keep_freed_memory
 from fewstep.errors import FewstepError
 from fewstep.heads import GradientSteps
-from fewstep.learners.maml import MAML
 from fewstep.learners.wrapping import warn_without_statistics
 from fewstep.training.distributed.joining import align, claim_card
 from fewstep.training.distributed.team import ALONE, Team
@@ -18,6 +17,7 @@ from fewstep.training.evaluation import score_share, take_share
 from fewstep.workflows.agreeing import check_same_job
 from fewstep.workflows.config import flag
 from fewstep.workflows.datasets import Data, load_data
+from fewstep.workflows.maml_family import drop_preconditioner
 from fewstep.workflows.methods import FINE_TUNERS, METHODS, check_fine_tuner
 from fewstep.workflows.mixtures import held_out_mixture
 from fewstep.workflows.policies.testing import evaluate_policy
@@ -53,11 +53,7 @@ def evaluate_run(
     claim_card(team, config.device)
     learner, iteration = run.learner(which, config.device)
     if without_preconditioner:
-        if not isinstance(learner, MAML) or learner.preconditioner is None or fine_tuner:
-            raise FewstepError(
-                f"{fine_tuner or config.method} has no preconditioner. Leave out --without-preconditioner."
-            )
-        learner.preconditioner = None
+        drop_preconditioner(learner, config, fine_tuner)
     if not METHODS[config.method].takes_steps:  # the other learners say so themselves
         warn_without_statistics(learner.model, config.normalization)
     data = held_out_data(run, split)

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from torch import nn
 
+from fewstep.errors import FewstepError
 from fewstep.heads import Prototypes
-from fewstep.learners.base import Loss
+from fewstep.learners.base import Learner, Loss
 from fewstep.learners.maml import MAML
 from fewstep.learners.maml_plus_plus import MAMLPlusPlus
 from fewstep.models.mlp import MLP
@@ -63,6 +64,13 @@ def build_maml(config: Config, model: nn.Module, loss: Loss) -> MAML:
         if method.head == "zero"
         else None,
     )
+
+
+def drop_preconditioner(learner: Learner, config: Config, fine_tuner: str | None = None) -> None:
+    """For `--without-preconditioner`."""
+    if not isinstance(learner, MAML) or learner.preconditioner is None or fine_tuner:
+        raise FewstepError(f"{fine_tuner or config.method} has no preconditioner. Leave out --without-preconditioner.")
+    learner.preconditioner = None
 
 
 def _preconditioned(config: Config) -> list[str] | None:

@@ -45,8 +45,8 @@ SAW_IMAGENET = (
 Split = dict[str, dict[str, str]]  # "train", "val" and "test" → a class's or a task's name → its fingerprint
 Which = Literal["best", "latest"]
 
-# The data and an environment are compared by their contents, so they may move, and a run may go on on another device.
-# `uneven` changes no task that could be drawn without it.
+# The data is compared by its contents and an environment by its name and spaces, so both may move. A run may go on on
+# another device. `uneven` changes no task that could be drawn without it.
 _FREE_TO_CHANGE = ("iterations", "data", "device", "precision", "chunk_size", "test_episodes", "uneven", "env")
 
 

@@ -19,6 +19,7 @@ from fewstep.training.evaluation import Score
 from fewstep.workflows.agreeing import check_same_job
 from fewstep.workflows.config import flag
 from fewstep.workflows.datasets import Data
+from fewstep.workflows.maml_family import drop_preconditioner
 from fewstep.workflows.policies.environment import tasks_of_run
 from fewstep.workflows.result import Result
 from fewstep.workflows.runs import Run, Which
@@ -60,9 +61,7 @@ def evaluate_policy(
         learner, iteration = run.learner(which)
         assert isinstance(learner, MAML)
         if without_preconditioner:
-            if learner.preconditioner is None:
-                raise FewstepError(f"{run.config.method} has no preconditioner. Leave out --without-preconditioner.")
-            learner.preconditioner = None
+            drop_preconditioner(learner, run.config)
         result = policy_result(run, agent_of(run, learner, tasks), iteration, split, run.config.test_steps, team)
     return dataclasses.replace(result, without_preconditioner=without_preconditioner)
 
