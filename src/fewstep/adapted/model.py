@@ -15,7 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from fewstep.adapted import exporting
-from fewstep.adapted.inputs import Images, Inputs, Item, Rows
+from fewstep.adapted.images import Images
+from fewstep.adapted.items import Item
+from fewstep.adapted.rows import Rows
 from fewstep.data.schema import Schema
 from fewstep.errors import FewstepError
 from fewstep.files import check_free, write_whole
@@ -24,6 +26,8 @@ from fewstep.training import checkpoints
 from fewstep.version import __version__
 
 log = logging.getLogger("fewstep")
+
+Inputs = Images | Rows
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,8 +9,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from fewstep.adapted.inputs import Item, Rows
+from fewstep.adapted.items import Item
 from fewstep.adapted.model import Model
+from fewstep.adapted.rows import Rows
 from fewstep.data.schema import Column, Schema
 from fewstep.errors import FewstepError
 from fewstep.models.actions import Continuous, Spaces

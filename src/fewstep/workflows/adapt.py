@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fewstep.adapted.inputs import Images, Inputs, Rows
-from fewstep.adapted.model import Model
+from fewstep.adapted.model import Inputs, Model
+from fewstep.adapted.rows import Rows
 from fewstep.data.schema import Column, Schema
 from fewstep.errors import FewstepError, check_choice, check_count
 from fewstep.learners.fitting import FittingLearner
@@ -38,7 +38,9 @@ from fewstep.workflows.methods import METHODS
 from fewstep.workflows.policies.adapting import adapt_policy
 from fewstep.workflows.policies.environment import OwnEnvironment
 from fewstep.workflows.runs import CONFIG, Run, open_run
-from fewstep.workflows.support import Support, read_support
+from fewstep.workflows.support import Support
+from fewstep.workflows.support_images import images_of_backbone, images_of_run, read_images
+from fewstep.workflows.support_rows import read_rows
 
 log = logging.getLogger("fewstep")
 
@@ -88,13 +90,13 @@ def adapt(
     if run is None:
         size = Config().updated({"image_size": IMAGE_SIZE if image_size is None else image_size}).image_size
         backbone = read_backbone(os.fspath(source), size)
-        support = read_support(Images(size, 3, invert=False), examples, labels, target)
+        support = _read_support(images_of_backbone(backbone, size), examples, labels, target)
         classes, y = _targets(support, ())
         blueprint = Blueprint(_name(source), 0, 3, size, backbone.architecture)
         adapters = _heads(blueprint.build(None, backbone.weights).to(where), support, y, method or "auto", steps)
     else:
         layout = run.layout()
-        support = read_support(_inputs(run, layout, image_size), examples, labels, target)
+        support = _read_support(_inputs(run, layout, image_size), examples, labels, target)
         own_steps = method is None and not METHODS[run.config.method].any_ways
         classes, y = _targets(support, layout.schema.classes if layout.schema and own_steps else ())
         blueprint = blueprint_of(run.config, layout)
@@ -147,7 +149,17 @@ def _inputs(run: Run, layout: Layout, image_size: int | None) -> Inputs:
         raise FewstepError(
             f"{run.folder} was trained at {config.image_size} px, and keeps to it. Leave out --image-size."
         )
-    return Images(config.image_size, config.channels, config.invert)
+    return images_of_run(config)
+
+
+def _read_support(inputs: Inputs, examples: Any, labels: Iterable[Any] | None, target: str) -> Support:
+    if isinstance(examples, str | os.PathLike) and labels is not None:
+        raise FewstepError(
+            f"{examples} holds its own labels. Leave out `labels`, or give a list of examples with them."
+        )
+    if isinstance(inputs, Rows):
+        return read_rows(inputs, examples, labels, target)
+    return read_images(inputs, examples, labels, target)
 
 
 def _targets(support: Support, shared: Sequence[Hashable]) -> tuple[list[Hashable] | None, Tensor]:

@@ -1,8 +1,7 @@
-"""What an adapted model reads, brought to the form that its training had."""
+"""The images that an adapted model reads, brought to the form that its training had."""
 
-import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,17 +12,12 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 
+from fewstep.adapted.items import Item, unreadable
 from fewstep.data import manifest
 from fewstep.data.decoding import decode, prepare
-from fewstep.data.schema import Encoder, Schema
 from fewstep.data.sources import SUFFIXES, ImageFile, on_disk, walk_pictures
 from fewstep.data.table_files import is_table, open_table
-from fewstep.data.tables import Table, from_records
 from fewstep.errors import FewstepError
-
-log = logging.getLogger("fewstep")
-
-Item = tuple[str, NDArray[Any] | FewstepError]  # an input's name, and its values or why it has none
 
 
 class _Inverse(nn.Module):
@@ -64,7 +58,7 @@ class Images:
                 else:
                     yield name, self.pixels(given, f"Image {number}")
             except (FewstepError, OSError) as error:
-                yield name, _as_ours(error, name)
+                yield name, unreadable(error, name)
 
     def pixels(self, given: Any, name: str) -> NDArray[np.uint8]:
         """From a path, a PIL image, an array (height, width[, channels]) or a tensor (channels, height, width)."""
@@ -85,75 +79,6 @@ class Images:
             return file.location, decode(file, self.size, self.channels)
         except FewstepError as error:
             return file.location, error
-
-
-@dataclass(frozen=True)
-class Rows:
-    schema: Schema
-    task: str = ""  # the one that it was adapted to, if the support set said
-
-    batch_size = 1024
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (len(self.schema.columns),)
-
-    def encoder(self) -> nn.Module:
-        return Encoder(self.schema)
-
-    def tensor(self, values: NDArray[Any]) -> Tensor:
-        return torch.tensor(values).float()
-
-    def describe(self) -> dict[str, Any]:
-        columns = [{"name": c.name, "kind": c.kind, "levels": c.levels} for c in self.schema.columns]
-        return {"target": self.schema.target, "columns": columns}
-
-    def table(self, given: Any) -> Table:
-        """From a path, a data frame, or one or more mappings from a column's name to a value."""
-        if isinstance(given, str | os.PathLike):
-            if (path := Path(given)).is_dir() or path.suffix.lower() in (*SUFFIXES, ".zip"):
-                raise FewstepError(
-                    f"{path} is not a table, and this model was trained on one. Give CSV, TSV or Parquet."
-                )
-            table = open_table(path, self.schema.names)
-            table.otherwise = self.schema.spelling
-            return table
-        if hasattr(given, "iloc"):
-            given = given.to_dict("records") if given.ndim == 2 else given.to_dict()
-        records = list(given) if isinstance(given, Iterable) and not isinstance(given, Mapping) else [given]
-        if not records or not all(isinstance(each, Mapping) for each in records):
-            raise FewstepError("Give a table's path, a pandas data frame, or a dict from column to value for each row.")
-        return from_records(records)
-
-    def items(self, inputs: Any) -> Iterator[Item]:
-        paths = isinstance(inputs, list | tuple) and all(isinstance(each, str | os.PathLike) for each in inputs)
-        sources = inputs if paths else [inputs]
-        for given in sources:
-            begun = False
-            try:
-                for item in self._rows(self.table(given), f"{given}:" if sources[1:] else ""):
-                    begun = True
-                    yield item
-            except (FewstepError, OSError) as error:
-                if not begun and not sources[1:]:
-                    raise
-                yield str(given), _as_ours(error, str(given))
-
-    def _rows(self, table: Table, prefix: str) -> Iterator[Item]:
-        read, task = self.schema.reader(table), table.find(self.schema.task) if self.task else None
-        for row in table.rows():
-            try:
-                yield f"{prefix}{row.number}", np.array(read(row))
-            except FewstepError as error:
-                yield f"{prefix}{row.number}", error
-                continue
-            if task is not None and row.cells[task] not in (self.task, ""):
-                text = "%s has %s = %s, but the model was adapted to %s. Adapt one model for each."
-                log.warning(text, table.where(row), self.schema.task, row.cells[task], self.task)
-                task = None
-
-
-Inputs = Images | Rows
 
 
 def _files(name: str) -> Iterator[ImageFile | FewstepError]:
@@ -181,9 +106,3 @@ def _picture(array: Any) -> Image.Image:
     if array.dtype not in (np.uint8, np.uint16, np.bool_) or array.ndim not in (2, 3):
         raise TypeError(f"it is {array.dtype} of shape {array.shape}")
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
-
-
-def _as_ours(error: FewstepError | OSError, name: str) -> FewstepError:
-    if isinstance(error, FewstepError):
-        return error
-    return FewstepError(f"Cannot read {error.filename or name}: {error.strerror}. Check the path and its permissions.")

@@ -1,0 +1,51 @@
+"""Reading the labelled images that a model is adapted to."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fewstep.adapted.images import Images
+from fewstep.data import folders, manifest, targets
+from fewstep.data.decoding import decode_all
+from fewstep.data.examples import pairs
+from fewstep.data.sources import SUFFIXES
+from fewstep.data.table_files import is_table, open_table
+from fewstep.errors import FewstepError
+from fewstep.models.hub import Backbone
+from fewstep.workflows.config import Config
+from fewstep.workflows.support import Support, without_copies
+
+
+def images_of_backbone(backbone: Backbone, size: int) -> Images:
+    return Images(size, 3, invert=False)
+
+
+def images_of_run(config: Config) -> Images:
+    return Images(config.image_size, config.channels, config.invert)
+
+
+def read_images(inputs: Images, examples: Any, labels: Iterable[Any] | None, target: str) -> Support:
+    if isinstance(examples, str | os.PathLike):
+        return without_copies(_files(inputs, Path(examples), target))
+    given, answers = pairs(examples, labels)
+    names = [
+        os.fspath(each) if isinstance(each, str | os.PathLike) else f"Image {n}" for n, each in enumerate(given, 1)
+    ]
+    pixels = np.stack([inputs.pixels(each, name) for each, name in zip(given, names, strict=True)])
+    return without_copies(Support(inputs, pixels, list(range(len(names))), names, answers))
+
+
+def _files(inputs: Images, path: Path, target: str) -> Support:
+    if path.suffix.lower() in SUFFIXES and path.is_file():
+        raise FewstepError(f"{path} is one image. Give a folder that holds a folder for each class.")
+    if is_table(path):
+        classes = manifest.list_classes(open_table(path, [target] if target else []), target)
+    else:
+        classes = folders.list_classes(path, strict=True)[0]
+        targets.warn_of_near_names(classes, str(path))
+    files = [(file, name) for name in sorted(classes) for file in classes[name]]
+    pixels = decode_all([file for file, _ in files], inputs.size, inputs.channels)
+    return Support(inputs, pixels, list(range(len(files))), [f.location for f, _ in files], [name for _, name in files])
