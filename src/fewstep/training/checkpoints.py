@@ -1,5 +1,6 @@
 """A checkpoint is one safetensors file with JSON in its header, so it is replaced in one step and runs no code."""
 
+import hashlib
 import json
 import math
 import os
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from fewstep.errors import FewstepError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LATEST = "latest.safetensors"
 BEST = "best.safetensors"
 METRICS = "metrics.jsonl"
@@ -45,25 +46,48 @@ def encode(tensors: Mapping[str, Mapping[str, Tensor]], state: Mapping[str, Any]
         for group, members in tensors.items()
         for name, tensor in members.items()
     }
-    header = json.dumps({"format_version": FORMAT_VERSION, **state})
-    return safetensors.torch.save(flat, {"fewstep": header})
+    header = {**state, "format_version": FORMAT_VERSION}
+    return safetensors.torch.save(flat, {"fewstep": json.dumps({"sha256": _checksum(flat, header), **header})})
 
 
 def load(path: Path) -> Checkpoint:
-    tensors: dict[str, dict[str, Tensor]] = {}
     try:
         with safetensors.safe_open(path, "pt") as file:
             state = json.loads((file.metadata() or {})["fewstep"])
-            for key in file.keys():  # noqa: SIM118 - not a dict
-                group, _, name = key.partition("/")
-                tensors.setdefault(group, {})[name] = file.get_tensor(key).clone()
+            flat = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 - not a dict
         version = state["format_version"]
     except FileNotFoundError:
         raise FewstepError(f"There is no checkpoint at {path}.") from None
-    except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+    except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise FewstepError(f"{path} is damaged or is not a fewstep checkpoint ({error}). Restore a copy.") from error
     check_version(path, version)
+    if version == 1 and "sha256" not in state:
+        if _ends_in_zeros(path):
+            raise FewstepError(f"{path} is damaged (its second half is zeros). Restore a copy.")
+    elif state.pop("sha256", None) != _checksum(flat, state):
+        raise FewstepError(f"{path} is damaged (its contents do not match its checksum). Restore a copy.")
+    tensors: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in flat.items():
+        group, _, name = key.partition("/")
+        tensors.setdefault(group, {})[name] = tensor
     return Checkpoint(path, tensors, state)
+
+
+def _checksum(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> str:
+    """SHA-256 of the header, and of each tensor's name, type, shape and bytes."""
+    digest = hashlib.sha256(json.dumps(header).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(json.dumps([name, str(tensor.dtype), tensor.shape]).encode())
+        if tensor.numel():
+            digest.update(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _ends_in_zeros(path: Path) -> bool:
+    """What an interrupted copy leaves. Version 1 has no checksum, so this is the only damage that shows in it."""
+    with path.open("rb") as file:
+        file.seek(-(path.stat().st_size // 2), os.SEEK_END)
+        return not any(block.strip(b"\0") for block in iter(lambda: file.read(2**20), b""))
 
 
 def load_weights(learner: nn.Module, checkpoint: str | os.PathLike[str]) -> None:
@@ -72,9 +96,9 @@ def load_weights(learner: nn.Module, checkpoint: str | os.PathLike[str]) -> None
 
 
 def check_version(path: Path, version: object) -> None:
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise FewstepError(
-            f"{path} has format version {version!r}, and this fewstep reads version {FORMAT_VERSION}. Upgrade fewstep."
+            f"{path} has format version {version!r}, and this fewstep reads up to {FORMAT_VERSION}. Upgrade fewstep."
         )
 
 
