@@ -32,3 +32,4 @@ class Scaling:
 
 
 SIGNED = Scaling([0.5], [0.5])  # from −1 to 1
+IMAGENET = Scaling([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
