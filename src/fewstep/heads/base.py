@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fewstep.data.episode import check_examples
 from fewstep.data.labels import class_count
+from fewstep.devices import cast_like, to_float64
 from fewstep.errors import FewstepError, check_positive
 
 
@@ -52,21 +53,21 @@ class Head(nn.Module, abc.ABC):
 
     def _fit(self, features: Tensor, y: Tensor) -> Rule:
         check_examples("support", features, y)
-        dtype = features.dtype if features.is_floating_point() else torch.get_default_dtype()
-        x = features.reshape(len(features), -1).double()  # a Gram matrix squares the condition number
+        like = features if features.is_floating_point() else features.new_empty(0, dtype=torch.get_default_dtype())
+        x = to_float64(features.reshape(len(features), -1))  # a Gram matrix squares the condition number
         mean_square = x.square().sum(1).mean() if self.normalize else x.new_ones(())
         size = torch.where(mean_square == 0, 1, mean_square).sqrt()
         if y.is_floating_point():
             self._require_regression()
-            weight, bias = self._solve(x / size, y.reshape(len(y), -1).double(), classifying=False)
-            return Rule((weight / size).to(dtype), bias.view(y.shape[1:]).to(dtype))
+            weight, bias = self._solve(x / size, to_float64(y.reshape(len(y), -1)), classifying=False)
+            return Rule(cast_like(weight / size, like), cast_like(bias.view(y.shape[1:]), like))
         classes = class_count(y)
         one_hot = y[:, None] == torch.arange(classes, device=y.device)
-        weight, bias = self._solve(x / size, one_hot.double(), classifying=True)
-        scale = self.log_scale.exp().to(x)
+        weight, bias = self._solve(x / size, to_float64(one_hot), classifying=True)
+        scale = cast_like(self.log_scale.exp(), x)
         # A label that the support set skips is never predicted.
-        bias = torch.where(one_hot.any(0), (scale * bias).to(dtype), torch.finfo(dtype).min / 2)
-        return Rule((scale / size * weight).to(dtype), bias)
+        bias = torch.where(one_hot.any(0), cast_like(scale * bias, like), torch.finfo(like.dtype).min / 2)
+        return Rule(cast_like(scale / size * weight, like), bias)
 
     def _require_regression(self) -> None:
         if not self._regresses:

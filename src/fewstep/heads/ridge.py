@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from fewstep.devices import cast_like
 from fewstep.errors import check_positive
 from fewstep.heads.base import Head, Rule
 
@@ -42,6 +43,6 @@ class Ridge(Head):
         return Rule(weight, targets.new_zeros(targets.shape[1]))
 
     def _inverse_times(self, gram: Tensor, right: Tensor) -> Tensor:
-        penalty = self.log_penalty.exp().to(gram) + _JITTER * gram.detach().diagonal().sum()
+        penalty = cast_like(self.log_penalty.exp(), gram) + _JITTER * gram.detach().diagonal().sum()
         identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
         return torch.linalg.solve_ex(gram + penalty * identity, right).result

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from fewstep.devices import cast_like
 from fewstep.errors import FewstepError, check_count, check_positive
 from fewstep.heads.base import Head, Rule
 
@@ -41,14 +42,14 @@ class RidgeMixture(Head):
         self.log_exponents = nn.Parameter(torch.tensor([1.0, 0.5]).log())
 
     def _solve(self, features: Tensor, targets: Tensor, classifying: bool) -> Rule:
-        projections, penalty = self.projections.to(features), self.log_penalty.exp().to(features)
+        projections, penalty = cast_like(self.projections, features), cast_like(self.log_penalty.exp(), features)
         if features.shape[1] != projections.shape[1]:
             raise FewstepError(f"The head was made for {projections.shape[1]} features, not {features.shape[1]}.")
         own = features @ projections  # (experts, examples, rank)
         gram = own.mT @ own + penalty * torch.eye(own.shape[2], dtype=own.dtype, device=own.device)
         weights = torch.linalg.solve_ex(gram, own.mT @ targets).result
         misfit = (targets - own @ weights).square().sum((1, 2)) + penalty * weights.square().sum((1, 2))
-        a, b = self.log_exponents.exp().to(features)
+        a, b = cast_like(self.log_exponents.exp(), features)
         log_determinant = 2 * torch.linalg.cholesky_ex(gram).L.diagonal(dim1=1, dim2=2).log().sum(1)
         shares = (-a * (misfit + _FLOOR).log() - b * log_determinant).softmax(0)
         return Rule((projections @ (shares[:, None, None] * weights)).sum(0), targets.new_zeros(targets.shape[1]))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.overrides import wrap_torch_function
 
+from fewstep.devices import cast_like, to_float64
 from fewstep.errors import check_choice, check_rate
 from fewstep.preconditioners.unfolded import UnfoldedPreconditioner
 
@@ -62,11 +63,11 @@ def scale(matrix: Tensor, diagonal: Tensor, tau: float | None) -> Tensor:
 
 def _spectrum(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """λ (float64, descending) and U, from G Gᵀ. Squaring in float32 would lose the small singular values."""
-    double = matrix.double()
+    double = to_float64(matrix)
     # eigh raises on NaN. A gradient that has diverged passes through instead, and is reported with its cause.
     gram = (double @ double.T).nan_to_num(0.0, 0.0, 0.0)
     eigenvalues, basis = torch.linalg.eigh(gram)
-    return eigenvalues.flip(0).clamp(min=0), basis.flip(1).to(matrix.dtype)
+    return eigenvalues.flip(0).clamp(min=0), cast_like(basis.flip(1), matrix)
 
 
 def _in_basis(matrix: Tensor, diagonal: Tensor, basis: Tensor) -> Tensor:
@@ -96,9 +97,9 @@ class _MovingBasis(torch.autograd.Function):
             relative = eigenvalues / largest / largest
             gap = relative[:, None] - relative
             damping = ctx.tau * (relative[:, None] + relative) + NOISE
-            coupling = (diagonal[:, None] - diagonal) * (gap / (gap * gap + damping * damping)).to(matrix.dtype)
+            coupling = (diagonal[:, None] - diagonal) * cast_like(gap / (gap * gap + damping * damping), matrix)
 
-            unit = largest.to(matrix.dtype)
+            unit = cast_like(largest, matrix)
             rotated, rotated_upstream = basis.T @ (matrix / unit), basis.T @ upstream
             overlap = rotated_upstream @ rotated.T
             turning = (coupling * (overlap + overlap.T)) @ rotated

@@ -1,0 +1,58 @@
+"""Making accelerators compute as the CPU does: float32 that is float32, and float64 where a device has none."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+WITHOUT_FLOAT64 = ("mps",)  # types of device
+
+_lock = threading.Lock()
+_open_blocks: list[Callable[[], None]] = []  # for each, what puts back the settings from before the first
+
+
+def to_float64(tensor: Tensor) -> Tensor:
+    """On the tensor's device, or on the CPU if that device has no float64. `cast_like` takes a result back."""
+    return (tensor.cpu() if tensor.device.type in WITHOUT_FLOAT64 else tensor).double()
+
+
+def cast_like(tensor: Tensor, like: Tensor) -> Tensor:
+    """`tensor.to(like)`, in an order that keeps float64 off a device without it, in the backward pass too."""
+    return tensor.to(like.device).double() if like.dtype == torch.float64 else tensor.to(like.dtype).to(like.device)
+
+
+@contextlib.contextmanager
+def exact_cudnn() -> Iterator[None]:
+    """While active, cuDNN multiplies float32 in full and takes algorithms that repeat. It also works as a decorator.
+
+    By default cuDNN rounds its operands to TF32's ten bits. Matrix products do so only if the user has asked for it,
+    so they are left alone. The settings belong to the process, and are put back when the last thread leaves.
+    """
+    with _lock:
+        _open_blocks.append(_open_blocks[0] if _open_blocks else _make_exact())
+    try:
+        yield
+    finally:
+        with _lock:
+            restore = _open_blocks.pop()
+            if not _open_blocks:
+                restore()
+
+
+def _make_exact() -> Callable[[], None]:
+    cudnn = torch.backends.cudnn
+    try:
+        allow_tf32 = cudnn.allow_tf32
+    except RuntimeError:  # it cannot be read once the user has set `fp32_precision`, and is then at its default
+        allow_tf32 = True
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision, cudnn.deterministic, cudnn.benchmark
+
+    def apply(tf32: bool, conv: str, rnn: str, deterministic: bool, benchmark: bool) -> None:
+        cudnn.allow_tf32 = tf32  # PyTorch's older switch and its two newer ones must agree, or `cudnn.flags` raises
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = conv, rnn
+        cudnn.deterministic, cudnn.benchmark = deterministic, benchmark
+
+    apply(False, "ieee", "ieee", deterministic=True, benchmark=False)
+    return lambda: apply(allow_tf32, *before)
