@@ -26,6 +26,6 @@ case $part in
 paper) time fewstep train navigation-paper --method gap --out "$out/paper" "$@" ;;
 navigation) compare navigation navigation "$four" "0 1 2" "${as_published[@]}" --iterations 60 "$@" ;;
 three-steps) compare navigation three-steps "$four" "0 1 2" "${as_published[@]}" --steps 3 --iterations 30 "$@" ;;
-cheetah) for task in direction velocity; do compare "cheetah-$task" "$task" "gap maml" 0 --iterations 600 "$@"; done ;;
+cheetah) for task in direction velocity; do compare "cheetah-$task" "$task" "gap maml" 0 --inner-loss log --iterations 600 "$@"; done ;;
 *) echo "Unknown part: $part" >&2 && exit 1 ;;
 esac

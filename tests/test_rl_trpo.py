@@ -33,7 +33,7 @@ def adapted_distribution(learner, objective):
     for x, taken in objective._before:
         model.zero_grad()
         log_probability = Normal(model.head(model.body(x)), model.log_std.exp()).log_prob(taken[:, :2]).sum(1)
-        (-log_probability * taken[:, 2]).mean().backward()
+        (-log_probability * taken[:, -1]).mean().backward()
         for name, weight in model.named_parameters():
             weight.data -= 0.1 * (svd_step(weight.grad, learned[name]["m"]) if name in learned else weight.grad)
     with torch.no_grad():
@@ -45,7 +45,7 @@ def measured_by_loop(old, new, objectives):
     for objective in objectives.values():
         before, after, taken = *(adapted_distribution(each, objective) for each in (old, new)), objective._after.taken
         ratio = (after.log_prob(taken[:, :2]) - before.log_prob(taken[:, :2])).sum(1).exp()
-        pairs.append([(ratio * taken[:, 2]).mean(), kl_divergence(before, after).sum(1).mean()])
+        pairs.append([(ratio * taken[:, -1]).mean(), kl_divergence(before, after).sum(1).mean()])
     return torch.tensor(pairs).mean(0).tolist()
 
 
@@ -53,10 +53,10 @@ def measured_by_loop(old, new, objectives):
 @pytest.mark.parametrize(
     ("kind", "method", "steps", "loss"),
     [
-        *itertools.product(["navigation"], PRECONDITIONERS, (1, 2, 3), ["loss"]),
+        *itertools.product(["navigation"], PRECONDITIONERS, (1, 2, 3), ["log_loss"]),
         *itertools.product(["navigation"], PRECONDITIONERS, [2], ["ratio_loss"]),
         ("doors", "gap", 2, "ratio_loss"),
-        ("doors", "modgrad", 1, "loss"),
+        ("doors", "modgrad", 1, "log_loss"),
     ],
 )
 def test_the_gradient_and_the_hessian_agree_with_finite_differences(kind, method, steps, loss, engine):
@@ -103,7 +103,7 @@ def test_an_accepted_step_raises_the_surrogate_and_keeps_to_the_limit(method, st
 @pytest.mark.parametrize("engine", ENGINES)
 def test_the_two_inner_losses_adapt_alike_and_differ_in_the_meta_gradient(engine):
     tasks, found = small_tasks(), []
-    for loss in ("loss", "ratio_loss"):
+    for loss in ("log_loss", "loss"):
         trainer = rl.Trainer(small_learner(tasks, "gap", 2, loss=loss), tasks, 2, engine=engine)
         objectives = trainer._gather()[0]
         found.append((objectives[1]._adapted(), trainer._trpo.linearized(objectives)[1]))

@@ -104,7 +104,7 @@ def small_tasks(kind="navigation"):
     return rl.Tasks(doors, rollouts=6) if kind == "doors" else rl.Tasks(kind, rollouts=4, horizon=6)
 
 
-def small_learner(tasks, method="gap", steps=1, seed=0, loss="loss", **options):
+def small_learner(tasks, method="gap", steps=1, seed=0, loss="log_loss", **options):
     """In float64, and off its start, where ReLUs sit on their kinks and GAP is MAML."""
     torch.manual_seed(seed)
     network = tasks.network(width=6)

@@ -35,13 +35,17 @@ class PolicyNetwork(MLP):
         return y if self.log_std is None else torch.cat([y, self.log_std.expand_as(y)], -1)
 
     def loss(self, outputs: Tensor, taken: Tensor) -> Tensor:
-        """−mean(A·log π(a)). Each row of `taken` is an action a, then its advantage A."""
-        return -(taken[:, -1] * self.spaces.actions.log_probability(outputs, taken[:, :-1])).mean()
+        """The default inner loss, which is `ratio_loss`. A checkpoint that was trained with `log_loss` keeps that."""
+        return self.ratio_loss(outputs, taken)
+
+    def log_loss(self, outputs: Tensor, taken: Tensor) -> Tensor:
+        """The papers' −mean(A·log π(a)). Each row of `taken` is as for `ratio_loss`."""
+        return -(taken[:, -1] * self.spaces.actions.log_probability(outputs, taken[:, :-2])).mean()
 
     def ratio_loss(self, outputs: Tensor, taken: Tensor) -> Tensor:
-        """−mean(A·π(a)/π₀(a)). Each row of `taken` is a, log π₀(a) under the policy that drew it, and A.
+        """−mean(A·π(a)/π₀(a)). Each row of `taken` is an action a, log π₀(a) when it was drawn, and its advantage A.
 
-        At π = π₀ its gradient is that of `loss`. Its meta-gradient also knows that another policy would have drawn
+        At π = π₀ its gradient is that of `log_loss`. Its meta-gradient also knows that another policy would have drawn
         other actions.
 
         Reference: Rothfuss et al. 2019, "ProMP: Proximal Meta-Policy Search".

@@ -56,8 +56,6 @@ class Stage:
     def _prepared(self, experience: Experience, weights: Tensors) -> Experience:
         path, network = self._agent.path, self._agent.path.network
         x, taken = experience = path.arranged(experience)
-        if path.learner.loss != network.ratio_loss:
-            return experience
         old = network.spaces.actions.log_probability(path.at(path.flat(weights), x).outputs, taken[:, :-1])
         return Experience(x, torch.stack([*taken.T[:-1], old, taken[:, -1]]).T)
 
@@ -66,7 +64,11 @@ def _network(learner: MAML, tasks: Tasks) -> PolicyNetwork:
     if not isinstance(tasks, Tasks):
         raise FewstepError(f"Give the environment as fewstep.rl.Tasks(...), not as {tasks!r:.80}.")
     network = learner.model if type(learner) is MAML and learner.head is None else None
-    if not isinstance(network, PolicyNetwork) or learner.loss not in (network.loss, network.ratio_loss):
+    if not isinstance(network, PolicyNetwork) or learner.loss not in (
+        network.loss,
+        network.ratio_loss,
+        network.log_loss,
+    ):
         raise FewstepError("Build the learner as fewstep.MAML(network, network.loss), with network = tasks.network().")
     if network.spaces != tasks._simulator.spaces:
         raise FewstepError(

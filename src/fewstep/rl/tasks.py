@@ -74,7 +74,7 @@ class Tasks:
         self._discount, self._gae_lambda = float(discount), float(gae_lambda)
 
     def network(self, *, width: int = 100, depth: int = 2) -> PolicyNetwork:
-        """A new policy network for these tasks. Give `fewstep.MAML` its `ratio_loss`, or the papers' `loss`."""
+        """A new policy network for these tasks. Give `fewstep.MAML` its `loss`, or the papers' `log_loss`."""
         check_count("width", width)
         check_count("depth", depth)
         return PolicyNetwork(self._simulator.spaces, int(width), int(depth))

@@ -1,6 +1,7 @@
 """The outer loop of meta-reinforcement learning."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,10 @@ from fewstep.training.distributed.joining import align, join
 from fewstep.training.distributed.team import ALONE
 from fewstep.training.evaluation import Score
 from fewstep.training.loop import Loop, Saved
+
+log = logging.getLogger("fewstep")
+
+_RECORDED_AS = {"loss": "ratio_loss", "log_loss": "loss"}  # the inner losses' names in a checkpoint
 
 
 class Trainer(Loop):
@@ -74,7 +79,7 @@ class Trainer(Loop):
             preconditioner_lr=preconditioner_lr,
         )
         settings = tasks._settings() | dataclasses.asdict(outer) | learner._settings()
-        settings |= {"seed": int(seed), "loss": learner.loss.__name__}
+        settings |= {"seed": int(seed), "loss": _RECORDED_AS.get(learner.loss.__name__, learner.loss.__name__)}
         super().__init__(learner, join() if distributed else ALONE, settings)
         self._batch_size, self._seed = int(batch_size), int(seed)
         self._trpo = trpo.TRPO(self._agent.path, outer, self._team)
@@ -147,6 +152,13 @@ class Trainer(Loop):
         (ends,) = self._team.total([torch.tensor([totals[0], totals[-1]], dtype=torch.float64)])
         objectives = [Objective(self._agent.path, own) for own in zip(*stored, strict=True)]
         return dict(zip(places, objectives, strict=True)), (ends / self._batch_size).tolist()
+
+    def _resume(self, saved: Checkpoint) -> None:
+        network, papers = self._agent.path.network, _RECORDED_AS["log_loss"]
+        if saved.state["settings"].get("loss", papers) == papers and self.learner.loss == network.loss:
+            log.info("%s was trained with the network's log_loss, and keeps it.", saved.path.parent)
+            self.learner.loss, self._settings = network.log_loss, {**self._settings, "loss": papers}
+        super()._resume(saved)
 
     def _saved(self) -> Saved:
         return {"optimizer": self._trpo.state}, {}

@@ -12,6 +12,7 @@ _NAVIGATION_PAPER = Config(
     steps=1,
     test_steps=1,
     inner_lr=0.1,
+    inner_loss="log",
     iterations=500,
     batch_size=40,
     curvature_tasks=10,
@@ -33,6 +34,7 @@ _NAVIGATION = replace(
 )
 _DIRECTION = replace(
     _DIRECTION_PAPER,
+    inner_loss="ratio",
     iterations=300,
     batch_size=10,
     rollouts=10,

@@ -1,6 +1,7 @@
 """`fewstep train`, for a policy."""
 
 import contextlib
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -23,7 +24,9 @@ from fewstep.workflows.in_progress import OnStep, RunInProgress
 from fewstep.workflows.policies.environment import tasks_of
 from fewstep.workflows.policies.reporting import write_report
 from fewstep.workflows.policies.testing import PolicyResult, agent_of, policy_result
-from fewstep.workflows.runs import REPORT, check_target, iterations_made
+from fewstep.workflows.runs import CONFIG, REPORT, check_target, iterations_made, open_run
+
+log = logging.getLogger("fewstep")
 
 SHOWN_STEPS = 3  # the final test goes at least this far
 
@@ -63,6 +66,15 @@ def train_policy(
                     raise
                 tasks.close()  # they may hold every file handle that there is
                 raise type(error)(f"{error} {progress.kept()}") from error
+
+
+def with_inner_loss_of(folder: Path, config: Config) -> Config:
+    """For a command that does not name the inner loss: a run that it resumes keeps the one that it was trained with."""
+    if not config.reinforcement or not (folder / CONFIG).exists() or not iterations_made(folder):
+        return config
+    if (trained_with := open_run(folder).config.inner_loss) != config.inner_loss:
+        log.info("%s was trained with --inner-loss %s, and keeps it.", folder, trained_with)
+    return config.updated({"inner_loss": trained_with})
 
 
 def build_policy_trainer(config: Config, tasks: Tasks, distributed: bool = False) -> Trainer:
