@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fewstep.adapted.model import Inputs, Model
 from fewstep.adapted.rows import Rows
 from fewstep.data.schema import Column, Schema
+from fewstep.devices import exact_cudnn
 from fewstep.errors import FewstepError, check_choice, check_count
 from fewstep.learners.fitting import FittingLearner
 from fewstep.learners.stepping import SteppingLearner
@@ -48,6 +49,7 @@ _IDLE_STEPS = "--steps has no effect on this head. For gradient steps on fixed f
 WAVES = Schema((Column("x", "number"),), target="y", target_scale=1.0)  # a sinusoid run takes a table of x and y
 
 
+@exact_cudnn()
 def adapt(
     source: str | os.PathLike[str],
     examples: Any,

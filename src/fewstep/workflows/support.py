@@ -25,6 +25,7 @@ class Support:
     names: list[str]  # of those
     answers: list[Any]
     numeric: bool = False
+    thumbnails: NDArray[np.uint8] | None = None  # of images: (rows of `values`, 3, 32, 32), the same for every model
 
     @property
     def units(self) -> tuple[float, float]:
