@@ -1,7 +1,7 @@
 """The images that an adapted model reads, brought to the form that its training had."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from fewstep.data.decoding import decode, prepare
 from fewstep.data.sources import SUFFIXES, ImageFile, on_disk, walk_pictures
 from fewstep.data.table_files import is_table, open_table
 from fewstep.errors import FewstepError
+from fewstep.resizing import SQUARE, Resize
 
 
 class _Inverse(nn.Module):
@@ -30,6 +31,11 @@ class Images:
     size: int
     channels: int
     invert: bool
+    resize: Resize | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.resize, Mapping):  # from a saved record
+            object.__setattr__(self, "resize", Resize.from_record(self.resize))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -46,7 +52,7 @@ class Images:
         return torch.tensor(values).float() / 255
 
     def describe(self) -> dict[str, Any]:
-        return {"size": self.size, "channels": self.channels}
+        return {"size": self.size, "channels": self.channels, "resize": (self.resize or SQUARE).describe(self.size)}
 
     def items(self, inputs: Any) -> Iterator[Item]:
         alone = isinstance(inputs, str | os.PathLike | Image.Image) or getattr(inputs, "ndim", 0) in (2, 3)
@@ -63,9 +69,10 @@ class Images:
     def pixels(self, given: Any, name: str) -> NDArray[np.uint8]:
         """From a path, a PIL image, an array (height, width[, channels]) or a tensor (channels, height, width)."""
         if isinstance(given, str | os.PathLike):
-            return decode(on_disk(os.fspath(given), ()), self.size, self.channels)
+            return decode(on_disk(os.fspath(given), ()), self.size, self.channels, self.resize)
         try:
-            return prepare(given if isinstance(given, Image.Image) else _picture(given), self.size, self.channels)
+            image = given if isinstance(given, Image.Image) else _picture(given)
+            return prepare(image, self.size, self.channels, self.resize)
         except (TypeError, ValueError, OSError) as error:
             raise FewstepError(
                 f"{name} cannot be read ({error}). Give a path, a PIL image, or an array of bytes, or of "
@@ -76,7 +83,7 @@ class Images:
         if isinstance(file, FewstepError):
             return "", file
         try:
-            return file.location, decode(file, self.size, self.channels)
+            return file.location, decode(file, self.size, self.channels, self.resize)
         except FewstepError as error:
             return file.location, error
 

@@ -1,9 +1,10 @@
 """Reading a published model from the Hugging Face hub, or from a folder of its files. No code in them runs."""
 
+import contextlib
 import json
-import logging
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,29 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from fewstep.errors import FewstepError, check_count, missing_extra
+from fewstep.models import preprocessing
 from fewstep.models.blueprint import Start
+from fewstep.models.preprocessing import Preprocessing, read_preprocessing
 from fewstep.models.pretrained_net import FAMILIES, Architecture, Pretrained
 from fewstep.models.scaling import Scaling
+from fewstep.resizing import Resize
 
-log = logging.getLogger("fewstep")
-
-IMAGE_SIZE = 224
-_CONFIG, _PREPROCESSOR, _WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
+IMAGE_SIZE = preprocessing.IMAGE_SIZE
+MAX_IMAGE_SIZE = 1024
+_CONFIG, _WEIGHTS, _SHARDS = "config.json", "model.safetensors", "model.safetensors.index.json"
 _FAMILY_OF = {"dinov2": "vit", "vit": "vit", "resnet": "resnet"}
-_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+# A configuration may leave out what equals the default of its class in transformers.
+_TRANSFORMER = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "vit": _TRANSFORMER | {"intermediate_size": 3072, "patch_size": 16, "layer_norm_eps": 1e-12},
+    "dinov2": _TRANSFORMER | {"mlp_ratio": 4, "patch_size": 14, "layer_norm_eps": 1e-6},
+    "resnet": {
+        "embedding_size": 64,
+        "hidden_sizes": [256, 512, 1024, 2048],
+        "depths": [3, 4, 6, 3],
+        "layer_type": "bottleneck",
+    },
+}
 # What the models here assume of a configuration.
 _ASSUMED = {
     "num_channels": 3,
@@ -36,6 +50,7 @@ _ASSUMED = {
 class Backbone:
     architecture: Architecture
     weights: dict[str, Tensor]
+    resize: Resize | None = None  # as published. A run keeps its own in its layout
 
 
 def pretrained(
@@ -44,97 +59,146 @@ def pretrained(
     """A DINOv2, ViT or ResNet by its hub name or its folder, frozen but for its last `blocks` blocks and the head.
 
     It takes (batch, 3, image_size, image_size) from 0 to 1, and gives (batch, outputs), or the features if `outputs`
-    is None.
+    is None. Its `resize` is the published resize and crop, to give to `ImageSet.read`. A hub name may end in
+    `@REVISION`.
     """
     backbone = read_backbone(os.fspath(name), image_size)
-    return Pretrained(backbone.architecture, backbone.weights, outputs, blocks)
+    model = Pretrained(backbone.architecture, backbone.weights, outputs, blocks)
+    model.resize = backbone.resize
+    return model
 
 
 def is_hub_name(name: str) -> bool:
-    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None
+    """Such as facebook/dinov2-small, perhaps with @ and a branch, a tag or a commit."""
+    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", name) is not None
 
 
-def read_backbone(name: str, image_size: int) -> Backbone:
-    check_count("A pretrained backbone's image size", image_size, minimum=32)
-    try:
-        config = json.loads(_file(name, _CONFIG).read_bytes())
-        family = _family(name, config)
-        published = {
-            key.removeprefix(f"{config['model_type']}."): tensor.float()
-            for key, tensor in safetensors.torch.load_file(_file(name, _WEIGHTS)).items()
-        }
-        architecture = Architecture(family, FAMILIES[family].sizes(config), image_size, *_normalization(name, config))
-        backbone = Backbone(architecture, FAMILIES[family].weights(published, config, image_size))
+def own_image_size(name: str) -> int:
+    """The size of image that the model's files state."""
+    with _reading(name):
+        return _preprocessing(name, _config(name)).size
+
+
+def read_backbone(name: str, image_size: int | None = None) -> Backbone:
+    """By default at the model's own image size."""
+    with _reading(name):
+        config = _config(name)
+        family = _FAMILY_OF[config["model_type"]]
+        stated = _preprocessing(name, config)
+        size = stated.size if image_size is None else image_size
+        check_count("A pretrained backbone's image size", size, minimum=32)
+        if size > MAX_IMAGE_SIZE:
+            raise FewstepError(f"The image size may be at most {MAX_IMAGE_SIZE:,}, not {size:,}. Choose a smaller one.")
+        prefix = f"{config['model_type']}."
+        published = {key.removeprefix(prefix): tensor.float() for key, tensor in _weights(name).items()}
+        architecture = Architecture(family, FAMILIES[family].sizes(config), size, stated.mean, stated.std)
+        backbone = Backbone(architecture, FAMILIES[family].weights(published, config, size), stated.at(size).resize)
         Pretrained(architecture, backbone.weights, None, 0)
-    except FewstepError:
-        raise
-    except (ValueError, KeyError, TypeError, AttributeError, RuntimeError, safetensors.SafetensorError) as error:
-        raise _damaged(name, error) from None
     return backbone
 
 
 def read_timm_resnet18(name: str) -> Start:
     """The body of `ResNet18`, from one that timm publishes. All of those were trained on ImageNet's 1,000 classes."""
-    try:
-        config = json.loads(_file(name, _CONFIG).read_bytes())
+    with _reading(name):
+        config = _json(name, _CONFIG)
         if config.get("architecture") != "resnet18":
             raise FewstepError(
                 f"{name} is neither a run nor timm's ResNet-18. Give --init a run or timm/resnet18.a1_in1k. "
                 "Other published models go in --backbone."
             )
         scaling = Scaling(config["pretrained_cfg"]["mean"], config["pretrained_cfg"]["std"])
-        weights = safetensors.torch.load_file(_file(name, _WEIGHTS))
-    except FewstepError:
-        raise
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, safetensors.SafetensorError) as error:
-        raise _damaged(name, error) from None
+        weights = _weights(name)
     return Start(scaling, True, {key: tensor for key, tensor in weights.items() if not key.startswith("fc.")})
 
 
-def _damaged(name: str, error: Exception) -> FewstepError:
-    cause = f"{type(error).__name__}: {str(error).strip()[:120]}"
-    return FewstepError(f"The files of {name} are damaged or do not fit each other ({cause}). Fetch them again.")
+@contextlib.contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except FewstepError:
+        raise
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        ArithmeticError,
+        RuntimeError,
+        safetensors.SafetensorError,
+    ) as error:
+        cause = f"{type(error).__name__}: {str(error).strip()[:120]}"
+        raise FewstepError(
+            f"The files of {name} are damaged or do not fit each other ({cause}). Fetch them again."
+        ) from None
 
 
-def _family(name: str, config: dict[str, Any]) -> str:
+def _config(name: str) -> dict[str, Any]:
+    """With its defaults filled in, once it is known to be of a supported kind."""
+    config = _json(name, _CONFIG)
     family = _FAMILY_OF.get(config.get("model_type", ""))
     assumed = _ASSUMED | {"hidden_act": "relu" if family == "resnet" else "gelu"}
     odd = (
         ["model_type"] if family is None else [key for key, value in assumed.items() if config.get(key, value) != value]
     )
-    if family is None or odd:
+    if odd:
         raise FewstepError(
             f"{name} has {odd[0]} = {config.get(odd[0])!r}, which is not supported. Give a DINOv2, ViT or ResNet, such "
             "as facebook/dinov2-small. In Python, a learner takes any module."
         )
-    return family
+    return _DEFAULTS[config["model_type"]] | config
 
 
-def _normalization(name: str, config: dict[str, Any]) -> tuple[list[float], list[float]]:
-    settings = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3} if config["model_type"] == "vit" else dict(_IMAGENET)
-    if Path(name).is_dir() and not (Path(name) / _PREPROCESSOR).exists():
-        log.warning("%s has no %s, so pixels are normalised as is usual for its kind.", name, _PREPROCESSOR)
-        return settings["image_mean"], settings["image_std"]
-    own = settings | json.loads(_file(name, _PREPROCESSOR).read_bytes())
-    return (own["image_mean"], own["image_std"]) if own.get("do_normalize", True) else ([0.0] * 3, [1.0] * 3)
+def _preprocessing(name: str, config: dict[str, Any]) -> Preprocessing:
+    if Path(name).is_dir() and not (Path(name) / preprocessing.FILE).is_file():
+        raise FewstepError(
+            f"{name} has no {preprocessing.FILE}, so its normalisation is not known. Copy that file from the model "
+            "that it was made from, or write one with its image_mean and image_std."
+        )
+    return read_preprocessing(name, _json(name, preprocessing.FILE), config["model_type"])
+
+
+def _weights(name: str) -> dict[str, Tensor]:
+    """From one file, or from the shards that an index lists."""
+    try:
+        return safetensors.torch.load_file(_file(name, _WEIGHTS))
+    except FewstepError as absent:
+        try:
+            shards = sorted(set(_json(name, _SHARDS)["weight_map"].values()))
+        except FewstepError:
+            raise absent from None
+    if any(Path(shard).name != shard for shard in shards):
+        raise ValueError(f"{_SHARDS} names a file in another folder")
+    return {key: tensor for shard in shards for key, tensor in safetensors.torch.load_file(_file(name, shard)).items()}
+
+
+def _json(name: str, file: str) -> dict[str, Any]:
+    return dict(json.loads(_file(name, file).read_bytes()))
 
 
 def _file(name: str, file: str) -> Path:
+    needed = f"a folder with {_CONFIG}, {preprocessing.FILE} and {_WEIGHTS} or its shards"
     if Path(name).is_dir():
         if not (Path(name) / file).is_file():
-            raise FewstepError(
-                f"{name} has no {file}. Give a folder with {_CONFIG} and {_WEIGHTS}; pickles are not read."
-            )
+            raise FewstepError(f"{name} has no {file}. Give {needed}; pickles are not read.")
         return Path(name) / file
     if not is_hub_name(name):
         raise FewstepError(f"{name} is not a folder, or a hub name such as facebook/dinov2-small.")
     with missing_extra("pretrained", f"There is no folder {name}, and fetching it from the hub"):
         import huggingface_hub
+        from huggingface_hub import errors
+    repository, _, revision = name.partition("@")
+    pinned: dict[str, Any] = {"revision": revision} if revision else {}
     try:
-        return Path(huggingface_hub.hf_hub_download(name, file))
+        return Path(huggingface_hub.hf_hub_download(repository, file, **pinned))
+    except errors.GatedRepoError as error:
+        raise FewstepError(
+            f"{repository} is a gated model. Ask for access on its page, and set HF_TOKEN. The hub says: "
+            f"{' '.join(str(error).split())}"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise FewstepError(f"{repository} has no revision {revision}. Give a branch, a tag or a commit.") from error
     except Exception as error:  # the client and its HTTP library each fail in their own ways
         raise FewstepError(
             f"There is no folder {name}, and its {file} could not be fetched from the Hugging Face hub "
-            f"({type(error).__name__}). Check the name and the connection, or give a folder with {_CONFIG}, "
-            f"{_WEIGHTS} and, if the model has one, {_PREPROCESSOR}."
+            f"({type(error).__name__}). Check the name and the connection, or give {needed}."
         ) from error

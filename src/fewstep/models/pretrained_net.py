@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fewstep.errors import FewstepError, check_count
 from fewstep.models import resnet, vit
 from fewstep.models.layers import head
+from fewstep.resizing import Resize
 
 FAMILIES = {"vit": vit, "resnet": resnet}
 FEATURE_NORM = 8.0  # of every example's features, so that rates and penalties mean the same on every backbone
@@ -37,6 +38,7 @@ class Pretrained(nn.Module):
 
     mean: Tensor
     std: Tensor
+    resize: Resize | None = None  # the published one, where `pretrained` built the module
 
     def __init__(
         self, architecture: Architecture, weights: Mapping[str, Tensor], outputs: int | None, blocks: int

@@ -41,7 +41,7 @@ def build_learner(config: Config, layout: Layout, outputs: int | None = None) ->
 def _learner(config: Config, layout: Layout, outputs: int | None) -> Learner:
     if layout.spaces is not None:
         network = PolicyNetwork(layout.spaces, config.width, config.depth)
-        return build_maml(config, network, network.ratio_loss if config.inner_loss == "ratio" else network.loss)
+        return build_maml(config, network, network.ratio_loss if config.inner_loss == "ratio" else network.log_loss)
     family, schema = METHODS[config.method].family, layout.schema
     loss: Loss = F.mse_loss if config.regression else F.cross_entropy
     if schema is not None and schema.target_scale is not None:

@@ -15,16 +15,17 @@ from fewstep.data.sources import SUFFIXES
 from fewstep.data.table_files import is_table, open_table
 from fewstep.errors import FewstepError
 from fewstep.models.hub import Backbone
+from fewstep.resizing import CORNERS
 from fewstep.workflows.config import Config
 from fewstep.workflows.support import Support, without_copies
 
 
 def images_of_backbone(backbone: Backbone, size: int) -> Images:
-    return Images(size, 3, invert=False)
+    return Images(size, 3, invert=False, resize=backbone.resize)
 
 
 def images_of_run(config: Config) -> Images:
-    return Images(config.image_size, config.channels, config.invert)
+    return Images(config.image_size, config.channels, config.invert, CORNERS if config.varying else None)
 
 
 def read_images(inputs: Images, examples: Any, labels: Iterable[Any] | None, target: str) -> Support:
@@ -47,5 +48,5 @@ def _files(inputs: Images, path: Path, target: str) -> Support:
         classes = folders.list_classes(path, strict=True)[0]
         targets.warn_of_near_names(classes, str(path))
     files = [(file, name) for name in sorted(classes) for file in classes[name]]
-    pixels = decode_all([file for file, _ in files], inputs.size, inputs.channels)
+    pixels = decode_all([file for file, _ in files], inputs.size, inputs.channels, inputs.resize)
     return Support(inputs, pixels, list(range(len(files))), [f.location for f, _ in files], [name for _, name in files])

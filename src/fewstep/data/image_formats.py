@@ -1,0 +1,57 @@
+"""Which files are images, and which of those can be read."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from pathlib import PurePosixPath
+from typing import IO
+
+from PIL import Image
+
+NAMES = "JPEG, PNG, WebP, BMP, TIFF, GIF, AVIF, JPEG 2000 or PPM"
+# Pillow has more, but some are not pictures, some have no signature, and EPS runs a program.
+_FORMATS = {
+    "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif", ".jif", ".jfi", ".pjpeg", ".pjp", ".mpo"),
+    "PNG": (".png", ".apng"),
+    "WEBP": (".webp",),
+    "BMP": (".bmp",),
+    "TIFF": (".tif", ".tiff"),
+    "GIF": (".gif",),
+    "AVIF": (".avif",),
+    "JPEG2000": (".jp2", ".j2k", ".jpf", ".jpx"),
+    "PPM": (".ppm", ".pgm", ".pbm", ".pnm"),
+}
+SUFFIXES = tuple(suffix for suffixes in _FORMATS.values() for suffix in suffixes)
+# Most raw files of cameras open as a TIFF, and would give their preview.
+_RAW = (".dng", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".arw", ".orf", ".raf", ".rw2", ".pef", ".srw", ".raw")
+_OTHER = (".heic", ".heif", ".hif", ".jxl", ".dcm", ".dicom", ".svg", ".psd", ".tga", ".pcx", ".qoi", ".exr", ".hdr")
+UNREAD_SUFFIXES = (*_RAW, *_OTHER, ".dds", ".dib", ".fits", ".pfm")
+_HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1")
+
+
+@functools.cache
+def readable() -> tuple[str, ...]:
+    """The formats that this version of Pillow has."""
+    Image.init()
+    return tuple(name for name in _FORMATS if name in Image.OPEN)
+
+
+def suffix(name: str) -> str:
+    return PurePosixPath(name).suffix.lower()
+
+
+def is_image(name: str, opener: Callable[[], IO[bytes]]) -> bool:
+    """By its suffix, or else by its first bytes. It may be damaged, or in a format that is not read."""
+    if name.lower().endswith(SUFFIXES + UNREAD_SUFFIXES):
+        return True
+    try:
+        with opener() as file, warnings.catch_warnings(action="ignore"):
+            start = file.read(132)
+            if start.startswith((b"\xff\xd8\xff", b"\x89PNG")) or start[4:12] in _HEIF_BRANDS or start[128:] == b"DICM":
+                return True
+            Image.open(file, formats=readable())
+    except Image.DecompressionBombError:
+        return True
+    except Exception:  # each of Pillow's readers, and zipfile, fails in its own way
+        return False
+    return True
