@@ -1,10 +1,10 @@
-"""The errors that fewstep raises on purpose, and checks that raise them."""
+"""The errors that fewstep raises on purpose, the wording of their remedies, and checks that raise them."""
 
 import contextlib
 import difflib
 import math
 import numbers
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 
 class FewstepError(ValueError):
@@ -17,6 +17,38 @@ class DivergenceError(FewstepError):
 
 class WriteError(FewstepError):
     """A file could not be written."""
+
+
+# While a command runs, its flags by the name of the setting. Not a ContextVar, which worker threads would not see.
+_flags: Mapping[str, str] | None = None
+
+
+@contextlib.contextmanager
+def command_line(flags: Mapping[str, str]) -> Iterator[None]:
+    """Word messages for the user of a command that has these flags, and not for a Python caller."""
+    global _flags
+    before, _flags = _flags, flags
+    try:
+        yield
+    finally:
+        _flags = before
+
+
+def option(name: str, python: str | None = None) -> str:
+    """A setting as the caller spells it: --image-size for a command, and `image_size` (or `python`) in Python."""
+    if _flags is None:
+        return f"`{python or name}`"
+    return _flags.get(name, "--" + name.replace("_", "-"))
+
+
+def advice(for_command: str, for_python: str = "") -> str:
+    """The words that suit the caller, where a command and a Python function have different remedies."""
+    return for_python if _flags is None else for_command
+
+
+def has_flag(name: str) -> bool:
+    """Whether a command is running that takes this setting. `evaluate` cannot change `ways`, for example."""
+    return _flags is not None and name in _flags
 
 
 @contextlib.contextmanager

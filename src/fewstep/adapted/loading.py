@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fewstep.adapted.model import Model, rebuilt_model
 from fewstep.adapted.policy import rebuilt_policy
-from fewstep.errors import FewstepError
+from fewstep.errors import FewstepError, advice
 from fewstep.training import checkpoints
 
 
@@ -14,10 +14,12 @@ def load(path: str | os.PathLike[str]) -> Model:
     path = Path(path)
     if not path.is_file():
         problem = "is a folder, not an adapted model" if path.is_dir() else "does not exist"
-        raise FewstepError(f"{path} {problem}. Make one with: fewstep adapt RUN_OR_BACKBONE SUPPORT --out MODEL")
+        how = advice("fewstep adapt RUN_OR_BACKBONE SUPPORT --out MODEL", "fewstep.adapt(source, examples).save(path)")
+        raise FewstepError(f"{path} {problem}. Make one with: {how}")
     saved = checkpoints.load(path)
     if "model" not in saved.state:
-        raise FewstepError(f"{path} is a run's checkpoint, not an adapted model. Give its folder to `fewstep adapt`.")
+        adapt = advice("fewstep adapt", "fewstep.adapt")
+        raise FewstepError(f"{path} is a run's checkpoint, not an adapted model. Give its folder to `{adapt}`.")
     try:
         record = saved.state["model"]
         return (rebuilt_policy if "policy" in record else rebuilt_model)(record, saved.tensors["network"])

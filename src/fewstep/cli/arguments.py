@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
@@ -110,11 +111,22 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     _add_field(recipes, ["--method"], "method", "print it with this method's defaults")
 
     parsed, unknown = parser.parse_known_args(arguments)
+    command = commands.choices[parsed.command]
     if unknown:
-        command = commands.choices[parsed.command]
         hint = did_you_mean(unknown[0].partition("=")[0], command._option_string_actions)
         raise FewstepError(f"Unknown argument {unknown[0]!r}.{hint} See `{command.prog} --help`.")
+    parsed.flags = _spellings(command, sys.argv[1:] if arguments is None else arguments)
     return parsed
+
+
+def _spellings(command: argparse.ArgumentParser, arguments: Sequence[str]) -> dict[str, str]:
+    """Each setting's flag, for messages. Of two names for one value, it is the one that the user typed."""
+    typed = {argument.partition("=")[0] for argument in arguments}
+    return {
+        action.dest: next((name for name in names if name in typed and action.nargs != 0), names[0])
+        for action in command._actions
+        if (names := action.option_strings)
+    }
 
 
 def settings(parsed: argparse.Namespace) -> dict[str, Any]:
@@ -139,7 +151,7 @@ def _add_shipping(commands: Any) -> None:
     adapt.add_argument("--out", type=Path, required=True, metavar="MODEL", help="the file to write")
     adapt.add_argument("--method", metavar="|".join(HEADS), help="a head; by default a run's own way, or else auto")
     adapt.add_argument("--steps", type=int, metavar="N", help="gradient steps; by default the run's --test-steps")
-    adapt.add_argument("--image-size", type=int, metavar="N", help="for a backbone; default: 224")
+    adapt.add_argument("--image-size", type=int, metavar="N", help="for a backbone; by default the model's own")
     adapt.add_argument(
         "--target", default="", metavar="COLUMN", help="the column of answers, if it is not the usual one"
     )
@@ -148,7 +160,7 @@ def _add_shipping(commands: Any) -> None:
     predict = commands.add_parser(
         "predict",
         help="predict with an adapted model, as CSV",
-        description="Write CSV to stdout. An input that cannot be read is named, and makes the exit status 1.",
+        description="Write CSV to stdout. An input that gets no prediction is named, and makes the exit status 1.",
     )
     export = commands.add_parser(
         "export",
