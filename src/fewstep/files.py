@@ -1,19 +1,28 @@
-"""Writing files so that a reader sees the old contents or the new, and never a part."""
+"""Writing files so that a reader sees the old contents or the new, and so that no file of the user's is lost."""
 
 import contextlib
 import os
+import re
+import sys
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import filelock
 import platformdirs
 
-from fewstep.errors import FewstepError, WriteError
+from fewstep.errors import FewstepError, WriteError, option
 
-PARTIAL = ".partial"
-LOCK = ".lock"
+if sys.platform != "win32":
+    import fcntl
+
+LOCK = ".fewstep.lock"
+_PARTIAL = re.compile(r"\..+\.[0-9a-f]{32}\.partial")
+_BOOKKEEPING = (LOCK, ".lock", ".DS_Store", "Thumbs.db", "desktop.ini")
+_BUSY_PAUSES = (0.01, 0.03, 0.1, 0.3, *[1.0] * 30)  # seconds
+_UNCLAIMED_SECONDS = 60.0
 
 
 def cache_folder() -> Path:
@@ -24,18 +33,22 @@ def cache_folder() -> Path:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` once it is whole and on disk."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL}")
+    partial = path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        remove_abandoned(path.parent)
+        with contextlib.ExitStack() as until_replaced:
+            with partial.open("wb") as file:
+                until_replaced.enter_context(_claimed(file))
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            _when_not_busy(lambda: partial.replace(path))
     except OSError as error:
+        remedy = "Close any program that has it open" if isinstance(error, PermissionError) else "Free some space"
         raise WriteError(
             f"Could not write {path}: {error.strerror or error}. What was saved before is intact. "
-            "Free some space or check the folder's permissions, then try again."
+            f"{remedy} or check the folder's permissions, then try again."
         ) from error
     finally:
         with contextlib.suppress(OSError):
@@ -47,11 +60,74 @@ def write_whole(path: Path, contents: bytes) -> None:
         file.write(contents)
 
 
+def remove(path: Path) -> None:
+    _when_not_busy(lambda: path.unlink(missing_ok=True))
+
+
+def _when_not_busy(change: Callable[[], object]) -> None:
+    """Windows refuses to replace or delete a file while a reader, or a virus scanner, has it open."""
+    for pause in _BUSY_PAUSES:
+        with contextlib.suppress(PermissionError):
+            change()
+            return
+        time.sleep(pause)
+    change()
+
+
+@contextlib.contextmanager
+def _claimed(file: BinaryIO) -> Iterator[None]:
+    """Mark a partial file as in use, even once it is closed. The mark ends with the process, however that ends."""
+    with contextlib.ExitStack() as held:
+        if sys.platform != "win32":  # there, an open file cannot be deleted anyway
+            descriptor = os.dup(file.fileno())
+            held.callback(os.close, descriptor)
+            with contextlib.suppress(OSError):  # where there are no locks, `remove_abandoned` removes nothing
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Delete the partial files that killed processes left in a folder."""
+    for path in folder.glob(".*.partial"):
+        if not _PARTIAL.fullmatch(path.name):
+            continue
+        with contextlib.suppress(OSError):
+            status = path.stat()
+            old = time.time() - status.st_mtime > _UNCLAIMED_SECONDS
+            if sys.platform == "win32":
+                if old:  # a newer one may be closed, and waiting to replace a busy file
+                    path.unlink()
+            elif old or status.st_size:  # a new and empty one may be about to be claimed
+                with path.open("rb+") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    path.unlink()
+
+
+def is_bookkeeping(path: Path) -> bool:
+    """A lock, a partial file or a file manager's notes. A folder that holds nothing else counts as empty."""
+    return path.name in _BOOKKEEPING or _PARTIAL.fullmatch(path.name) is not None
+
+
+def is_foreign(path: Path, recognise: Callable[[Path], bool]) -> bool:
+    """Whether writing to `path` would lose something that `recognise` does not know as fewstep's own."""
+    if not os.path.lexists(path):
+        return False
+    return not (path.is_file() and (path.stat().st_size == 0 or recognise(path)))
+
+
+def first_bytes(path: Path, count: int = 1024) -> bytes:
+    with path.open("rb") as file:
+        return file.read(count)
+
+
 def check_free(path: Path, overwrite: bool) -> None:
+    out = option("out", "path")
     if path.is_dir():
-        raise FewstepError(f"{path} exists, and is a folder. Give --out the name of a new file.")
-    if path.exists() and not overwrite:
-        raise FewstepError(f"{path} exists. Choose another --out, or replace it with --overwrite.")
+        raise FewstepError(f"{path} exists, and is a folder. Give {out} the name of a new file.")
+    if os.path.lexists(path) and not overwrite:
+        raise FewstepError(
+            f"{path} exists. Choose another {out}, or replace it with {option('overwrite', 'overwrite=True')}."
+        )
 
 
 @contextlib.contextmanager
@@ -66,8 +142,7 @@ def sole_writer(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise FewstepError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from error
     try:
-        for leftover in folder.glob(f".*{PARTIAL}"):
-            leftover.unlink()
+        remove_abandoned(folder)
         yield
     finally:
         lock.release()

@@ -13,13 +13,13 @@ from pathlib import Path
 from rich.console import Console
 
 from fewstep.adapted.loading import load
+from fewstep.adapted.overwriting import check_model_path
 from fewstep.cli.arguments import parse, settings
 from fewstep.cli.predictions import summary_text, write_csv
 from fewstep.cli.processes import cooperating, current_team
 from fewstep.cli.progress import messages, training_bar
 from fewstep.cli.tables import aligned, comparison_text, diagnosis_text, result_text
-from fewstep.errors import FewstepError
-from fewstep.files import check_free
+from fewstep.errors import FewstepError, command_line
 from fewstep.training.checkpoints import finite_or_null
 from fewstep.training.distributed.team import LostProcessError
 from fewstep.training.evaluation import Score
@@ -29,7 +29,7 @@ from fewstep.workflows.config import Config
 from fewstep.workflows.evaluate import evaluate_run
 from fewstep.workflows.recipes import RECIPES
 from fewstep.workflows.resolving import resolve, warn_of_idle_settings
-from fewstep.workflows.runs import REPORT
+from fewstep.workflows.runs import REPORT, earlier_config
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -45,7 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
                     raise FewstepError(
                         f"Only train and evaluate share out work. Run {parsed.command} without torchrun."
                     )
-                _COMMANDS[parsed.command](parsed, console)
+                with command_line(parsed.flags):
+                    _COMMANDS[parsed.command](parsed, console)
         except LostProcessError as error:
             console.quiet = False  # the process that prints may be the one that is lost
             console.print(f"Error: {error}", style="red")
@@ -82,7 +83,8 @@ def _train(parsed: argparse.Namespace, console: Console) -> None:
     from fewstep.report.table_sections import baselines_table
     from fewstep.workflows.train import estimate, train
 
-    config = resolve(parsed.recipe, settings(parsed))
+    earlier = None if parsed.estimate else current_team().from_leader(lambda: earlier_config(parsed.out))
+    config = resolve(parsed.recipe, settings(parsed), earlier=earlier)
     warn_of_idle_settings([config], settings(parsed))
     if parsed.estimate:
         with console.status("timing a few iterations"):
@@ -131,16 +133,16 @@ def _diagnose(parsed: argparse.Namespace, console: Console) -> None:
 def _compare(parsed: argparse.Namespace, console: Console) -> None:
     from fewstep.workflows.compare import compare, plan
 
-    planned = plan(parsed.recipe, settings(parsed), parsed.methods, parsed.seeds or [0, 1, 2])
+    planned = plan(parsed.recipe, settings(parsed), parsed.methods, parsed.seeds or [0, 1, 2], parsed.out)
     comparison = compare(planned, parsed.out, parsed.fine_tuner, lambda config, run: _watch(console, config, run))
     text = f"{comparison_text(comparison)}\nreport: {parsed.out / REPORT}"
     print(json.dumps(finite_or_null(comparison.record())) if parsed.json else text)
 
 
 def _adapt(parsed: argparse.Namespace, console: Console) -> None:
-    check_free(parsed.out, parsed.overwrite)
     if parsed.out.resolve() == Path(parsed.support).resolve():
         raise FewstepError(f"{parsed.out} holds the examples. Choose another --out.")
+    check_model_path(parsed.out, parsed.overwrite)
     options = {name: getattr(parsed, name) for name in ("method", "steps", "image_size", "target", "device", "env")}
     with console.status("adapting"):
         model = adapt(parsed.source, parsed.support, **options)
@@ -156,7 +158,7 @@ def _predict(parsed: argparse.Namespace, console: Console) -> None:
         model, model._predictions(parsed.inputs), sys.stdout, parsed.probabilities, parsed.verbatim
     )
     if failed:
-        raise FewstepError(f"{failed:,} input(s), named above, could not be read. {written:,} were predicted.")
+        raise FewstepError(f"{failed:,} input(s), named above, got no prediction. {written:,} were predicted.")
 
 
 def _export(parsed: argparse.Namespace, console: Console) -> None:

@@ -58,6 +58,8 @@ def load(path: Path) -> Checkpoint:
         version = state["format_version"]
     except FileNotFoundError:
         raise FewstepError(f"There is no checkpoint at {path}.") from None
+    except PermissionError as error:
+        raise FewstepError(f"Cannot read {path}: permission denied. Check its permissions.") from error
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise FewstepError(f"{path} is damaged or is not a fewstep checkpoint ({error}). Restore a copy.") from error
     check_version(path, version)

@@ -1,6 +1,7 @@
 """`fewstep compare`: train methods × seeds, and score them all on the same test tasks."""
 
 import contextlib
+import glob
 import json
 import logging
 import math
@@ -14,7 +15,7 @@ import numpy as np
 from fewstep.analysis.comparison import CLOCKS, Comparison, Entry, Floats
 from fewstep.data.stream import SPLITS
 from fewstep.errors import DivergenceError, FewstepError
-from fewstep.files import LOCK, PARTIAL, sole_writer, write_whole
+from fewstep.files import first_bytes, is_bookkeeping, is_foreign, sole_writer, write_whole
 from fewstep.report.comparison import comparison_page
 from fewstep.rl.evaluation import scored
 from fewstep.training.checkpoints import finite_or_null
@@ -27,7 +28,7 @@ from fewstep.workflows.methods import check_fine_tuner
 from fewstep.workflows.policies.environment import tasks_of
 from fewstep.workflows.policies.training import build_policy_trainer, last_step, train_policy
 from fewstep.workflows.resolving import resolve, warn_of_idle_settings
-from fewstep.workflows.runs import CONFIG, REPORT, check_target, open_run
+from fewstep.workflows.runs import CONFIG, REPORT, check_report_path, check_target, earlier_config, open_run
 from fewstep.workflows.scoring import OWN, test_scores
 from fewstep.workflows.train import train
 
@@ -50,12 +51,17 @@ _TrainAndScore = Callable[[Config, Path, OnStep], _Tested]
 
 
 def plan(
-    recipe: str | None, flags: Mapping[str, Any], methods: Sequence[str], seeds: Sequence[int]
+    recipe: str | None, flags: Mapping[str, Any], methods: Sequence[str], seeds: Sequence[int], folder: Path
 ) -> dict[str, list[Config]]:
     """For each method, a configuration per seed."""
     if len(methods) * len(seeds) > MAX_RUNS:
         raise FewstepError(f"That makes {len(methods) * len(seeds):,} runs, and the limit is {MAX_RUNS:,}.")
-    configs = [resolve(recipe, {**flags, "method": method}, quiet=index > 0) for index, method in enumerate(methods)]
+    begun = (earlier_config(run) for method in methods for run in sorted(folder.glob(f"{glob.escape(method)}-seed*")))
+    earlier = next(filter(None, begun), None)  # new seeds and methods take the defaults that the others began with
+    configs = [
+        resolve(recipe, {**flags, "method": method}, quiet=index > 0, earlier=earlier)
+        for index, method in enumerate(methods)
+    ]
     _refuse_repeats("--methods", [config.method for config in configs])
     _refuse_repeats("--seeds", seeds)
     warn_of_idle_settings(configs, flags)
@@ -145,10 +151,14 @@ def _refuse_repeats(flag: str, values: Sequence[object]) -> None:
 def _check_folder(folder: Path) -> None:
     if (folder / CONFIG).exists():
         raise FewstepError(f"{folder} is a run, not a comparison. Choose another --out.")
-    if folder.exists() and not (folder / RESULTS).exists():
-        ours = (LOCK, PARTIAL, ".DS_Store")
-        if folder.is_file() or any(file.is_file() and not file.name.endswith(ours) for file in folder.iterdir()):
-            raise FewstepError(f"{folder} exists and is not a comparison. Choose a new or empty folder with --out.")
+    if (folder / RESULTS).exists():
+        taken = is_foreign(folder / RESULTS, lambda path: b'"counts_seeds": ' in first_bytes(path, 100_000))
+    else:
+        files = [path for path in folder.glob("*") if path.is_file()]
+        taken = folder.is_file() or not all(map(is_bookkeeping, files))
+    if taken:
+        raise FewstepError(f"{folder} exists and is not a comparison. Choose a new or empty folder with --out.")
+    check_report_path(folder / REPORT)
 
 
 def _entry(folder: Path, configs: Sequence[Config], scores: Mapping[Config, _Tested]) -> Entry:

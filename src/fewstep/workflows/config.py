@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from fewstep.engine.engine import EngineChoice
 from fewstep.engine.precision import Precision
-from fewstep.errors import FewstepError, check_choice, did_you_mean
+from fewstep.errors import FewstepError, check_choice, did_you_mean, option
 from fewstep.learners.base import Optimizer
 from fewstep.learners.normalization import Normalization
 from fewstep.models.blueprint import BUILT_IN
@@ -59,6 +59,7 @@ class Config:
     image_size: int = _field(28, "images are resized to this many pixels square", 1, 1024)
     channels: int = _field(1, "1 for grey, 3 for colour", 1, 3)
     invert: bool = _field(False, "swap dark and light")
+    standardize: bool = _field(False, "a built-in backbone standardises pixels by ImageNet's mean and deviation")
     rotations: bool = _field(False, "each training class turned by 90°, 180° and 270° is three more classes")
     flips: bool = _field(False, "mirror half of the training images")
     crop: int = _field(0, "pad training images by this many pixels, and crop them at random", 0, 1024)
@@ -88,7 +89,9 @@ class Config:
     steps: int = _field(5, "inner steps in training", 0, 1000)
     test_steps: int = _field(10, "inner steps in validation and testing", 0, 10_000)
     inner_lr: float = _field(0.01, "the inner rate α")
-    inner_loss: Literal["log", "ratio"] = _field("log", "a policy's: the papers' A·log π, or A·π/π₀")
+    inner_loss: Literal["log", "ratio"] = _field(
+        "log", "a policy's: A·π/π₀, or the papers' A·log π as in -paper recipes"
+    )
     first_order: bool = _field(False, "treat the inner gradients as constants")
     normalization: Normalization = _field("support", "where BatchNorm takes its statistics from")
     adapted: tuple[str, ...] = _field((), "name patterns for what the inner loop changes; by default all")
@@ -153,6 +156,10 @@ class Config:
             raise FewstepError(f"The backbone {self.backbone} takes images, not {self.dataset}s. Use --backbone mlp.")
         if self.pretrained and self.channels != 3:
             raise FewstepError("A pretrained backbone takes colour images, grey ones too. Leave out --channels.")
+        if self.standardize and self.channels != 3:
+            raise FewstepError(
+                "ImageNet's mean and deviation are for colour images. Give --channels 3, or --no-standardize."
+            )
         if self.by_task and self.classify and METHODS[self.method].family == "classical":
             raise FewstepError(f"{self.method} needs new classes to test on. Leave out --task, or use --method maml.")
         if self.regression and not METHODS[self.method].regresses:
@@ -263,7 +270,7 @@ def flag(name: str) -> str:
 
 def _typed(field: dataclasses.Field[Any], value: Any) -> Any:
     kind: Any = field.type
-    name = flag(field.name)
+    name = option(field.name)
     if get_origin(kind) is Literal:
         choice = value.lower().replace("_", "-") if isinstance(value, str) else value
         check_choice(name, choice, get_args(kind))

@@ -16,6 +16,7 @@ from fewstep.analysis.preconditioning import Preconditioning, preconditioning
 from fewstep.analysis.travel import travel
 from fewstep.engine.allocator import keep_freed_memory
 from fewstep.errors import FewstepError
+from fewstep.files import is_foreign
 from fewstep.learners.base import Learner
 from fewstep.learners.maml import MAML
 from fewstep.learners.stepping import SteppingLearner
@@ -27,7 +28,7 @@ from fewstep.workflows.datasets import Data, load_data
 from fewstep.workflows.evaluate import held_out_data, open_for_testing
 from fewstep.workflows.methods import fine_tuners_for
 from fewstep.workflows.reporting import test_result, write_report
-from fewstep.workflows.runs import REPORT, Run
+from fewstep.workflows.runs import CONFIG, REPORT, Run, check_report_path
 from fewstep.workflows.scoring import OWN, test_scores, test_tasks
 
 MOST_CLASSES, MOST_PER_CLASS, MOST_EXAMPLES = 500, 200, 4000
@@ -41,10 +42,12 @@ class Findings:
     cka: float | None
     conditions: str
     report: Path
+    caveat: str
 
     def record(self) -> dict[str, Any]:
         records = [diagnosis.record() for diagnosis in self.diagnoses]
-        return records[0] if len(records) == 1 else {"runs": records, "cka": self.cka}
+        record = records[0] if len(records) == 1 else {"runs": records, "cka": self.cka}
+        return record | ({"caveat": self.caveat} if self.caveat else {})
 
 
 def diagnose(
@@ -56,6 +59,7 @@ def diagnose(
     if report.suffix.lower() not in (".html", ".htm"):
         raise FewstepError(f"The report is a web page, and {report} is not. Give --out a name that ends in .html.")
     first = open_for_testing(folders[0], changes)
+    _check_out(report, first)
     shared = {name: getattr(first.config, name) for name in _TEST_SETTINGS}
     runs = [first, *(open_for_testing(folder, {**changes, **shared}, like=first) for folder in folders[1:])]
     sets = [held_out_data(run, "test") for run in runs]
@@ -69,13 +73,22 @@ def diagnose(
     diagnoses, features = [diagnosis for diagnosis, _ in measured], [features for _, features in measured]
     diagnoses[0] = replace(diagnoses[0], costs=costs)
     cka = measures.cka(features[0], features[1]).item() if len(runs) == 2 else None
-    conditions = _conditions(first, diagnoses[0])
+    conditions = _conditions(runs, diagnoses[0])
     # The rest of the report stays that of the run's own test, whatever was changed for this one.
     own = open_for_testing(folders[0], {name: changes[name] for name in ("data", "device") if name in changes})
     (learner, iteration), data = learners[0], replace(sets[0], config=own.config)
     result = test_result(own, learner, iteration, data)
     write_report(report, own, learner, data, result, diagnosis_sections(diagnoses, cka, conditions))
-    return Findings(diagnoses, cka, conditions, report)
+    return Findings(diagnoses, cka, conditions, report, _caveat(runs))
+
+
+def _check_out(report: Path, run: Run) -> None:
+    """It may replace the run's own report, or an earlier diagnosis that is not another run's report."""
+    check_report_path(report)
+    if report.resolve() != (run.folder / REPORT).resolve():
+        of_a_run = report.name == REPORT and (report.parent / CONFIG).exists()
+        if is_foreign(report, lambda path: not of_a_run and b"<h2>Diagnosis</h2>" in path.read_bytes()):
+            raise FewstepError(f"{report} is the report of another run or of a comparison. Choose another --out.")
 
 
 def _measure(run: Run, learner: Learner, iteration: int, data: Data) -> tuple[Diagnosis, Tensor]:
@@ -117,8 +130,12 @@ def _examples(data: Data) -> tuple[Tensor, Tensor, list[str]]:
     return pool.take(torch.cat(rows).numpy()), labels, names
 
 
-def _conditions(run: Run, diagnosis: Diagnosis) -> str:
-    config, shape = run.config, diagnosis.geometry
+def _caveat(runs: Sequence[Run]) -> str:
+    return " ".join(dict.fromkeys(filter(None, (run.caveat() for run in runs))))
+
+
+def _conditions(runs: Sequence[Run], diagnosis: Diagnosis) -> str:
+    config, shape = runs[0].config, diagnosis.geometry
     tasks = f"Scores are on {config.test_episodes} {config.task_shape} test tasks, with 95% intervals."
-    tasks += f" {caveat}" if (caveat := run.caveat()) else ""
+    tasks += f" {caveat}" if (caveat := _caveat(runs)) else ""
     return tasks if shape is None else f"{shape.examples:,} images of {len(shape.classes)} held-out classes. {tasks}"

@@ -7,7 +7,7 @@ from fewstep.workflows.methods import METHODS
 if TYPE_CHECKING:
     from fewstep.workflows.config import Config
 
-_FOR_IMAGES = {"image_size", "channels", "invert", "rotations", "flips", "crop", "jitter"}
+_FOR_IMAGES = {"image_size", "channels", "invert", "standardize", "rotations", "flips", "crop", "jitter"}
 _FOR_FIXED_SHAPES = {"shots", "test_queries", "uneven", "invert", "rotations", "flips", "jitter"}
 _FOR_VARYING_SHAPES = {"noise", "train_sources", "test_sources", "max_ways", "max_support", "max_queries"}
 _FOR_TRPO = {"max_kl", "cg_steps", "damping", "backtracks", "backtrack_factor", "curvature_tasks"}
@@ -23,6 +23,7 @@ def idle_settings(config: "Config") -> set[str]:
     optional = {name for method in METHODS.values() for name in method.settings}
     idle = optional - set(METHODS[config.method].settings) | (set() if config.optimizer == "sgd" else {"momentum"})
     idle |= {"width", "normalization"} if config.pretrained else {"blocks"}
+    idle |= {"standardize"} if config.pretrained or config.init else set()
     idle |= set() if config.backbone == "mlp" else {"depth"}
     idle |= _FOR_IMAGES if config.dataset in ("sinusoid", "table") else set()
     idle |= set() if config.dataset == "table" else {"task", "ignore", "categorical", "classify"}

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
+from fewstep.files import remove
 from fewstep.training.distributed.team import Team
 from fewstep.training.evaluation import Score
 from fewstep.workflows.datasets import Data
@@ -21,7 +22,7 @@ class RunInProgress:
 
     def after_step(self, iteration: int, value: float, score: Score | None) -> None:
         if not self.trained:  # a report that is there afterwards is of the finished run
-            (self.run.folder / REPORT).unlink(missing_ok=True)
+            remove(self.run.folder / REPORT)
             self.trained = True
         if self.run.engine != self._engine():
             self.run = dataclasses.replace(self.run, engine=self._engine())
@@ -36,5 +37,5 @@ class RunInProgress:
 def _begin(folder: Path, data: Data) -> Run:
     before = check_target(folder, data.config)
     if before is not None and before.config.test_episodes != data.config.test_episodes:
-        (folder / REPORT).unlink(missing_ok=True)
+        remove(folder / REPORT)
     return begin_run(folder, data)

@@ -28,8 +28,15 @@ log = logging.getLogger("fewstep")
 MAX_RECIPE_BYTES = 100_000
 
 
-def resolve(recipe: str | None, flags: Mapping[str, Any], quiet: bool = False) -> Config:
-    """The configuration for a recipe's name or a TOML file, with the method's defaults and then the flags over it."""
+# The settings whose defaults differ between releases. The command that began a run must still resume it.
+_REVISED_DEFAULTS = {"inner_loss", "standardize", "image_size"}
+
+
+def resolve(recipe: str | None, flags: Mapping[str, Any], quiet: bool = False, earlier: Config | None = None) -> Config:
+    """The configuration for a recipe's name or a TOML file, with the method's defaults and then the flags over it.
+
+    `earlier` is that of a run to resume, which keeps the defaults that it began with.
+    """
     from_file: dict[str, Any] = {}
     if recipe is not None and recipe.lower() not in RECIPES and (Path(recipe).suffix or Path(recipe).is_file()):
         recipe, from_file = _read(Path(recipe))
@@ -55,6 +62,9 @@ def resolve(recipe: str | None, flags: Mapping[str, Any], quiet: bool = False) -
         raise FewstepError("Sinusoids take neither --data nor --ways. Use the recipe omniglot, images or table.")
     if config.dataset in ("images", "table") and not {"queries", "test_queries", "uneven"} & changes.keys():
         config = config.updated({"uneven": True})  # queries that were asked for are insisted on
+    if earlier and all(getattr(earlier, key) == getattr(config, key) for key in ("dataset", "backbone", "channels")):
+        revised = _REVISED_DEFAULTS - changes.keys() - (set() if config.pretrained else {"image_size"})
+        config = config.updated({key: getattr(earlier, key) for key in revised})
     if recipe is None and config.data and "dataset" not in changes and not quiet:
         log.info("Using the recipe %s, which suits this data: %s on the backbone %s.", name, method, config.backbone)
     return dataclasses.replace(config, data=str(Path(config.data).expanduser().absolute())) if config.data else config

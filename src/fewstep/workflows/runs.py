@@ -1,5 +1,6 @@
 """The run folder: what it records, and what may be done to one that exists."""
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -13,7 +14,7 @@ from fewstep.data.images import ImageSet
 from fewstep.data.schema import Schema
 from fewstep.data.stream import SPLITS
 from fewstep.errors import FewstepError, check_choice
-from fewstep.files import LOCK, PARTIAL, write_whole
+from fewstep.files import first_bytes, is_bookkeeping, is_foreign, remove, write_whole
 from fewstep.learners.base import Learner
 from fewstep.models.actions import Spaces
 from fewstep.models.blueprint import Start, under
@@ -21,6 +22,7 @@ from fewstep.models.hub import Backbone
 from fewstep.models.pretrained_net import Architecture
 from fewstep.training import checkpoints
 from fewstep.training.checkpoints import BEST, FORMAT_VERSION, LATEST, METRICS
+from fewstep.training.keeper import check_best_kept, resumable
 from fewstep.training.trainer import usable_device
 from fewstep.version import __version__
 from fewstep.workflows.assembly import build_learner
@@ -74,18 +76,40 @@ class Run:
     def history(self) -> list[dict[str, Any]]:
         try:
             return [dict(json.loads(line)) for line in (self.folder / METRICS).read_bytes().splitlines()]
-        except (ValueError, TypeError, RecursionError) as error:
+        except (FileNotFoundError, ValueError, TypeError, RecursionError) as error:
             raise FewstepError(
-                f"{self.folder / METRICS} is damaged. Its `fewstep train` command rewrites it."
+                f"{self.folder / METRICS} is missing or damaged. The run's `fewstep train` command rewrites it."
             ) from error
 
     def checkpoint(self, which: Which) -> Path:
         """Until the first validation, the best is the latest."""
         check_choice("checkpoint", which, ("best", "latest"))
-        path = self.folder / (BEST if which == "best" and (self.folder / BEST).exists() else LATEST)
-        if not path.exists():
-            raise FewstepError(f"{self.folder} has no {path.name} yet. Run its `fewstep train` command again.")
-        return path
+        best, latest = self.folder / BEST, self.folder / LATEST
+        if which == "best" and best.exists():
+            return best
+        if not latest.exists():
+            if best.exists() or (self.folder / METRICS).exists():
+                raise FewstepError(f"{self.folder / (BEST if which == 'best' else LATEST)} is missing. Restore a copy.")
+            raise FewstepError(f"{self.folder} has no checkpoint yet. Run its `fewstep train` command again.")
+        if which == "best":
+            check_best_kept(checkpoints.load(latest))
+        return latest
+
+    def unfinished(self) -> str | None:
+        """A sentence that says so, if training has not reached its last iteration."""
+        made, planned = 0, self.config.iterations
+        with contextlib.suppress(FewstepError):
+            made = max((row.get("iteration", 0) for row in self.history()), default=0)
+        for name in (LATEST, BEST):  # the metrics are quicker to read, but they may lag or be gone
+            if made < planned:
+                with contextlib.suppress(FewstepError):
+                    made = max(made, checkpoints.load(self.folder / name).state["iteration"])
+        if made >= planned:
+            return None
+        return (
+            f"The run {self.folder} is unfinished: it has made {made:,} of its {planned:,} iterations. "
+            "Its `fewstep train` command resumes it."
+        )
 
     def layout(self, checkpoint: checkpoints.Checkpoint | None = None) -> Layout:
         """A pretrained backbone's weights come from the run's own checkpoint, so the hub is not needed again."""
@@ -101,7 +125,8 @@ class Run:
             architecture = Architecture(**record["architecture"])
         except (KeyError, TypeError, AttributeError) as error:
             raise FewstepError(f"{self.folder / LAYOUT} is damaged ({error}). Restore a copy.") from error
-        tensors = (checkpoint or checkpoints.load(self.checkpoint("best"))).tensors["learner"]
+        which: Which = "best" if (self.folder / BEST).exists() else "latest"  # both hold the frozen weights
+        tensors = (checkpoint or checkpoints.load(self.checkpoint(which))).tensors["learner"]
         return Layout(classes, backbone=Backbone(architecture, under("model.body.", tensors)))
 
     def start(self) -> Start | None:
@@ -116,7 +141,15 @@ class Run:
 
     def caveat(self) -> str | None:
         """What every result of this run must say."""
-        return SAW_IMAGENET if (start := self.start()) and start.saw_imagenet else None
+        leak = SAW_IMAGENET if (start := self.start()) and start.saw_imagenet else None
+        return " ".join(filter(None, (self.unfinished(), leak))) or None
+
+    def save_scores(self, record: dict[str, Any]) -> None:
+        """They only save time, so a folder that cannot be written, or a user's file of that name, is left alone."""
+        path = self.folder / SCORES
+        with contextlib.suppress(FewstepError, OSError):
+            if not is_foreign(path, lambda path: first_bytes(path).startswith(b'{"key": ')):
+                write_whole(path, json.dumps(record).encode())
 
     def learner(self, which: Which = "best", device: str = "cpu") -> tuple[Learner, int]:
         """The learner at a checkpoint, and its iteration."""
@@ -128,12 +161,17 @@ class Run:
 
 def load_learner(run: str | os.PathLike[str], *, checkpoint: Which = "best") -> Learner:
     """The learner of a run made by `fewstep train`, on the CPU, from its "best" or "latest" checkpoint."""
-    return open_run(Path(run)).learner(checkpoint)[0]
+    opened = open_run(Path(run))
+    learner = opened.learner(checkpoint)[0]
+    if unfinished := opened.unfinished():
+        log.warning("%s", unfinished)
+    return learner
 
 
 def open_run(folder: Path) -> Run:
     if not (folder / CONFIG).is_file():
-        raise FewstepError(f"{folder} is not a run: it has no {CONFIG}. Give the --out folder of `fewstep train`.")
+        cause = f"it has no {CONFIG}" if folder.is_dir() else "it is a file" if folder.exists() else "it does not exist"
+        raise FewstepError(f"{folder} is not a run: {cause}. Give a folder that `fewstep train` made.")
     record = _read_json(folder / CONFIG)
     if not isinstance(record.get("config"), dict) or "format_version" not in record:
         raise FewstepError(f"{folder} is not a run: its {CONFIG} is another program's. Give another folder.")
@@ -144,12 +182,12 @@ def open_run(folder: Path) -> Run:
 def check_target(folder: Path, config: Config) -> Run | None:
     """The run in `folder` that `config` would continue, or None if the folder is free. Anything else is refused."""
     if not (folder / CONFIG).exists():
-        ours = (LOCK, PARTIAL, ".DS_Store")
-        if folder.exists() and (folder.is_file() or any(not file.name.endswith(ours) for file in folder.iterdir())):
+        if folder.exists() and not (folder.is_dir() and all(map(is_bookkeeping, folder.iterdir()))):
             raise FewstepError(f"{folder} exists and is not a run. Choose a new or empty folder with --out.")
         return None
     run = open_run(folder)
-    if not (folder / BEST).exists() and iterations_made(folder) == 0:
+    check_report_path(folder / REPORT)
+    if not _has_progress(folder):
         return None  # it never took a step, so there is nothing to protect
     old, new = dataclasses.asdict(run.config), dataclasses.asdict(config)
     changed = [name for name in FIELDS if name not in _FREE_TO_CHANGE and old[name] != new[name]]
@@ -164,13 +202,31 @@ def check_target(folder: Path, config: Config) -> Run | None:
     return run
 
 
+def earlier_config(folder: Path) -> Config | None:
+    """That of the run which training in `folder` would resume."""
+    if not (folder / CONFIG).exists():
+        return None
+    config = open_run(folder).config
+    return config if _has_progress(folder) else None
+
+
+def _has_progress(folder: Path) -> bool:
+    latest = resumable(folder)
+    return latest is not None and (latest.state["iteration"] > 0 or (folder / BEST).exists())
+
+
+def check_report_path(path: Path) -> None:
+    if is_foreign(path, lambda path: b"\n<title>fewstep: " in first_bytes(path)):
+        raise FewstepError(f"{path} exists and is not one of fewstep's reports. Move it, or choose another --out.")
+
+
 def begin_run(folder: Path, data: Data) -> Run:
     """Record a new run, or the new length of an existing one. The caller holds the folder."""
     existing = check_target(folder, data.config)
     split = None if data.groups is None else _split_of(data.groups)
     if existing is None:
         for name in (LATEST, SPLIT, LAYOUT, START):
-            (folder / name).unlink(missing_ok=True)
+            remove(folder / name)
     elif split is not None and split != existing.split():
         what = "rows" if data.config.dataset == "table" else "images"
         raise FewstepError(

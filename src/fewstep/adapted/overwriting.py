@@ -1,0 +1,42 @@
+"""Telling fewstep's models and exports from other files, which `overwrite` must not replace."""
+
+import mmap
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+
+from fewstep.errors import FewstepError, option
+from fewstep.files import check_free, first_bytes, is_foreign
+
+
+def check_model_path(path: Path, overwrite: bool) -> None:
+    _check(path, overwrite, _is_model, "an adapted model")
+
+
+def check_export_path(path: Path, overwrite: bool) -> None:
+    _check(path, overwrite, _is_export, "an export")
+
+
+def _check(path: Path, overwrite: bool, recognise: Callable[[Path], bool], kind: str) -> None:
+    if not path.is_dir() and is_foreign(path, recognise):
+        raise FewstepError(
+            f"{path} exists, and is not {kind} made by fewstep, so not even {option('overwrite', 'overwrite=True')} "
+            f"replaces it. Choose another {option('out', 'path')}, or delete the file."
+        )
+    check_free(path, overwrite)
+
+
+def _is_model(path: Path) -> bool:
+    """By the start of the header alone, so that a damaged model can be replaced. A checkpoint has no `model`."""
+    start = first_bytes(path)
+    return start[8:].startswith(b'{"__metadata__":{"fewstep":') and rb"\"model\": {" in start
+
+
+def _is_export(path: Path) -> bool:
+    """Every export has `classes` attached: as an extra file of torch.export, or in ONNX's metadata."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any(name.endswith("/extra/classes") for name in archive.namelist())
+    except zipfile.BadZipFile:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+            return b"pytorch" in contents[:32] and contents.rfind(b"\n\x07classes\x12") > 0
