@@ -13,9 +13,9 @@ from PIL import Image
 from torch import Tensor, nn
 
 from fewstep.adapted.items import Item, unreadable
-from fewstep.data import manifest
+from fewstep.data import image_formats, manifest
 from fewstep.data.decoding import decode, prepare
-from fewstep.data.sources import SUFFIXES, ImageFile, on_disk, walk_pictures
+from fewstep.data.sources import ImageFile, on_disk, walk_pictures
 from fewstep.data.table_files import is_table, open_table
 from fewstep.errors import FewstepError
 from fewstep.resizing import SQUARE, Resize
@@ -99,7 +99,7 @@ def _files(name: str) -> Iterator[ImageFile | FewstepError]:
         found = True
         yield file
     if not found:
-        raise FewstepError(f"{name} holds no images ({', '.join(SUFFIXES)}). Give another folder.")
+        raise FewstepError(f"{name} holds no images ({image_formats.NAMES}). Give another folder.")
 
 
 def _picture(array: Any) -> Image.Image:

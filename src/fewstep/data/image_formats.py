@@ -3,7 +3,6 @@
 import functools
 import warnings
 from collections.abc import Callable
-from pathlib import PurePosixPath
 from typing import IO
 
 from PIL import Image
@@ -36,21 +35,19 @@ def readable() -> tuple[str, ...]:
     return tuple(name for name in _FORMATS if name in Image.OPEN)
 
 
-def suffix(name: str) -> str:
-    return PurePosixPath(name).suffix.lower()
-
-
 def is_image(name: str, opener: Callable[[], IO[bytes]]) -> bool:
     """By its suffix, or else by its first bytes. It may be damaged, or in a format that is not read."""
-    if name.lower().endswith(SUFFIXES + UNREAD_SUFFIXES):
+    if name.lower().endswith(SUFFIXES):
         return True
     try:
         with opener() as file, warnings.catch_warnings(action="ignore"):
             start = file.read(132)
+            if name.lower().endswith(UNREAD_SUFFIXES):
+                return bool(start)
             if start.startswith((b"\xff\xd8\xff", b"\x89PNG")) or start[4:12] in _HEIF_BRANDS or start[128:] == b"DICM":
                 return True
             Image.open(file, formats=readable())
-    except Image.DecompressionBombError:
+    except (Image.DecompressionBombError, PermissionError):  # reading it will say why
         return True
     except Exception:  # each of Pillow's readers, and zipfile, fails in its own way
         return False

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fewstep.errors import FewstepError, check_count
+from fewstep.errors import FewstepError, check_count, option
 from fewstep.models import resnet, vit
 from fewstep.models.layers import head
 from fewstep.resizing import Resize
@@ -50,7 +50,9 @@ class Pretrained(nn.Module):
         with torch.device("meta"):
             stages, features = FAMILIES[architecture.family].stages(architecture.image_size, **architecture.sizes)
         if blocks > len(stages) - 2:
-            raise FewstepError(f"The backbone has {len(stages) - 2} blocks, so --blocks cannot be {blocks}. Lower it.")
+            raise FewstepError(
+                f"The backbone has {len(stages) - 2} blocks, so {option('blocks')} cannot be {blocks}. Lower it."
+            )
         self.frozen = len(stages) - (blocks + 1 if blocks else 0)
         self.body = nn.Sequential(*stages)
         self.body.load_state_dict({name: tensor.clone() for name, tensor in weights.items()}, assign=True)

@@ -1,5 +1,6 @@
 """Reading the labelled images that a model is adapted to."""
 
+import hashlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fewstep.adapted.images import Images
-from fewstep.data import folders, manifest, targets
+from fewstep.data import folders, manifest
 from fewstep.data.decoding import decode_all
 from fewstep.data.examples import pairs
 from fewstep.data.sources import SUFFIXES
@@ -29,14 +30,22 @@ def images_of_run(config: Config) -> Images:
 
 
 def read_images(inputs: Images, examples: Any, labels: Iterable[Any] | None, target: str) -> Support:
-    if isinstance(examples, str | os.PathLike):
-        return without_copies(_files(inputs, Path(examples), target))
+    in_files = isinstance(examples, str | os.PathLike)
+    support = _files(inputs, Path(examples), target) if in_files else _in_memory(inputs, examples, labels)
+    digests = (hashlib.sha256(pixels.tobytes()).digest() for pixels in support.values)
+    folders.check_copies_agree(zip(digests, support.answers, support.names, strict=True))
+    return without_copies(support)
+
+
+def _in_memory(inputs: Images, examples: Any, labels: Iterable[Any] | None) -> Support:
     given, answers = pairs(examples, labels)
+    if any(isinstance(label, float) for label in answers):
+        manifest.check_not_measured(map(str, answers), "The labels")
     names = [
         os.fspath(each) if isinstance(each, str | os.PathLike) else f"Image {n}" for n, each in enumerate(given, 1)
     ]
     pixels = np.stack([inputs.pixels(each, name) for each, name in zip(given, names, strict=True)])
-    return without_copies(Support(inputs, pixels, list(range(len(names))), names, answers))
+    return Support(inputs, pixels, list(range(len(names))), names, answers)
 
 
 def _files(inputs: Images, path: Path, target: str) -> Support:
@@ -46,7 +55,6 @@ def _files(inputs: Images, path: Path, target: str) -> Support:
         classes = manifest.list_classes(open_table(path, [target] if target else []), target)
     else:
         classes = folders.list_classes(path, strict=True)[0]
-        targets.warn_of_near_names(classes, str(path))
     files = [(file, name) for name in sorted(classes) for file in classes[name]]
     pixels = decode_all([file for file, _ in files], inputs.size, inputs.channels, inputs.resize)
     return Support(inputs, pixels, list(range(len(files))), [f.location for f, _ in files], [name for _, name in files])
