@@ -122,7 +122,7 @@ def test_a_class_in_two_split_folders_leaves_the_rest_of_the_split(tmp_path):
     write_classes(tmp_path, ["train/ann", "train/bob", "val/cy", "test/Ann", "test/dee"], 2)
     classes, assigned = folders.list_classes(tmp_path)
     assert assigned == {"train": ["Ann", "bob"], "val": ["cy"], "test": ["dee"]}
-    assert [file.parts[:2] for file in classes["Ann"]] == [("train", "ann")] * 2
+    assert [file.parts[:2] for file in folders.without_held_out(classes, assigned)["Ann"]] == [("train", "ann")] * 2
 
 
 def test_classes_split_afresh_do_not_train_on_the_test_folder(tmp_path):

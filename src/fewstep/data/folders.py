@@ -45,7 +45,7 @@ def list_classes(path: Path, strict: bool = False) -> tuple[Classes, dict[Split,
     if strict and depth:
         log.warning("%s has train, val or test folders, and the images of all are used.", path)
     assigned = {} if strict else _assign(splits, path)
-    return without_held_out(classes, assigned), assigned
+    return dict(classes), assigned
 
 
 def class_key(name: str) -> str:
