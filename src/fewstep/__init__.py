@@ -1,73 +1,96 @@
 """Few-shot meta-learning on PyTorch.
 
 The public names are those in `__all__` here and in `data`, `heads`, `measures`, `models`, `rl` and `testing`.
+Each is imported when it is first used, so that the command can handle Ctrl-C before torch starts to load.
 """
 
-from fewstep import data, heads, measures, models, rl
-from fewstep.adapted.loading import load
-from fewstep.adapted.model import Model, Prediction
-from fewstep.data.episode import Episode
-from fewstep.errors import DivergenceError, FewstepError
-from fewstep.learners.classical import Classical
-from fewstep.learners.head_learner import HeadLearner
-from fewstep.learners.maml import MAML
-from fewstep.learners.maml_plus_plus import MAMLPlusPlus
-from fewstep.learners.reptile import Reptile
-from fewstep.preconditioners.approximate_gap import ApproximateGAP
-from fewstep.preconditioners.base import Preconditioner
-from fewstep.preconditioners.cavia import CAVIA
-from fewstep.preconditioners.gap import GAP
-from fewstep.preconditioners.meta_curvature import MetaCurvature
-from fewstep.preconditioners.meta_sgd import MetaSGD
-from fewstep.preconditioners.modgrad import ModGrad
-from fewstep.preconditioners.mt_net import MTNet
-from fewstep.preconditioners.pamela import PAMELA
-from fewstep.preconditioners.sparse import SparseMAML
-from fewstep.preconditioners.t_net import TNet
-from fewstep.training.checkpoints import load_weights
-from fewstep.training.evaluation import Score, evaluate
-from fewstep.training.schedules import cosine_decay, linear_decay, step_decay
-from fewstep.training.trainer import Trainer
-from fewstep.version import __version__
-from fewstep.workflows.adapt import adapt
-from fewstep.workflows.runs import load_learner
+import importlib
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "CAVIA",
-    "GAP",
-    "MAML",
-    "PAMELA",
-    "ApproximateGAP",
-    "Classical",
-    "DivergenceError",
-    "Episode",
-    "FewstepError",
-    "HeadLearner",
-    "MAMLPlusPlus",
-    "MTNet",
-    "MetaCurvature",
-    "MetaSGD",
-    "ModGrad",
-    "Model",
-    "Preconditioner",
-    "Prediction",
-    "Reptile",
-    "Score",
-    "SparseMAML",
-    "TNet",
-    "Trainer",
-    "__version__",
-    "adapt",
-    "cosine_decay",
-    "data",
-    "evaluate",
-    "heads",
-    "linear_decay",
-    "load",
-    "load_learner",
-    "load_weights",
-    "measures",
-    "models",
-    "rl",
-    "step_decay",
-]
+from fewstep.version import __version__ as __version__
+
+_SUBMODULES = ("data", "heads", "measures", "models", "rl")
+_DEFINED_IN = {
+    "load": "adapted.loading",
+    "Model": "adapted.model",
+    "Prediction": "adapted.model",
+    "Episode": "data.episode",
+    "DivergenceError": "errors",
+    "FewstepError": "errors",
+    "Classical": "learners.classical",
+    "HeadLearner": "learners.head_learner",
+    "MAML": "learners.maml",
+    "MAMLPlusPlus": "learners.maml_plus_plus",
+    "Reptile": "learners.reptile",
+    "ApproximateGAP": "preconditioners.approximate_gap",
+    "Preconditioner": "preconditioners.base",
+    "CAVIA": "preconditioners.cavia",
+    "GAP": "preconditioners.gap",
+    "MetaCurvature": "preconditioners.meta_curvature",
+    "MetaSGD": "preconditioners.meta_sgd",
+    "ModGrad": "preconditioners.modgrad",
+    "MTNet": "preconditioners.mt_net",
+    "PAMELA": "preconditioners.pamela",
+    "SparseMAML": "preconditioners.sparse",
+    "TNet": "preconditioners.t_net",
+    "load_weights": "training.checkpoints",
+    "Score": "training.evaluation",
+    "evaluate": "training.evaluation",
+    "cosine_decay": "training.schedules",
+    "linear_decay": "training.schedules",
+    "step_decay": "training.schedules",
+    "Trainer": "training.trainer",
+    "adapt": "workflows.adapt",
+    "load_learner": "workflows.runs",
+}
+
+if TYPE_CHECKING:
+    from fewstep import data as data
+    from fewstep import heads as heads
+    from fewstep import measures as measures
+    from fewstep import models as models
+    from fewstep import rl as rl
+    from fewstep.adapted.loading import load as load
+    from fewstep.adapted.model import Model as Model
+    from fewstep.adapted.model import Prediction as Prediction
+    from fewstep.data.episode import Episode as Episode
+    from fewstep.errors import DivergenceError as DivergenceError
+    from fewstep.errors import FewstepError as FewstepError
+    from fewstep.learners.classical import Classical as Classical
+    from fewstep.learners.head_learner import HeadLearner as HeadLearner
+    from fewstep.learners.maml import MAML as MAML
+    from fewstep.learners.maml_plus_plus import MAMLPlusPlus as MAMLPlusPlus
+    from fewstep.learners.reptile import Reptile as Reptile
+    from fewstep.preconditioners.approximate_gap import ApproximateGAP as ApproximateGAP
+    from fewstep.preconditioners.base import Preconditioner as Preconditioner
+    from fewstep.preconditioners.cavia import CAVIA as CAVIA
+    from fewstep.preconditioners.gap import GAP as GAP
+    from fewstep.preconditioners.meta_curvature import MetaCurvature as MetaCurvature
+    from fewstep.preconditioners.meta_sgd import MetaSGD as MetaSGD
+    from fewstep.preconditioners.modgrad import ModGrad as ModGrad
+    from fewstep.preconditioners.mt_net import MTNet as MTNet
+    from fewstep.preconditioners.pamela import PAMELA as PAMELA
+    from fewstep.preconditioners.sparse import SparseMAML as SparseMAML
+    from fewstep.preconditioners.t_net import TNet as TNet
+    from fewstep.training.checkpoints import load_weights as load_weights
+    from fewstep.training.evaluation import Score as Score
+    from fewstep.training.evaluation import evaluate as evaluate
+    from fewstep.training.schedules import cosine_decay as cosine_decay
+    from fewstep.training.schedules import linear_decay as linear_decay
+    from fewstep.training.schedules import step_decay as step_decay
+    from fewstep.training.trainer import Trainer as Trainer
+    from fewstep.workflows.adapt import adapt as adapt
+    from fewstep.workflows.runs import load_learner as load_learner
+else:  # hidden from type checkers, which would otherwise accept any misspelt name
+    __all__ = sorted(["__version__", *_SUBMODULES, *_DEFINED_IN])
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"fewstep.{name}")
+        if name not in _DEFINED_IN:
+            raise AttributeError(f"module 'fewstep' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"fewstep.{_DEFINED_IN[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,191 +1,54 @@
-"""The `fewstep` command."""
+"""The `fewstep` command's entry point. It imports nothing slow until Ctrl-C is taken care of."""
 
-import argparse
 import contextlib
-import dataclasses
-import io
-import json
 import os
-import sys
+import signal
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from types import FrameType
 
-from rich.console import Console
-
-from fewstep.adapted.loading import load
-from fewstep.adapted.overwriting import check_model_path
-from fewstep.cli.arguments import parse, settings
-from fewstep.cli.predictions import summary_text, write_csv
-from fewstep.cli.processes import cooperating, current_team
-from fewstep.cli.progress import messages, training_bar
-from fewstep.cli.tables import aligned, comparison_text, diagnosis_text, result_text
-from fewstep.errors import FewstepError, command_line
-from fewstep.training.checkpoints import finite_or_null
-from fewstep.training.distributed.team import LostProcessError
-from fewstep.training.evaluation import Score
-from fewstep.training.trainer import usable_device
-from fewstep.workflows.adapt import adapt
-from fewstep.workflows.config import Config
-from fewstep.workflows.evaluate import evaluate_run
-from fewstep.workflows.recipes import RECIPES
-from fewstep.workflows.resolving import resolve, warn_of_idle_settings
-from fewstep.workflows.runs import REPORT, earlier_config
+INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status: 1 for a mistake, 130 for Ctrl-C."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # names may be in any script, whatever the locale
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
-    with messages() as console, contextlib.ExitStack() as until_reported:
-        try:
-            team = until_reported.enter_context(cooperating(console))
-            with team.together():
-                parsed = parse(arguments)
-                if team.size > 1 and parsed.command not in ("train", "evaluate"):
-                    raise FewstepError(
-                        f"Only train and evaluate share out work. Run {parsed.command} without torchrun."
-                    )
-                with command_line(parsed.flags):
-                    _COMMANDS[parsed.command](parsed, console)
-        except LostProcessError as error:
-            console.quiet = False  # the process that prints may be the one that is lost
-            console.print(f"Error: {error}", style="red")
-            return 1
-        except FewstepError as error:
-            console.print(f"Error: {error}", style="red")
-            return 1
-        except BrokenPipeError:  # the reader, such as `head`, has had enough
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return 141
-        except OSError as error:
-            where = f"{error.filename}: " if error.filename else ""
-            console.print(f"Error: {where}{error.strerror or error}. Check the path and its permissions.", style="red")
-            return 1
-        except KeyboardInterrupt:
-            return 130
-    return 0
+    """Run a command and return its exit status: 1 for a mistake, 130 for Ctrl-C, 141 for a broken pipe."""
+    interrupted = False
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        nonlocal interrupted
+        interrupted = True
+        raise KeyboardInterrupt
+
+    try:
+        # An exception that is raised inside torch's import can abort the process, and there is nothing yet to save.
+        with _on_ctrl_c(_exit_at_once):
+            from fewstep.cli.commands import run
+        with _on_ctrl_c(interrupt):
+            return run(arguments)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except Exception:
+        if interrupted:  # libraries that are imported late turn a KeyboardInterrupt into errors of their own
+            return INTERRUPTED
+        raise
+    finally:
+        if arguments is None and _handles_ctrl_c():  # the process is ending, and torch is slow to unload
+            signal.signal(signal.SIGINT, _exit_at_once)
+
+
+def _exit_at_once(number: int, frame: FrameType | None) -> None:
+    os._exit(INTERRUPTED)
+
+
+def _handles_ctrl_c() -> bool:
+    """Not in a background job, which ignores it, nor in a program that has a handler of its own."""
+    default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    return default and threading.current_thread() is threading.main_thread()
 
 
 @contextlib.contextmanager
-def _watch(console: Console, config: Config, folder: Path) -> Iterator[Callable[[int, float, Score | None], None]]:
-    tasks = config.env or config.dataset
-    console.print(f"Training {config.method} on {tasks} for {config.iterations:,} iterations, in {folder}")
-    try:
-        with training_bar(console, config.iterations, "return" if config.reinforcement else "loss") as on_step:
-            yield on_step
-    except KeyboardInterrupt:
-        console.print("Stopped. The same command resumes from the latest checkpoint.")
-        raise
-
-
-# The commands that draw import their workflow late: it brings matplotlib, which the others can do without.
-def _train(parsed: argparse.Namespace, console: Console) -> None:
-    from fewstep.report.table_sections import baselines_table
-    from fewstep.workflows.train import estimate, train
-
-    earlier = None if parsed.estimate else current_team().from_leader(lambda: earlier_config(parsed.out))
-    config = resolve(parsed.recipe, settings(parsed), earlier=earlier)
-    warn_of_idle_settings([config], settings(parsed))
-    if parsed.estimate:
-        with console.status("timing a few iterations"):
-            seconds = estimate(config)
-        print(_estimate_text(seconds))
-        return
-    published = (recipe := RECIPES.get(str(parsed.recipe).lower())) and recipe.published
-    on_estimate = (lambda seconds: console.print(_estimate_text(seconds))) if published else None
-    with _watch(console, config, parsed.out) as on_step:
-        result = train(config, parsed.out, on_step, team=current_team(), on_estimate=on_estimate)
-    print(result_text(result))
-    if result.baselines:
-        print(f"\n{aligned(baselines_table(result.score, result.baselines))}\n")
-    print(f"report: {parsed.out / REPORT}")
-
-
-def _estimate_text(seconds: float) -> str:
-    units = (("days", 86_400), ("hours", 3600), ("minutes", 60))
-    word, size = next((unit for unit in units if seconds >= 2 * unit[1]), ("seconds", 1))
-    return f"Estimated time: {seconds / size:,.{1 if seconds < 10 * size else 0}f} {word} on this machine."
-
-
-def _evaluate(parsed: argparse.Namespace, console: Console) -> None:
-    with console.status("evaluating"):
-        result = evaluate_run(
-            parsed.run,
-            settings(parsed),
-            parsed.split,
-            parsed.checkpoint,
-            parsed.fine_tuner,
-            current_team(),
-            parsed.without_preconditioner,
-        )
-    print(json.dumps(result.record()) if parsed.json else result_text(result))
-
-
-def _diagnose(parsed: argparse.Namespace, console: Console) -> None:
-    from fewstep.workflows.diagnose import diagnose
-
-    with console.status("diagnosing"):
-        found = diagnose([run for run in (parsed.run, parsed.other) if run], settings(parsed), parsed.out, parsed.cost)
-    text = diagnosis_text(found.diagnoses, found.cka, found.conditions)
-    print(json.dumps(finite_or_null(found.record())) if parsed.json else f"{text}\n\nreport: {found.report}")
-
-
-def _compare(parsed: argparse.Namespace, console: Console) -> None:
-    from fewstep.workflows.compare import compare, plan
-
-    planned = plan(parsed.recipe, settings(parsed), parsed.methods, parsed.seeds or [0, 1, 2], parsed.out)
-    comparison = compare(planned, parsed.out, parsed.fine_tuner, lambda config, run: _watch(console, config, run))
-    text = f"{comparison_text(comparison)}\nreport: {parsed.out / REPORT}"
-    print(json.dumps(finite_or_null(comparison.record())) if parsed.json else text)
-
-
-def _adapt(parsed: argparse.Namespace, console: Console) -> None:
-    if parsed.out.resolve() == Path(parsed.support).resolve():
-        raise FewstepError(f"{parsed.out} holds the examples. Choose another --out.")
-    check_model_path(parsed.out, parsed.overwrite)
-    options = {name: getattr(parsed, name) for name in ("method", "steps", "image_size", "target", "device", "env")}
-    with console.status("adapting"):
-        model = adapt(parsed.source, parsed.support, **options)
-    model.save(parsed.out, overwrite=parsed.overwrite)
-    print(json.dumps(model.summary) if parsed.json else f"{summary_text(model.summary)}\nmodel: {parsed.out}")
-
-
-def _predict(parsed: argparse.Namespace, console: Console) -> None:
-    model = load(parsed.model).to(usable_device(parsed.device))
-    if model.classes is not None and not model.summary["calibrated"]:
-        console.print("The probabilities are not calibrated: the model was adapted to too few examples for that.")
-    written, failed = write_csv(
-        model, model._predictions(parsed.inputs), sys.stdout, parsed.probabilities, parsed.verbatim
-    )
-    if failed:
-        raise FewstepError(f"{failed:,} input(s), named above, got no prediction. {written:,} were predicted.")
-
-
-def _export(parsed: argparse.Namespace, console: Console) -> None:
-    with console.status("exporting"):
-        load(parsed.model).export(parsed.out, overwrite=parsed.overwrite)
-    print(f"exported: {parsed.out}")
-
-
-def _recipes(parsed: argparse.Namespace, console: Console) -> None:
-    if parsed.recipe is None and not settings(parsed):
-        width = max(map(len, RECIPES))
-        for name, recipe in RECIPES.items():
-            print(f"{name:{width}}  {recipe.summary}")
-        return
-    if str(parsed.recipe).lower() in RECIPES:
-        print(f'recipe = "{parsed.recipe.lower()}"')
-    for name, value in dataclasses.asdict(resolve(parsed.recipe, settings(parsed))).items():
-        print(f"{name} = {json.dumps(value, ensure_ascii=False)}")  # these values are spelt alike in JSON and TOML
-
-
-_COMMANDS = {
-    "train": _train,
-    "evaluate": _evaluate,
-    "diagnose": _diagnose,
-    "compare": _compare,
-    "adapt": _adapt,
-    "predict": _predict,
-    "export": _export,
-    "recipes": _recipes,
-}
+def _on_ctrl_c(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    with contextlib.ExitStack() as restore:
+        if _handles_ctrl_c():
+            restore.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, handler))
+        yield

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
+from fewstep.cli.streams import forgiving_stderr
 from fewstep.training.evaluation import Score
 
 _REDRAW_SECONDS = 0.25
@@ -27,7 +28,7 @@ class _Messages(logging.Handler):
 @contextlib.contextmanager
 def messages() -> Iterator[Console]:
     """A console on stderr, which also shows the library's messages. Text is printed as it is, with no markup."""
-    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    console = Console(file=forgiving_stderr(), stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     log, handler = logging.getLogger("fewstep"), _Messages(console)
     level = log.level
     log.addHandler(handler)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from rich.cells import cell_len
+
 from fewstep.analysis.comparison import Comparison
 from fewstep.analysis.diagnosis import Diagnosis, run_names, side_by_side
 from fewstep.workflows.result import Result
@@ -23,5 +25,10 @@ def diagnosis_text(diagnoses: Sequence[Diagnosis], cka: float | None, conditions
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("   ".join(map(_padded, row, widths)).rstrip() for row in rows)
+
+
+def _padded(cell: str, width: int) -> str:
+    """A Chinese or Japanese character takes two columns of a terminal."""
+    return cell + " " * (width - cell_len(cell))

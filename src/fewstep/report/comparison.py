@@ -8,7 +8,7 @@ from matplotlib.ticker import MaxNLocator
 
 from fewstep.analysis.comparison import BY_STEPS, CLOCKS, Comparison
 from fewstep.report.page import Section, as_text, render
-from fewstep.report.style import BLUE, COLOURS, GREY, MARKERS, log_scale, metric_axis, panels
+from fewstep.report.style import BLUE, GREY, line_style, log_scale, metric_axis, panels
 
 
 def comparison_page(title: str, comparison: Comparison, settings: Mapping[str, Mapping[str, Any]]) -> str:
@@ -64,10 +64,10 @@ def _differences(comparison: Comparison) -> Figure:
 
 def _by_steps(comparison: Comparison) -> Figure:
     figure, (axes,) = panels(1, height=3.6)
-    for place, (entry, colour, marker) in enumerate(zip(comparison.entries, COLOURS, MARKERS, strict=False)):
+    for place, entry in enumerate(comparison.entries):
         found, aside = entry.by_steps, 0.04 * (place - (len(comparison.entries) - 1) / 2)
         points = [k + aside for k in range(len(found))], [each.mean for each in found], [each.ci95 for each in found]
-        axes.errorbar(*points, color=colour, marker=marker, ms=4, capsize=2, label=entry.method)
+        axes.errorbar(*points, capsize=2, label=entry.method, **line_style(place))
     axes.set(xlabel="adaptation steps", ylabel="test return")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(loc="outside right center", frameon=False, fontsize=9)
@@ -75,11 +75,11 @@ def _by_steps(comparison: Comparison) -> Figure:
 
 
 def _curves(comparison: Comparison) -> Figure:
-    figure, (axes,) = panels(1, height=3.6)
+    figure, (axes,) = panels(1, height=max(3.6, 0.22 * len(comparison.entries)))
     unit, label = metric_axis(comparison.metric)
-    for entry, colour, marker in zip(comparison.entries, COLOURS, MARKERS, strict=False):
+    for place, entry in enumerate(comparison.entries):
         seconds, scores = entry.clocks[CLOCKS[0]].mean(0), unit * entry.validation.mean(0)
-        axes.plot(seconds, scores, color=colour, marker=marker, ms=4, label=entry.method)
+        axes.plot(seconds, scores, label=entry.method, **line_style(place))
     axes.set(xlabel="seconds of training", ylabel=f"validation {label}")
     axes.set_xlim(left=0)
     if comparison.metric == "mse":

@@ -2,11 +2,13 @@
 
 import base64
 import io
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jinja2
+import matplotlib
 from matplotlib.figure import Figure
 
 from fewstep.version import __version__
@@ -23,7 +25,10 @@ class Section:
     def source(self) -> str:
         picture = io.BytesIO()
         if self.figure is not None:
-            self.figure.savefig(picture, format="svg", metadata={"Date": None})
+            # Text stays text, so the browser draws it with its own fonts. Matplotlib's lack most scripts.
+            with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", r"Glyph \d+ .*missing from|Matplotlib currently does not support")
+                self.figure.savefig(picture, format="svg", metadata={"Date": None})
         return "data:image/svg+xml;base64," + base64.b64encode(picture.getvalue()).decode()
 
 

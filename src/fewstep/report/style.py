@@ -1,5 +1,8 @@
 """How the pictures look. They use no pyplot, so they need no screen and leave no global state."""
 
+import re
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -10,6 +13,8 @@ from fewstep.training.evaluation import metric_label
 BLUE, ORANGE, GREY = "#1f6fb2", "#d9590b", "#80868c"
 COLOURS = (BLUE, ORANGE, "#1a9169", "#a4479e", "#b8960c", "#4ab3d9", "#c7283c", "#6b4a2b", "#7fae2b", "#2c2f73", GREY)
 MARKERS = "osD^vPX<>*h"
+_DASHES = ("-", "--", ":", "-.")
+_NOT_IN_XML = re.compile(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def panels(count: int, height: float = 3.1) -> tuple[Figure, list[Axes]]:
@@ -22,6 +27,12 @@ def panels(count: int, height: float = 3.1) -> tuple[Figure, list[Axes]]:
         axes.grid(alpha=0.25)
         axes.set_axisbelow(True)
     return figure, made
+
+
+def line_style(index: int) -> dict[str, Any]:
+    """For one of any number of lines. When the colours run out, they are used again with other dashes."""
+    turn, place = divmod(index, len(COLOURS))
+    return {"color": COLOURS[place], "marker": MARKERS[place], "linestyle": _DASHES[turn % len(_DASHES)], "ms": 4}
 
 
 def log_scale(axes: Axes) -> None:
@@ -41,5 +52,5 @@ def metric_axis(metric: str) -> tuple[int, str]:
 
 def literal(text: str, longest: int = 40) -> str:
     """A user's name for something, which matplotlib must not read as mathematics."""
-    text = text.encode(errors="replace").decode()
+    text = _NOT_IN_XML.sub("?", text)
     return (text if len(text) <= longest else f"…{text[1 - longest :]}").replace("$", r"\$")

@@ -24,6 +24,7 @@ from fewstep.workflows.assembly import build_learner
 from fewstep.workflows.config import Config
 from fewstep.workflows.datasets import load_data
 from fewstep.workflows.in_progress import OnStep
+from fewstep.workflows.memory import check_memory
 from fewstep.workflows.methods import check_fine_tuner
 from fewstep.workflows.policies.environment import tasks_of
 from fewstep.workflows.policies.training import build_policy_trainer, last_step, train_policy
@@ -65,6 +66,8 @@ def plan(
     _refuse_repeats("--methods", [config.method for config in configs])
     _refuse_repeats("--seeds", seeds)
     warn_of_idle_settings(configs, flags)
+    for config in configs:
+        check_memory(config)
     return {config.method: [config.updated({"seed": seed}) for seed in seeds] for config in configs}
 
 

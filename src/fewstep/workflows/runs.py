@@ -106,10 +106,7 @@ class Run:
                     made = max(made, checkpoints.load(self.folder / name).state["iteration"])
         if made >= planned:
             return None
-        return (
-            f"The run {self.folder} is unfinished: it has made {made:,} of its {planned:,} iterations. "
-            "Its `fewstep train` command resumes it."
-        )
+        return f"The run {self.folder} is unfinished: it has made {made:,} of its {planned:,} iterations."
 
     def layout(self, checkpoint: checkpoints.Checkpoint | None = None) -> Layout:
         """A pretrained backbone's weights come from the run's own checkpoint, so the hub is not needed again."""
