@@ -215,9 +215,6 @@ def test_an_environments_own_generator_is_seeded_everywhere():
     assert first.tolist() == second.tolist()
 
 
-def test_a_reward_may_be_an_array_of_one_and_running_statistics_get_a_warning(caplog):
-    def wrapped():
-        return gymnasium.wrappers.TransformReward(gymnasium.wrappers.NormalizeReward(doors()), lambda _: np.ones(1))
-
-    found = rolled(rl.Tasks(wrapped), [0])
-    assert found.returns.item() == found.lengths.mean() and "NormalizeReward keeps other statistics" in caplog.text
+def test_a_reward_may_be_an_array_of_one():
+    found = rolled(rl.Tasks(lambda: gymnasium.wrappers.TransformReward(doors(), lambda _: np.ones(1))), [0])
+    assert found.returns.item() == found.lengths.mean()

@@ -123,6 +123,8 @@ def test_each_recipe_builds_each_method(recipe):
         config = resolve(recipe, {"method": method})
         settings = build_policy_trainer(config, small_tasks())._settings
         assert settings["preconditioned"] == acts_on.get(method, ["body.2.weight"])
+        assert config.inner_loss == ("log" if recipe.endswith("paper") else "ratio")
+        assert settings["loss"] == ("loss" if recipe.endswith("paper") else "ratio_loss")
         if recipe.endswith("paper"):
             assert (config.iterations, config.batch_size, config.rollouts, config.width) == (500, 40, 20, 100)
 
@@ -153,16 +155,18 @@ def test_a_failing_environment_stops_the_run_and_its_checkpoint_survives(
 ):
     monkeypatch.setattr(worlds.Faulty, "drawn", 0)
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", -1)
-    monkeypatch.setenv("WORLD_FAULT", f"{fault} 11")  # three batches of 3, and a validation of 2
+    monkeypatch.setenv("WORLD_FAULT", f"{fault} 14")  # 3 to probe it, three batches of 3, and a validation of 2
     status, _, err = fewstep_cli("train", *FAULTY, "--out", tmp_path)
     assert status == 1 and re.search(cause, err) and "checkpoint, from iteration 3" in err and "Traceback" not in err
     assert all(weight.isfinite().all() for weight in weights(tmp_path).values())
+    monkeypatch.delenv("WORLD_FAULT")
+    assert "has made 3 of its 4 iterations" in fewstep_cli("evaluate", tmp_path, *FAULTY[:2])[1]
 
 
 def test_a_killed_run_resumes_to_the_same_weights(fewstep_cli, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT / "tests")
     with monkeypatch.context() as faulty:
-        faulty.setenv("WORLD_FAULT", "kill 11")
+        faulty.setenv("WORLD_FAULT", "kill 14")
         command = [sys.executable, "-m", "fewstep", "train", *map(str, FAULTY), "--out", tmp_path / "killed"]
         assert subprocess.run(command, capture_output=True).returncode == -9
     moved = ["--env", f"{worlds.__file__}:Faulty"]
@@ -190,6 +194,54 @@ def test_a_checkpoint_resumes_only_under_its_own_settings(tmp_path):
         worlds.trained(rl.Tasks("navigation", rollouts=4, horizon=6, reward="distance"), out=tmp_path)
 
 
+def test_a_checkpoint_keeps_the_papers_loss_unless_the_other_is_named(tmp_path):
+    def fit(loss, iterations, folder):
+        learner = small_learner(tasks := small_tasks(), loss=loss)
+        rl.Trainer(learner, tasks, 2, engine="plain").fit(iterations, validation_episodes=2, out=tmp_path / folder)
+        return learner.state_dict()
+
+    fit("log_loss", 1, "old")
+    assert_close(fit("loss", 2, "old"), fit("log_loss", 2, "whole"), rtol=0, atol=0)
+    assert_close(fit("loss", 2, "default"), fit("ratio_loss", 2, "ratio"), rtol=0, atol=0)
+    with pytest.raises(fewstep.FewstepError, match="'ratio_loss'"):
+        fit("ratio_loss", 3, "old")
+
+
+def test_the_same_command_resumes_a_run_under_its_own_inner_loss(fewstep_cli, tmp_path):
+    command = ["train", "--env", "worlds:doors", *TINY, "--out", tmp_path]
+    assert fewstep_cli(*command, "--inner-loss", "log")[0] == 0
+    assert fewstep_cli(*command, "--inner-loss", "ratio")[0] == 1
+    assert fewstep_cli(*command, "--iterations", 5)[0] == 0
+    assert fewstep.load_learner(tmp_path).loss.__name__ == "log_loss"
+
+
+def test_another_environment_of_the_same_name_is_refused(fewstep_cli, tmp_path):
+    source = "import gymnasium, worlds\ndef make(): return gymnasium.wrappers.TransformReward(worlds.doors(), {})"
+    for name, reward in (("first", "float"), ("second", "lambda r: r - 1")):
+        (tmp_path / f"{name}.py").write_text(source.format(reward))
+    first, second, run = (
+        ["--env", f"{tmp_path}/first.py:make"],
+        ["--env", f"{tmp_path}/second.py:make"],
+        tmp_path / "run",
+    )
+    assert fewstep_cli("train", *first, *TINY, "--out", run)[0] == 0
+    recorded, adapt = (run / "config.json").read_bytes(), ["adapt", run, '{"door": 4}', "--out", tmp_path / "policy"]
+    for command in (["evaluate", run], adapt, ["train", *TINY, "--iterations", 9, "--out", run]):
+        status, _, err = fewstep_cli(*command, *second)
+        assert status == 1 and "gives other episodes" in err
+    assert (run / "config.json").read_bytes() == recorded
+    assert fewstep.adapt(run, {"door": 4}, env=worlds.doors).summary["steps"] == 1
+    with pytest.raises(fewstep.FewstepError, match="gives other episodes"):
+        fewstep.adapt(run, {"door": 4}, env=lambda: worlds.gymnasium.wrappers.ClipReward(worlds.doors(), 2, 3))
+
+
+def test_a_checkpoint_does_not_resume_on_another_environment(tmp_path):
+    worlds.trained(small_tasks("doors"), out=tmp_path)
+    other = rl.Tasks(lambda: worlds.gymnasium.wrappers.ClipReward(worlds.doors(), 2, 3), rollouts=6)
+    with pytest.raises(fewstep.FewstepError, match="another environment"):
+        worlds.trained(other, out=tmp_path)
+
+
 def test_two_runs_in_one_process_and_a_spawned_one_agree():
     kinds = [small_tasks("cheetah-direction"), small_tasks("doors")]
     here = list(map(worlds.trained, kinds))
@@ -202,10 +254,10 @@ SHARED = """
 import json, os, sys
 sys.path.insert(0, sys.argv[1])
 import fewstep.cli.main, worlds
-found = [worlds.trained(worlds.small_tasks(kind), True, size) for kind, size in (("doors", 3), ("navigation", 1))]
+found = [worlds.trained(worlds.small_tasks(kind), True, size) for kind, size in worlds.SHARED]
 print(json.dumps(found))
 assert fewstep.cli.main.main(sys.argv[2:]) == 0
-os.environ["WORLD_FAULT"] = "raise 0" * (os.environ["RANK"] == "1")
+os.environ["WORLD_FAULT"] = "raise 3" * (os.environ["RANK"] == "1")
 sys.exit(fewstep.cli.main.main([*sys.argv[2:], "--iterations", "9"]))
 """
 
@@ -213,10 +265,10 @@ sys.exit(fewstep.cli.main.main([*sys.argv[2:], "--iterations", "9"]))
 def test_two_processes_equal_one_and_fail_together(fewstep_cli, tmp_path):
     command = ["-c", SHARED, ROOT / "tests", "train", *FAULTY, "--cg-steps", 2, "--out", tmp_path / "shared"]
     first, second = run_pair(command, command, TORCHELASTIC_RUN_ID="test")
-    alone = [worlds.trained(small_tasks(kind), False, size) for kind, size in (("doors", 3), ("navigation", 1))]
+    alone = [worlds.trained(small_tasks(kind), False, size) for kind, size in worlds.SHARED]
     for _, out, err in (first, second):
         assert out, err
-        assert_close(json.loads(out.splitlines()[0]), alone, rtol=1e-5, atol=1e-6)
+        assert_close(json.loads(out.splitlines()[0]), alone, rtol=1e-8, atol=1e-10)
     assert (first[0], second[0], first[2].count("Error: In process 1")) == (1, 1, 1)
     assert "the motor burned out" in first[2] and first[1].count("test return") == 1
     assert fewstep_cli("train", *FAULTY, "--cg-steps", 2, "--out", tmp_path / "alone")[0] == 0
@@ -302,7 +354,7 @@ def test_no_file_makes_an_environments_code_run(fewstep_cli, tmp_path):
     assert fewstep.load_learner(tmp_path / "run").steps == 1 and not marker.exists()
     assert fewstep_cli(*adapt, "--env", f"{source.rename(tmp_path / 'moved.py')}:doors")[0] == 0 and marker.exists()
     status, _, err = fewstep_cli("evaluate", tmp_path / "run", "--env", "worlds:Faulty")
-    assert status == 0 and "trained on doors, and this is another environment" in err
+    assert status == 1 and "trained on doors, and this is another environment" in err
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,41 @@ class Faulty(gymnasium.Wrapper):
         return observation, reward, *rest
 
 
+class Gauge(gymnasium.Env):
+    """A point on a line that must reach a goal. It is observed far from 0, beside noise of a very small size."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+    action_space = spaces.Box(-9, 9, (1,))
+
+    def sample_task(self, generator):
+        return generator.uniform(-2, 2)
+
+    def set_task(self, task):
+        self.goal = task
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.position = self.np_random.normal()
+        return self.seen(), {}
+
+    def seen(self):
+        return np.array([5000 + 100 * self.position, 0.01 * self.np_random.normal()])
+
+    def step(self, action):
+        self.position += 0.2 * float(action[0])
+        return self.seen(), -abs(self.position - self.goal), False, False, {}
+
+
+def normalized_gauge():
+    return gymnasium.wrappers.TimeLimit(gymnasium.wrappers.NormalizeObservation(Gauge()), 4)
+
+
+SHARED = (("doors", 3), ("navigation", 1), ("gauge", 3))  # kinds of task and batch sizes, for two processes
+
+
 def small_tasks(kind="navigation"):
+    if kind == "gauge":
+        return rl.Tasks(normalized_gauge, rollouts=5)
     return rl.Tasks(doors, rollouts=6) if kind == "doors" else rl.Tasks(kind, rollouts=4, horizon=6)
 
 
@@ -116,7 +150,7 @@ def small_learner(tasks, method="gap", steps=1, seed=0, loss="log_loss", **optio
 
 def trained(tasks, distributed=False, batch_size=3, out=None):
     learner = small_learner(tasks)
-    trainer = rl.Trainer(learner, tasks, batch_size, curvature_tasks=2, distributed=distributed)
+    trainer = rl.Trainer(learner, tasks, batch_size, cg_steps=3, curvature_tasks=2, distributed=distributed)
     rows = trainer.fit(2, validation_episodes=3, out=out)
     score = rl.evaluate(learner, tasks, episodes=5, distributed=distributed)
     weights = {name: weight.tolist() for name, weight in learner.state_dict().items()}

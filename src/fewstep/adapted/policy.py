@@ -20,6 +20,8 @@ from fewstep.models.policy_network import PolicyNetwork
 
 
 class _Observations(Rows):
+    bounded = False
+
     def items(self, inputs: Any) -> Iterator[Item]:
         for name, values in super().items(inputs):
             whole = isinstance(values, FewstepError) or np.isfinite(values).all()
@@ -30,13 +32,15 @@ class Policy(Model):
     """What adapting to a reinforcement-learning task makes, and `fewstep.load` opens.
 
     Called on a tensor, it is the exported graph: (batch, observations) → the likeliest actions, within their bounds.
-    `predict` takes a table with the columns o1, o2, ….
+    `predict` takes a table with the columns o1, o2, …. A policy that was trained under NormalizeObservation holds the
+    statistics, and takes the observations from before that wrapper.
     """
 
     _output = "action"
 
     def __init__(self, network: PolicyNetwork, summary: Mapping[str, Any]) -> None:
-        self._spaces = spaces = network.spaces
+        self._spaces, self._standard = network.spaces, network.is_standard()
+        spaces = network.spaces
         columns = tuple(Column(f"o{place + 1}", "number") for place in range(spaces.observations))
         blueprint = Blueprint("mlp", network.width, spaces.observations, 1, depth=network.depth)
         super().__init__(_Observations(Schema(columns, target="action")), blueprint, network, None, summary)
@@ -67,11 +71,16 @@ class Policy(Model):
         return kind.allowed(kind.chosen(outputs[:, : kind.units], noise)).reshape(-1, *kind.shape)
 
     def _record(self) -> dict[str, Any]:
+        if not self._standard:
+            raise FewstepError(
+                "A saved policy holds weights and no code, so it would lose this network's own layers, hooks or "
+                "forward. Export it to .onnx or .pt2, which keep what it computes."
+            )
         shape = {"width": self._blueprint.width, "depth": self._blueprint.depth}
         return {"policy": {"spaces": dataclasses.asdict(self._spaces), **shape}, "summary": self.summary}
 
     def _about(self) -> dict[str, Any]:
-        return dataclasses.asdict(self._spaces)
+        return {"observations": self._spaces.observations, "actions": dataclasses.asdict(self._spaces.actions)}
 
 
 def rebuilt_policy(record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Policy:

@@ -99,11 +99,13 @@ class Spaces:
 
     observations: int
     actions: Actions
+    normalized: bool = False  # the policy standardises its observations by the running statistics of training
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Spaces":
         actions = {name: tuple(values) for name, values in record["actions"].items()}
-        return cls(record["observations"], Discrete(**actions) if "counts" in actions else Continuous(**actions))
+        kind = Discrete(**actions) if "counts" in actions else Continuous(**actions)
+        return cls(record["observations"], kind, record.get("normalized", False))
 
     def __str__(self) -> str:
         actions = self.actions
@@ -112,4 +114,6 @@ class Spaces:
             if isinstance(actions, Discrete)
             else f"{actions.size} action(s) from {min(actions.low):g} to {max(actions.high):g}"
         )
-        return f"{self.observations} observation(s) and {what}"
+        return (
+            f"{self.observations} observation(s){' under NormalizeObservation' if self.normalized else ''} and {what}"
+        )

@@ -8,31 +8,63 @@ from torch import Tensor, nn
 
 from fewstep.models.actions import Continuous, Spaces
 from fewstep.models.mlp import MLP
+from fewstep.models.observation_statistics import ObservationStatistics
 
 
 class Actors(NamedTuple):
     """A policy for each task."""
 
-    units: Callable[[Tensor], Tensor]  # (tasks, rows, observations) → the last layer's values
+    # (tasks, rows, observations) → the last layer's values. Log-deviations may follow, and then multiply the noise too
+    units: Callable[[Tensor], Tensor]
     spread: Tensor | float  # what multiplies the noise
 
 
 class PolicyNetwork(MLP):
-    """An MLP from observations to a distribution of actions. A Gaussian's `log_std` is learned, and starts at 0."""
+    """An MLP from observations to a distribution of actions. A Gaussian's `log_std` is learned, and starts at 0.
+
+    For an environment under NormalizeObservation it holds the `statistics`, and takes raw observations.
+    """
 
     def __init__(self, spaces: Spaces, width: int, depth: int) -> None:
         super().__init__(spaces.observations, spaces.actions.units, hidden=[width] * depth)
         self.spaces, self.width, self.depth = spaces, width, depth
         gaussian = isinstance(spaces.actions, Continuous)
         self.log_std = nn.Parameter(torch.zeros(spaces.actions.size)) if gaussian else None
+        self.statistics = ObservationStatistics(spaces.observations) if spaces.normalized else None
         for layer in self.modules():
             if isinstance(layer, nn.Linear):
                 nn.init.xavier_uniform_(layer.weight)
                 nn.init.zeros_(layer.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = super().forward(x)
+        y = super().forward(self.normalized(x))
         return y if self.log_std is None else torch.cat([y, self.log_std.expand_as(y)], -1)
+
+    def normalized(self, x: Tensor) -> Tensor:
+        return x if self.statistics is None else self.statistics(x)
+
+    def is_standard(self) -> bool:
+        """Whether its outputs are those of a new network of these sizes with these tensors, whatever was done to it."""
+        layers = [nn.Linear, nn.ReLU] * self.depth
+        kinds = [nn.Sequential, *layers, nn.Linear, *([ObservationStatistics] if self.spaces.normalized else [])]
+        modules = [module for _, module in self.named_modules(remove_duplicate=False)]
+        return (
+            (type(self).forward, type(self).normalized) == (PolicyNetwork.forward, PolicyNetwork.normalized)
+            and [type(module) for module in modules[1:]] == kinds
+            and all(name.startswith("statistics.") for name, _ in self.named_buffers())
+            and not any(map(_is_altered, modules))
+            and {name: weight.shape for name, weight in self.named_parameters()} == self._standard_shapes()
+        )
+
+    def _standard_shapes(self) -> dict[str, tuple[int, ...]]:
+        sizes = [self.spaces.observations, *[self.width] * self.depth, self.spaces.actions.units]
+        names = [*(f"body.{2 * layer}" for layer in range(self.depth)), "head"]
+        shapes: dict[str, tuple[int, ...]] = (
+            {"log_std": (sizes[-1],)} if isinstance(self.spaces.actions, Continuous) else {}
+        )
+        for name, inputs, outputs in zip(names, sizes, sizes[1:], strict=False):
+            shapes |= {f"{name}.weight": (outputs, inputs), f"{name}.bias": (outputs,)}
+        return shapes
 
     def loss(self, outputs: Tensor, taken: Tensor) -> Tensor:
         """The default inner loss, which is `ratio_loss`. A checkpoint that was trained with `log_loss` keeps that."""
@@ -54,7 +86,7 @@ class PolicyNetwork(MLP):
         return -(taken[:, -1] * ratio).mean()
 
     def for_each(self, weights: Sequence[Mapping[str, Tensor]]) -> Actors:
-        """Under each task's own weights, and without a graph."""
+        """Under each task's own weights, and without a graph. The network must be standard."""
 
         def stacked(name: str) -> Tensor:
             return torch.stack([own[name].detach() for own in weights])
@@ -64,8 +96,16 @@ class PolicyNetwork(MLP):
         last = stacked("head.bias")[..., None], stacked("head.weight")
 
         def units(x: Tensor) -> Tensor:
+            x = self.normalized(x)
             for weight, bias in hidden:
                 x = torch.baddbmm(bias, x, weight).relu_()
             return torch.baddbmm(*last, x.mT).mT.contiguous()  # a product with few columns is slow
 
         return Actors(units, 1.0 if self.log_std is None else stacked("log_std").exp()[:, None])
+
+
+def _is_altered(module: nn.Module) -> bool:
+    """By a hook, its own or one for all modules, or by a method that was replaced on the instance."""
+    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    hooked = any(getattr(module, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in hooks)
+    return hooked or any(callable(getattr(type(module), name, None)) for name in vars(module))

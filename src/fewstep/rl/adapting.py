@@ -1,13 +1,18 @@
 """From a learner and one task to a policy to ship."""
 
-import copy
+import logging
 from typing import Any
+
+from torch import nn
 
 from fewstep.adapted.policy import Policy
 from fewstep.errors import DivergenceError, check_count
+from fewstep.learners.functional import copy_with, tensors_of
 from fewstep.learners.maml import MAML
 from fewstep.rl.inner import Agent
 from fewstep.rl.tasks import Tasks
+
+log = logging.getLogger("fewstep")
 
 
 def adapt(learner: MAML, tasks: Tasks, task: Any, *, steps: int | None = None, seed: int = 0) -> Policy:
@@ -31,7 +36,10 @@ def adapt(learner: MAML, tasks: Tasks, task: Any, *, steps: int | None = None, s
         steady = agent.roll_out(drawn, stage.weights, steps, explore=False).returns.item()
     except DivergenceError as error:
         raise DivergenceError(f"Adapting diverged: {error}. Take fewer steps.") from None
-    network = copy.deepcopy(agent.path.network)
-    network.load_state_dict({name: stage.weights[0][name] for name in network.state_dict()})
+    adapted = {name: stage.weights[0][name].detach().clone() for name in tensors_of(agent.path.network)}
+    weights = {name: nn.Parameter(adapted[name]) for name, _ in agent.path.network.named_parameters()}
+    network = copy_with(agent.path.network, adapted | weights)
+    if network.statistics is not None:
+        log.info("The policy holds NormalizeObservation's statistics. Give it observations from without that wrapper.")
     summary = {"metric": "return", "mean": steady, "by_steps": by_steps, "steps": int(steps)}
     return Policy(network.float(), summary | {"rollouts": tasks._rollouts})

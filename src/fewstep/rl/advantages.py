@@ -1,5 +1,6 @@
 """From episodes to what a gradient step needs: a linear baseline, and generalised advantage estimation."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,11 +22,14 @@ class Experience(NamedTuple):
     taken: Tensor  # the action first, and its advantage last
 
 
-def experiences(rollouts: Rollouts, discount: float, gae_lambda: float) -> list[Experience]:
-    """For each task, with its own baseline and with its advantages standardised."""
+def experiences(
+    rollouts: Rollouts, discount: float, gae_lambda: float, normalize: Callable[[Tensor], Tensor] | None = None
+) -> list[Experience]:
+    """For each task, with its advantages standardised and its own baseline, which sees observations normalised."""
     running, rewards = rollouts.running, with_tails(rollouts, discount)
     observations, returns, tasks = rollouts.observations[:-1], discounted(rewards, discount), range(running.shape[1])
-    values = np.stack([baseline(observations[:, i], returns[:, i], running[:, i]) for i in tasks], 1)
+    scaled = observations if normalize is None else normalize(torch.from_numpy(observations)).numpy()
+    values = np.stack([baseline(scaled[:, i], returns[:, i], running[:, i]) for i in tasks], 1)
     estimates = advantages(rewards, values * running, discount, gae_lambda)
     found = []
     for task in tasks:

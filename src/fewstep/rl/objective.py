@@ -46,7 +46,9 @@ class Objective:
         fisher = at.hessian(self._kl, at_minimum=True)
 
         def product(vector: Sequence[Tensor]) -> Sequence[Tensor]:
-            (moved,) = torch.autograd.grad(gradient[:curved], slope, vector, retain_graph=True)  # gradient = Jᵀ slope
+            # gradient = Jᵀ slope, but for a part that a hook has replaced with a constant.
+            pairs = [pair for pair in zip(gradient[:curved], vector, strict=True) if pair[0].requires_grad]
+            (moved,) = torch.autograd.grad([p for p, _ in pairs], slope, [v for _, v in pairs], retain_graph=True)
             own = parameters[:curved]
             return torch.autograd.grad(adapted, own, fisher(moved), retain_graph=True, materialize_grads=True)
 

@@ -1,7 +1,6 @@
 """Any Gymnasium environment: a copy for each episode, stepped in turn in this thread."""
 
 import contextlib
-import logging
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,13 +10,14 @@ import numpy as np
 
 from fewstep.errors import FewstepError, missing_extra
 from fewstep.models.actions import Actions, Continuous, Discrete, Spaces
+from fewstep.rl.probing import signature_of
 from fewstep.rl.simulator import Array, Outcome, SimulationError, Simulator
 
 with missing_extra("rl", "An environment of your own"):
     import gymnasium
     from gymnasium import spaces, wrappers
 
-log = logging.getLogger("fewstep")
+    from fewstep.rl.normalizing import Normalizer, take_over
 
 _LARGEST = float(np.finfo(np.float32).max)  # stands for no bound, since JSON has no infinity
 MAX_UNITS = 100_000  # of an observation, or of the policy's outputs
@@ -29,6 +29,8 @@ class OneByOne(Simulator):
     def __init__(self, make: Callable[[], Any]) -> None:
         self._make = make
         self._copies: list[Any] = []
+        self._normalizers: list[Normalizer | None] = []  # one for each copy
+        self._scaling: tuple[Array | float, Array | float] = (0.0, 1.0)
         first = self._first(1)[0]
         if absent := [name for name in ("sample_task", "set_task") if not first.has_wrapper_attr(name)]:
             raise FewstepError(
@@ -37,16 +39,11 @@ class OneByOne(Simulator):
             )
         with _blamed("when asked for its spaces"):
             self._observed, self._acted = first.observation_space, first.action_space
-        self.spaces = Spaces(_observations(self._observed), _actions(self._acted))
+        self.statistics = normalizer.initial if (normalizer := self._normalizers[0]) else None
+        self.spaces = Spaces(_observations(self._observed), _actions(self._acted), self.statistics is not None)
         limits = [each._max_episode_steps for each in _wrappers(first) if isinstance(each, wrappers.TimeLimit)]
         self.horizon = min(limits, default=None)
-        for each in _wrappers(first):
-            if isinstance(each, wrappers.NormalizeObservation | wrappers.NormalizeReward):
-                log.warning(
-                    "%s keeps other statistics in each copy of the environment, and no checkpoint or policy saves "
-                    "them. Scale by fixed numbers instead.",
-                    type(each).__name__,
-                )
+        self.signature = signature_of(self)
 
     @property
     def at_once(self) -> int:
@@ -61,14 +58,17 @@ class OneByOne(Simulator):
 
     def reset(self, tasks: Sequence[Any], seeds: Array) -> Array:
         self._observations = np.zeros((*seeds.shape, self.spaces.observations))
-        for copy, (task, rollout) in zip(self._first(seeds.size), np.ndindex(seeds.shape), strict=True):
-            seed = int(seeds[task, rollout])
+        copies = self._first(seeds.size)
+        for place, (task, rollout) in enumerate(np.ndindex(seeds.shape)):
+            copy, seed = copies[place], int(seeds[task, rollout])
+            if normalizer := self._normalizers[place]:
+                normalizer.mean, normalizer.deviation = self._scaling
             copy.unwrapped.np_random = np.random.default_rng([seed, 1])  # until reset seeds it
             with _blamed("in set_task", tasks[task]):
                 copy.get_wrapper_attr("set_task")(tasks[task])
             with _blamed("in reset", tasks[task]):
                 observation, _ = _unpacked(copy.reset(seed=seed), "reset", "observation, info")
-                self._observations[task, rollout] = self._flat(observation)
+                self._observations[task, rollout] = self._flat(observation, place)
         self._tasks = tasks
         return self._observations
 
@@ -82,13 +82,17 @@ class OneByOne(Simulator):
                 observation, reward, terminated[place], truncated[place], _ = _unpacked(
                     self._copies[place].step(given[place]), "step", "observation, reward, terminated, truncated, info"
                 )
-                observations[place], rewards[place] = self._flat(observation), _number(reward)
+                observations[place], rewards[place] = self._flat(observation, place), _number(reward)
         except Exception:
             with _blamed("in step", self._tasks[place // running.shape[1]]):
                 raise
         return Outcome(self._observations, *(each.reshape(running.shape) for each in (rewards, terminated, truncated)))
 
+    def normalize_by(self, mean: Array, deviation: Array) -> None:
+        self._scaling = mean, deviation
+
     def close(self) -> None:
+        self._normalizers.clear()
         while self._copies:
             with contextlib.suppress(Exception):  # it must not hide the failure that led here
                 self._copies.pop().close()
@@ -101,10 +105,12 @@ class OneByOne(Simulator):
                 raise FewstepError(f"The environment must be a gymnasium.Env, and this is a {type(copy).__name__}.")
             if self._copies and copy.unwrapped is self._copies[-1].unwrapped:
                 raise FewstepError("Each episode needs an environment of its own. Make a new one at every call.")
+            self._normalizers.append(take_over(list(_wrappers(copy))))
             self._copies.append(copy)
         return self._copies[:count]
 
-    def _flat(self, observation: Any) -> Array:
+    def _flat(self, observation: Any, place: int) -> Array:
+        """What the policy is given, for an observation of the copy at `place`."""
         boxed = isinstance(self._observed, spaces.Box)
         flat = np.asarray(observation if boxed else spaces.flatten(self._observed, observation)).ravel()
         if len(flat) != self.spaces.observations:
@@ -112,7 +118,7 @@ class OneByOne(Simulator):
                 f"The environment gave an observation of {len(flat)} number(s), but its observation_space has "
                 f"{self.spaces.observations}. Make them agree."
             )
-        return flat
+        return normalizer.raw(flat) if (normalizer := self._normalizers[place]) else flat
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """Two ways to differentiate through the policy network: autograd, and kernels that are tested against it."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, get_args
 
 import torch
@@ -15,7 +15,7 @@ from fewstep.errors import FewstepError, check_choice
 from fewstep.learners.base import Tensors
 from fewstep.learners.functional import tensors_of
 from fewstep.learners.maml import MAML
-from fewstep.models.policy_network import PolicyNetwork
+from fewstep.models.policy_network import Actors, PolicyNetwork
 from fewstep.rl.advantages import Experience
 
 log = logging.getLogger("fewstep")
@@ -42,17 +42,28 @@ class Plain:
         with torch.no_grad():
             return list(map(function, items))
 
+    def actors(self, weights: Sequence[Tensors]) -> Actors:
+        """The policy under each task's own weights. A standard network computes all the tasks in one pass."""
+        if self.network.is_standard():
+            return self.network.for_each(weights)
+        outputs = self.learner._outputs
+        return Actors(lambda x: torch.stack([outputs(own, rows) for own, rows in zip(weights, x, strict=True)]), 1.0)
+
     def arranged(self, experience: Experience) -> Experience:
+        """In the form that `step` and `at` take."""
         return experience
 
     def start(self) -> Tensors:
-        return self.learner._started(tensors_of(self.network), None, torch.empty(0))
+        # Views, so that the inner gradients pass no hook on a weight, with a graph or without.
+        tensors = {name: tensor.view_as(tensor) for name, tensor in tensors_of(self.network).items()}
+        return self.learner._started(tensors, None, torch.empty(0))
 
     def step(self, weights: Tensors, experience: Experience, number: int) -> Tensors:
         return self.learner._step(weights, *experience, number, meta=torch.is_grad_enabled())
 
     def at(self, weights: Tensor, x: Tensor) -> "_PlainPass | mlp.Pass":
-        return _PlainPass(lambda vector: self.learner._outputs(self._named(vector), x), weights)
+        buffers: Tensors = dict(self.network.named_buffers())
+        return _PlainPass(lambda vector: self.learner._outputs(buffers | self._named(vector), x), weights)
 
     def flat(self, weights: Tensors) -> Tensor:
         return torch.cat([weights[name].reshape(-1) for name in self._shapes])
@@ -83,6 +94,8 @@ class Compiled(Plain):
 
     def __init__(self, learner: MAML, network: PolicyNetwork) -> None:
         super().__init__(learner, network)
+        if cause := obstacle(learner, network):
+            raise CannotCompileError(cause)
         inputs, units = network.spaces.observations, network.spaces.actions.units
         self._shape = mlp.Shape(inputs, network.width, network.depth, units, 0 if network.log_std is None else units)
         if max(inputs, network.width) > _MOST_UNITS or units + self._shape.extras > _MOST_OUTPUTS:
@@ -90,9 +103,13 @@ class Compiled(Plain):
         library.load("mlp", next(network.parameters()).dtype)
 
     def each(self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-        return list(on_threads(function, items, torch.get_num_threads()))
+        # A user's preconditioner may keep state or have hooks, and then sees the tasks in the plain path's order.
+        modules = [] if self.learner.preconditioner is None else self.learner.preconditioner.modules()
+        ours = all(type(module).__module__.startswith(("fewstep.", "torch.")) for module in modules)
+        return list(on_threads(function, items, torch.get_num_threads() if ours else 1))
 
     def arranged(self, experience: Experience) -> Experience:
+        experience = Experience(self.network.normalized(experience.observations), experience.taken)
         order = mlp.order(experience.observations)
         x, taken = (tensor.index_select(0, order) for tensor in experience)
         return Experience(x, taken.T.contiguous().T)  # laid out as the kernels' outputs are
@@ -110,6 +127,16 @@ class Compiled(Plain):
 
     def at(self, weights: Tensor, x: Tensor) -> mlp.Pass:
         return mlp.Pass(self._shape, weights, x)
+
+
+def obstacle(learner: MAML, network: PolicyNetwork) -> str | None:
+    """Why the kernels would not compute what the user built. They know one network, and losses that sum over rows."""
+    if not network.is_standard() or any(weight._backward_hooks for weight in network.parameters()):
+        return "the network has layers, hooks or a forward of its own"
+    losses = ("loss", "ratio_loss", "log_loss")
+    if any(getattr(type(network), name) is not getattr(PolicyNetwork, name) for name in losses):
+        return "the network has a loss of its own"
+    return None
 
 
 def path_for(learner: MAML, network: PolicyNetwork, engine: EngineChoice) -> Plain:

@@ -72,6 +72,9 @@ def roll_out(
     record(0, Outcome(simulator.reset([task.value for task in drawn], seeds), np.zeros(shape)))
     for time in range(horizon):
         units = actors.units(seen[time])
+        if units.shape[-1] > kind.units:
+            units, log_std = units.chunk(2, -1)
+            noise[time] *= log_std.exp()
         chosen = kind.chosen(units, noise[time] if explore else None)
         if not (np.isfinite(units.numpy()).all() and np.isfinite(chosen.numpy()).all()):
             raise DivergenceError(f"after {stage} adaptation step(s), the policy's actions are not finite")

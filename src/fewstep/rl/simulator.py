@@ -11,6 +11,7 @@ from fewstep.errors import FewstepError
 from fewstep.models.actions import Spaces
 
 Array = NDArray[Any]
+Signature = list[list[float]]  # some of the observations and the rewards of a few fixed episodes
 
 
 class SimulationError(FewstepError):
@@ -26,11 +27,23 @@ class Outcome(NamedTuple):
     truncated: Array | bool = False  # it was cut short, and would have gone on
 
 
+class Statistics(NamedTuple):
+    """Those that an environment's NormalizeObservation starts with."""
+
+    mean: Array
+    variance: Array
+    epsilon: float
+    seen: int  # observations
+    updated: bool  # they go on to follow the observations
+
+
 class Simulator(abc.ABC):
     """Many episodes of many tasks, in step with one another."""
 
     spaces: Spaces
     horizon: int | None  # the usual number of time steps
+    statistics: Statistics | None = None
+    signature: Signature | None = None  # tells a user's environment from another, if its episodes repeat
 
     @property
     def at_once(self) -> int:
@@ -52,6 +65,9 @@ class Simulator(abc.ABC):
     @abc.abstractmethod
     def step(self, actions: Array, running: Array) -> Outcome:
         """Actions are within their bounds. What comes back for an episode that is not `running` is any finite value."""
+
+    def normalize_by(self, mean: Array, deviation: Array) -> None:  # noqa: B027 - only with `statistics`
+        """The policy's statistics, for wrappers that read normalised observations. The policy is given raw ones."""
 
     def close(self) -> None:  # noqa: B027 - most have nothing to release
         pass

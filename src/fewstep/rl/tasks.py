@@ -6,13 +6,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 
 from fewstep.data.stream import SPLITS, Split
 from fewstep.errors import FewstepError, check_choice, check_count, check_fraction
 from fewstep.models.policy_network import PolicyNetwork
 from fewstep.rl.cheetah import CheetahDirection, CheetahVelocity
 from fewstep.rl.navigation import Navigation
-from fewstep.rl.simulator import Simulator
+from fewstep.rl.probing import alike
+from fewstep.rl.simulator import Signature, Simulator
 
 BUILT_IN: dict[str, Callable[..., Simulator]] = {
     "navigation": Navigation,
@@ -77,7 +79,9 @@ class Tasks:
         """A new policy network for these tasks. Give `fewstep.MAML` its `loss`, or the papers' `log_loss`."""
         check_count("width", width)
         check_count("depth", depth)
-        return PolicyNetwork(self._simulator.spaces, int(width), int(depth))
+        network = PolicyNetwork(self._simulator.spaces, int(width), int(depth))
+        self._start_statistics(network)
+        return network
 
     def close(self) -> None:
         """Close the environments that have been made. Leaving a `with` block does the same."""
@@ -100,6 +104,20 @@ class Tasks:
         from fewstep.rl.one_by_one import OneByOne  # needs Gymnasium
 
         return OneByOne(functools.partial(self._environment, **self._options))
+
+    def _start_statistics(self, network: PolicyNetwork) -> None:
+        """A network that has seen no observation takes the statistics that the environment's wrapper starts with."""
+        own, given = network.statistics, self._simulator.statistics
+        if own is not None and given is not None and not own.count:
+            own.mean.copy_(torch.from_numpy(given.mean))
+            own.variance.copy_(torch.from_numpy(given.variance))
+            own.epsilon.fill_(given.epsilon)
+            own.count.fill_(given.seen if given.updated else max(given.seen, 1))
+
+    def _differs_from(self, recorded: Signature | None) -> bool:
+        """Whether the environment is known to be another than the one whose signature was recorded."""
+        own = self._simulator.signature
+        return recorded is not None and own is not None and not alike(recorded, own)
 
     def _draw(self, split: Split, index: int, seed: int = 0) -> Task:
         key = (SPLITS.index(split), index, seed)

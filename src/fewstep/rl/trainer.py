@@ -3,20 +3,24 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fewstep.engine.engine import EngineChoice
-from fewstep.errors import DivergenceError, check_count
+from fewstep.errors import DivergenceError, FewstepError, check_count
 from fewstep.learners.maml import MAML
+from fewstep.models.observation_statistics import ObservationStatistics
+from fewstep.models.policy_network import Actors
 from fewstep.rl import trpo
 from fewstep.rl.advantages import Experience
 from fewstep.rl.evaluation import returns, scored
 from fewstep.rl.inner import Agent
 from fewstep.rl.objective import Objective
-from fewstep.rl.tasks import Tasks
+from fewstep.rl.rollouts import Rollouts, roll_out
+from fewstep.rl.tasks import Task, Tasks
 from fewstep.training.checkpoints import Checkpoint
 from fewstep.training.distributed.joining import align, join
 from fewstep.training.distributed.team import ALONE
@@ -82,7 +86,8 @@ class Trainer(Loop):
         settings |= {"seed": int(seed), "loss": _RECORDED_AS.get(learner.loss.__name__, learner.loss.__name__)}
         super().__init__(learner, join() if distributed else ALONE, settings)
         self._batch_size, self._seed = int(batch_size), int(seed)
-        self._trpo = trpo.TRPO(self._agent.path, outer, self._team)
+        self._trpo = trpo.TRPO(self._agent, outer, self._team)
+        tasks._start_statistics(self._agent.path.network)
         align(self._team, learner)
 
     @property
@@ -98,8 +103,14 @@ class Trainer(Loop):
         """
         try:
             with self._team.telling():
-                objectives, (before, after) = self._gather()
+                self._agent.refresh()
+                self._trpo.check_parameters()
+                if (statistics := self._running_statistics()) is not None and not statistics.count:
+                    self._observe(statistics, self._sums_under_random_actions(statistics))
+                objectives, (before, after), sums = self._gather()
                 self._noted = {"return_before": before} | self._trpo.step(objectives)
+                if statistics is not None:  # between updates, since TRPO's trials must see the same policy
+                    self._observe(statistics, sums)
         except DivergenceError as error:
             raise DivergenceError(
                 f"Training diverged at iteration {self._iteration + 1}: {error}. "
@@ -137,32 +148,63 @@ class Trainer(Loop):
 
         return self._fit(iterations, validate, validate_every, out, callback)
 
-    def _gather(self) -> tuple[dict[int, Objective], list[float]]:
-        """This process's tasks by their place in the batch, and the whole batch's mean return before and after."""
-        # Dealt in turn, so that those which give the curvature are shared out too.
+    def _own_tasks(self) -> dict[int, Task]:
+        """By their place in the batch. They go to the processes in turn, so those that give the curvature do too."""
         places, first = range(self._team.rank, self._batch_size, self._team.size), self._iteration * self._batch_size
-        drawn = [self._agent.tasks._draw("train", first + place, self._seed) for place in places]
+        return {place: self._agent.tasks._draw("train", first + place, self._seed) for place in places}
+
+    def _gather(self) -> tuple[dict[int, Objective], list[float], list[Tensor]]:
+        """This process's objectives by their place in the batch, the whole batch's mean return before and after
+        adapting, and the sums that this process adds to running statistics.
+        """
+        drawn, statistics = self._own_tasks(), self._running_statistics()
         stored: list[list[Experience]] = []
+        sums = []
         totals = [0.0]
         if drawn:
             totals.clear()
-            for stage in self._agent.walk(drawn, self._agent.learner.steps):
+            for stage in self._agent.walk(list(drawn.values()), self._agent.learner.steps):
                 stored.append(stage.experiences)
                 totals.append(stage.rollouts.returns.sum())
+                if statistics is not None:
+                    sums.append(_sums(statistics, stage.rollouts))
         (ends,) = self._team.total([torch.tensor([totals[0], totals[-1]], dtype=torch.float64)])
         objectives = [Objective(self._agent.path, own) for own in zip(*stored, strict=True)]
-        return dict(zip(places, objectives, strict=True)), (ends / self._batch_size).tolist()
+        return dict(zip(drawn, objectives, strict=True)), (ends / self._batch_size).tolist(), sums
+
+    def _running_statistics(self) -> ObservationStatistics | None:
+        given = self._agent.tasks._simulator.statistics
+        return self._agent.path.network.statistics if given is not None and given.updated else None
+
+    def _sums_under_random_actions(self, statistics: ObservationStatistics) -> list[Tensor]:
+        """To start the statistics, so that the first update is not made on raw observations."""
+        tasks, drawn = self._agent.tasks, list(self._own_tasks().values())
+        actors = Actors(lambda x: x.new_zeros(*x.shape[:2], tasks._simulator.spaces.actions.units), 1.0)
+        return [_sums(statistics, roll_out(tasks, drawn, actors, statistics.mean.dtype, 0))] if drawn else []
+
+    def _observe(self, statistics: ObservationStatistics, sums: Iterable[Tensor]) -> None:
+        nothing = torch.zeros(3, len(statistics.mean), dtype=torch.float64)
+        statistics.include(self._team.total([sum(sums, nothing)])[0])
 
     def _resume(self, saved: Checkpoint) -> None:
         network, papers = self._agent.path.network, _RECORDED_AS["log_loss"]
         if saved.state["settings"].get("loss", papers) == papers and self.learner.loss == network.loss:
             log.info("%s was trained with the network's log_loss, and keeps it.", saved.path.parent)
             self.learner.loss, self._settings = network.log_loss, {**self._settings, "loss": papers}
+        if self._agent.tasks._differs_from(saved.state.get("environment")):
+            raise FewstepError(
+                f"{saved.path.parent} was trained on another environment: this one gives other episodes for the same "
+                "seeds and actions. Give the same environment to resume, or choose another folder."
+            )
         super()._resume(saved)
 
     def _saved(self) -> Saved:
-        return {"optimizer": self._trpo.state}, {}
+        return {"optimizer": self._trpo.state}, {"environment": self._agent.tasks._simulator.signature}
 
     def _restore(self, saved: Checkpoint) -> None:
         saved.load_into(self.learner)
         self._trpo.state = saved.tensors["optimizer"]
+
+
+def _sums(statistics: ObservationStatistics, rollouts: Rollouts) -> Tensor:
+    return statistics.sums(torch.from_numpy(rollouts.observations[:-1][rollouts.running]))

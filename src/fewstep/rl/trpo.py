@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from fewstep.errors import DivergenceError, check_count, check_fraction, check_positive, check_rate
+from fewstep.errors import DivergenceError, FewstepError, check_count, check_fraction, check_positive, check_rate
+from fewstep.rl.inner import Agent
 from fewstep.rl.objective import Linearized, Objective
-from fewstep.rl.paths import Plain
 from fewstep.training.distributed.team import Team
 
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False}
@@ -50,14 +50,22 @@ class TRPO:
     parts and measures them together, so the limit holds for the whole.
     """
 
-    def __init__(self, path: Plain, settings: Settings, team: Team) -> None:
-        self._settings, self._team, self._each, learner = settings, team, path.each, path.learner
+    def __init__(self, agent: Agent, settings: Settings, team: Team) -> None:
+        self._settings, self._team, self._agent, learner = settings, team, agent, agent.learner
         self._parameters = [weight for weight in learner.parameters() if weight.requires_grad]
+        self._dtypes = [weight.dtype for weight in self._parameters]
         of_model = sum(weight.requires_grad for weight in learner.model.parameters())  # they come first
         self._natural = len(self._parameters) if settings.preconditioner_lr is None else of_model
         self._sizes = [weight.numel() for weight in self._parameters]
         zeros = self._parameters[0].new_zeros(sum(self._sizes[self._natural :]))
         self.state = {"mean": zeros, "square": zeros.clone(), "step": torch.tensor(0.0)}  # Adam's
+
+    def check_parameters(self) -> None:
+        now = [(id(weight), weight.dtype) for weight in self._agent.learner.parameters() if weight.requires_grad]
+        if now != list(zip(map(id, self._parameters), self._dtypes, strict=True)):
+            raise FewstepError(
+                "A parameter was replaced, converted, frozen or unfrozen after the Trainer was made. Make a new one."
+            )
 
     def step(self, objectives: Mapping[int, Objective]) -> dict[str, float]:
         """`objectives` are those of this process's tasks, by their place in the batch. Returns what was measured."""
@@ -88,12 +96,12 @@ class TRPO:
         def of_task(place: int) -> Linearized:
             return objectives[place].linearized(self._parameters, self._natural * (place < settings.curvature_tasks))
 
-        found = self._each(of_task, objectives)
+        found = self._agent.path.each(of_task, objectives)
         products = [each.product for each in found if each.product]
 
         def curvature(vector: Tensor) -> Tensor:
             parts = self._parts(vector, self._natural)
-            images = self._each(lambda product: _flat(product(parts)), products)
+            images = self._agent.path.each(lambda product: _flat(product(parts)), products)
             return self._total(images, vector) / settings.curvature_tasks + settings.damping * vector
 
         surrogate = self._total([each.surrogate for each in found], zero[0]) / settings.batch_size
@@ -102,7 +110,7 @@ class TRPO:
 
     def measured(self, objectives: Iterable[Objective]) -> list[float]:
         """The mean surrogate and the mean KL, over all the batch's tasks."""
-        pairs = self._each(Objective.measured, objectives)
+        pairs = self._agent.path.each(Objective.measured, objectives)
         return (self._total(pairs, self._parameters[0].new_zeros(2)) / self._settings.batch_size).tolist()
 
     def _total(self, terms: Iterable[Tensor], like: Tensor) -> Tensor:

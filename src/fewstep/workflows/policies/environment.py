@@ -3,7 +3,6 @@
 import functools
 import importlib
 import importlib.util
-import logging
 import sys
 import traceback
 from collections.abc import Callable
@@ -11,12 +10,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from fewstep.errors import FewstepError, did_you_mean, missing_extra
+from fewstep.errors import FewstepError, advice, did_you_mean, missing_extra, option
 from fewstep.rl.tasks import Tasks
+from fewstep.training import checkpoints
 from fewstep.workflows.config import Config
 from fewstep.workflows.runs import Run
-
-log = logging.getLogger("fewstep")
 
 OwnEnvironment = str | Callable[[], Any] | None
 
@@ -27,22 +25,43 @@ def tasks_of(config: Config, own: OwnEnvironment) -> Tasks:
     shared["horizon"] = config.horizon or None
     if config.dataset == "environment":
         if not own:
-            raise FewstepError("Name your environment with --env FILE.py:NAME or --env MODULE:NAME.")
+            raise FewstepError(f"Name your environment with {_given('FILE.py:NAME')} or {_given('MODULE:NAME')}.")
         return Tasks(own if callable(own) else _maker(own), **shared)
     if own:
-        raise FewstepError(f"These tasks are {config.dataset}, which is built in. Leave out --env.")
-    option = "reward" if config.dataset == "navigation" else "frame_skip"
-    return Tasks(config.dataset, **shared, **{option: getattr(config, option)})
+        raise FewstepError(f"These tasks are {config.dataset}, which is built in. Leave out {option('env')}.")
+    setting = "reward" if config.dataset == "navigation" else "frame_skip"
+    return Tasks(config.dataset, **shared, **{setting: getattr(config, setting)})
 
 
 def tasks_of_run(run: Run, own: OwnEnvironment) -> Tasks:
     if run.config.dataset == "environment" and not own:
         raise FewstepError(
-            f"{run.folder} was trained with --env {run.config.env}. Opening a run runs no code, so give --env again."
+            f"{run.folder} was trained with {_given(run.config.env)}. Opening a run runs no code, so give that again."
         )
-    if isinstance(own, str) and run.config.env and own.rpartition(":")[2] != run.config.task_name:
-        log.warning("%s was trained on %s, and this is another environment.", run.folder, run.config.task_name)
-    return tasks_of(run.config, own)
+    tasks = tasks_of(run.config, own)
+    if own and (difference := difference_from(run, own, tasks)):
+        tasks.close()
+        raise FewstepError(
+            f"{run.folder} was trained on {run.config.task_name}, and this is another environment: {difference}. "
+            f"Give the same {option('env')}. To try the policy on another, give fewstep.load_learner(RUN) to "
+            "fewstep.rl.evaluate or fewstep.rl.adapt."
+        )
+    return tasks
+
+
+def difference_from(run: Run, own: str | Callable[[], Any], tasks: Tasks) -> str | None:
+    """An environment is known by its name and its episodes. A Python callable's name counts if those cannot tell."""
+    latest = run.folder / checkpoints.LATEST
+    recorded = checkpoints.load(latest).state.get("environment") if latest.exists() else None
+    compared = recorded is not None and tasks._simulator.signature is not None
+    name = own.rpartition(":")[2] if isinstance(own, str) else getattr(own, "__name__", "not known")
+    if name != run.config.task_name and (isinstance(own, str) or not compared):
+        return f"its name is {name}"
+    return "it gives other episodes for the same seeds and actions" if tasks._differs_from(recorded) else None
+
+
+def _given(text: str) -> str:
+    return advice(f"--env {text}", f"env={text!r}")
 
 
 def _maker(text: str) -> Callable[[], Any]:
@@ -51,14 +70,16 @@ def _maker(text: str) -> Callable[[], Any]:
 
     source, _, name = text.rpartition(":")
     if name.lower().endswith(".py") or not name:
-        raise FewstepError(f"Add the name of the environment's class or function: --env {text.rstrip(':')}:NAME")
+        raise FewstepError(f"Add the name of the environment's class or function: {_given(text.rstrip(':') + ':NAME')}")
     module = _imported(source) if source else None
     if callable(found := getattr(module, name, None)):
         return found
     if name in gymnasium.registry:
         return functools.partial(gymnasium.make, name)
     if module is None:
-        raise FewstepError(f"Gymnasium has no {name!r}. Say where it is: --env FILE.py:NAME or --env MODULE:NAME.")
+        raise FewstepError(
+            f"Gymnasium has no {name!r}. Say where it is: {_given('FILE.py:NAME')} or {_given('MODULE:NAME')}."
+        )
     raise FewstepError(f"{source} has no class, function or Gymnasium id {name!r}.{did_you_mean(name, dir(module))}")
 
 
@@ -66,7 +87,7 @@ def _imported(source: str) -> ModuleType:
     """A file can import its neighbours, as a script can. A module may be in the working folder."""
     is_file = source.lower().endswith(".py")
     if is_file and not Path(source).expanduser().is_file():
-        raise FewstepError(f"There is no file {source}. Check the path in --env.")
+        raise FewstepError(f"There is no file {source}. Check the path in {option('env')}.")
     path = Path(source).expanduser().absolute()
     if (folder := str(path.parent if is_file else Path.cwd())) not in sys.path:
         sys.path.append(folder)

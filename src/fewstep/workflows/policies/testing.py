@@ -44,10 +44,15 @@ class PolicyResult(Result):
         config = self.config
         bare = " without its preconditioner" if self.without_preconditioner else ""
         means = ", ".join(f"{each.mean:.4g}" for each in self.by_steps)
-        return (
+        lines = [
             f"{self.split} {self.score} ({config.method}{bare}, {self.steps} step(s) of {config.rollouts} rollouts, "
             f"{self.score.episodes} tasks, iteration {self.iteration})"
-        ) + (f"\nafter 0 to {len(self.returns) - 1} steps: {means}" if len(self.returns) > 1 else "")
+        ]
+        if len(self.returns) > 1:
+            lines.append(f"after 0 to {len(self.returns) - 1} steps: {means}")
+        if self.caveat:
+            lines.append(self.caveat)
+        return "\n".join(lines)
 
 
 def evaluate_policy(
@@ -63,7 +68,7 @@ def evaluate_policy(
         if without_preconditioner:
             drop_preconditioner(learner, run.config)
         result = policy_result(run, agent_of(run, learner, tasks), iteration, split, run.config.test_steps, team)
-    return dataclasses.replace(result, without_preconditioner=without_preconditioner)
+    return dataclasses.replace(result, without_preconditioner=without_preconditioner, caveat=run.caveat())
 
 
 def agent_of(run: Run, learner: MAML, tasks: Tasks) -> Agent:

@@ -1,7 +1,6 @@
 """`fewstep train`, for a policy."""
 
 import contextlib
-import logging
 import math
 import time
 from collections.abc import Callable
@@ -21,12 +20,10 @@ from fewstep.workflows.assembly import build_learner
 from fewstep.workflows.config import Config
 from fewstep.workflows.datasets import Data, Layout
 from fewstep.workflows.in_progress import OnStep, RunInProgress
-from fewstep.workflows.policies.environment import tasks_of
+from fewstep.workflows.policies.environment import difference_from, tasks_of
 from fewstep.workflows.policies.reporting import write_report
 from fewstep.workflows.policies.testing import PolicyResult, agent_of, policy_result
-from fewstep.workflows.runs import CONFIG, REPORT, check_target, iterations_made, open_run
-
-log = logging.getLogger("fewstep")
+from fewstep.workflows.runs import REPORT, check_target, iterations_made
 
 SHOWN_STEPS = 3  # the final test goes at least this far
 
@@ -44,7 +41,7 @@ def train_policy(
     keep_freed_memory()
     with tasks_of(config, config.env) as tasks:
         data = Data(config, None, spaces=tasks._simulator.spaces)
-        team.from_leader(lambda: _check_resumable(folder, data))
+        team.from_leader(lambda: _check_resumable(folder, data, tasks))
         check_same_job(team, data)
         trainer = build_policy_trainer(config, tasks, distributed=team.size > 1)
         if on_estimate is not None and (done := team.from_leader(lambda: iterations_made(folder))) < config.iterations:
@@ -66,15 +63,6 @@ def train_policy(
                     raise
                 tasks.close()  # they may hold every file handle that there is
                 raise type(error)(f"{error} {progress.kept()}") from error
-
-
-def with_inner_loss_of(folder: Path, config: Config) -> Config:
-    """For a command that does not name the inner loss: a run that it resumes keeps the one that it was trained with."""
-    if not config.reinforcement or not (folder / CONFIG).exists() or not iterations_made(folder):
-        return config
-    if (trained_with := open_run(folder).config.inner_loss) != config.inner_loss:
-        log.info("%s was trained with --inner-loss %s, and keeps it.", folder, trained_with)
-    return config.updated({"inner_loss": trained_with})
 
 
 def build_policy_trainer(config: Config, tasks: Tasks, distributed: bool = False) -> Trainer:
@@ -113,14 +101,19 @@ def last_step(config: Config) -> int:
     return max(config.test_steps, SHOWN_STEPS)
 
 
-def _check_resumable(folder: Path, data: Data) -> None:
-    """The environment's file may move, so it is known by its name and its spaces."""
+def _check_resumable(folder: Path, data: Data, tasks: Tasks) -> None:
+    """The environment's file may move, so it is known by its name, its spaces and its episodes."""
     if (run := check_target(folder, data.config)) is None:
         return
     old, new = run.config.task_name, data.config.task_name
     if (old, spaces := run.layout().spaces) != (new, data.spaces):
         raise FewstepError(
             f"{folder} was trained on {old}, with {spaces}. This is {new}, with {data.spaces}. "
+            "Give the same --env, or choose another --out."
+        )
+    if data.config.env and (difference := difference_from(run, data.config.env, tasks)):
+        raise FewstepError(
+            f"{folder} was trained on {old}, and this is another environment: {difference}. "
             "Give the same --env, or choose another --out."
         )
 
