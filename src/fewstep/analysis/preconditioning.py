@@ -76,8 +76,8 @@ def _layers(learner: MAML, own: UnfoldedPreconditioner, episodes: Iterable[Episo
     for episode in episodes:
         gradients = _gradients(learner, episode, list(diagonals), steps)
         for name, diagonal in diagonals.items():
-            matrices = [own._unfolded(each[name]).double().cpu().nan_to_num(0, 0, 0) for each in gradients]
-            path = [_matrix(own, matrix, diagonal.double().cpu()) for matrix in matrices]
+            matrices = [own._unfolded(each[name]).cpu().double().nan_to_num(0, 0, 0) for each in gradients]
+            path = [_matrix(own, matrix, diagonal.cpu().double()) for matrix in matrices]
             rows[name].append(
                 Layer(
                     (matrices[0].shape[0], matrices[0].shape[1]),
