@@ -47,7 +47,7 @@ def encode(tensors: Mapping[str, Mapping[str, Tensor]], state: Mapping[str, Any]
         for name, tensor in members.items()
     }
     header = {**state, "format_version": FORMAT_VERSION}
-    return safetensors.torch.save(flat, {"fewstep": json.dumps({"sha256": _checksum(flat, header), **header})})
+    return safetensors.torch.save(flat, {"fewstep": json.dumps({"sha256": checksum(flat, header), **header})})
 
 
 def load(path: Path) -> Checkpoint:
@@ -66,7 +66,7 @@ def load(path: Path) -> Checkpoint:
     if version == 1 and "sha256" not in state:
         if _ends_in_zeros(path):
             raise FewstepError(f"{path} is damaged (its second half is zeros). Restore a copy.")
-    elif state.pop("sha256", None) != _checksum(flat, state):
+    elif state.pop("sha256", None) != checksum(flat, state):
         raise FewstepError(f"{path} is damaged (its contents do not match its checksum). Restore a copy.")
     tensors: dict[str, dict[str, Tensor]] = {}
     for key, tensor in flat.items():
@@ -75,13 +75,13 @@ def load(path: Path) -> Checkpoint:
     return Checkpoint(path, tensors, state)
 
 
-def _checksum(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> str:
+def checksum(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> str:
     """SHA-256 of the header, and of each tensor's name, type, shape and bytes."""
     digest = hashlib.sha256(json.dumps(header).encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(json.dumps([name, str(tensor.dtype), tensor.shape]).encode())
         if tensor.numel():
-            digest.update(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
+            digest.update(tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -21,6 +21,7 @@ from fewstep.rl.evaluation import scored
 from fewstep.training.checkpoints import finite_or_null
 from fewstep.training.evaluation import TaskScores
 from fewstep.workflows.assembly import build_learner
+from fewstep.workflows.comparable import check_same_inputs, check_same_training
 from fewstep.workflows.config import Config
 from fewstep.workflows.datasets import load_data
 from fewstep.workflows.in_progress import OnStep
@@ -29,7 +30,7 @@ from fewstep.workflows.methods import check_fine_tuner
 from fewstep.workflows.policies.environment import tasks_of
 from fewstep.workflows.policies.training import build_policy_trainer, last_step, train_policy
 from fewstep.workflows.resolving import resolve, warn_of_idle_settings
-from fewstep.workflows.runs import CONFIG, REPORT, check_report_path, check_target, earlier_config, open_run
+from fewstep.workflows.runs import CONFIG, REPORT, Run, check_report_path, check_target, earlier_config, open_run
 from fewstep.workflows.scoring import OWN, test_scores
 from fewstep.workflows.train import train
 
@@ -77,20 +78,25 @@ def compare(planned: Mapping[str, Sequence[Config]], folder: Path, fine_tuner: s
     first = configs[0]
     fine_tuner = fine_tuner and check_fine_tuner(fine_tuner, first.regression)
     _check_folder(folder)
-    for config in configs:
-        check_target(_place(folder, config), config)
+    begun = {config: run for config in configs if (run := check_target(_place(folder, config), config))}
+    check_same_training({_place(folder, config): config for config in configs}, begun)
+    check_same_inputs(list(begun.values()))
     train_and_score = (_of_policies if first.reinforcement else _of_models)(planned, fine_tuner)
 
     scores: dict[Config, _Tested] = {}
     with sole_writer(folder):
-        for config in configs:
+        runs: list[Run] = []
+        for config in sorted(configs, key=lambda config: config not in begun):  # these refuse other data at once
             with watch(config, _place(folder, config)) as on_step:
                 scores[config] = train_and_score(config, _place(folder, config), on_step)
+            runs.append(open_run(_place(folder, config)))
+            check_same_inputs([runs[0], runs[-1]])
+        caveat = " ".join(dict.fromkeys(sentence for run in runs for sentence in run.caveats()))
         comparison = Comparison(
             metric=scores[first].scores.metric,
             seeds=[config.seed for config in planned[first.method]],
             entries=[_entry(folder, of_method, scores) for of_method in planned.values()],
-            conditions=_conditions(first, fine_tuner, open_run(_place(folder, first)).caveat()),
+            conditions=_conditions(first, fine_tuner, caveat),
             normalizations={method: scores[of_method[0]].scores.normalization for method, of_method in planned.items()},
         )
         settings = {method: of_method[0].in_effect() for method, of_method in planned.items()}

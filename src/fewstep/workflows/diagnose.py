@@ -131,7 +131,7 @@ def _examples(data: Data) -> tuple[Tensor, Tensor, list[str]]:
 
 
 def _caveat(runs: Sequence[Run]) -> str:
-    return " ".join(dict.fromkeys(filter(None, (run.caveat() for run in runs))))
+    return " ".join(dict.fromkeys(sentence for run in runs for sentence in run.caveats()))
 
 
 def _conditions(runs: Sequence[Run], diagnosis: Diagnosis) -> str:

@@ -1,5 +1,6 @@
 """From a recipe or a recipe file, a method and flags to one configuration."""
 
+import contextlib
 import dataclasses
 import logging
 import tomllib
@@ -15,6 +16,7 @@ from fewstep.data.table_files import is_table
 from fewstep.data.table_set import holds_numbers
 from fewstep.errors import FewstepError, check_choice
 from fewstep.models.blueprint import BUILT_IN
+from fewstep.models.hub import own_image_size
 from fewstep.workflows import method_defaults
 from fewstep.workflows.config import Config, Environment, flag, is_pretrained
 from fewstep.workflows.datasets import roles_of
@@ -65,6 +67,9 @@ def resolve(recipe: str | None, flags: Mapping[str, Any], quiet: bool = False, e
     if earlier and all(getattr(earlier, key) == getattr(config, key) for key in ("dataset", "backbone", "channels")):
         revised = _REVISED_DEFAULTS - changes.keys() - (set() if config.pretrained else {"image_size"})
         config = config.updated({key: getattr(earlier, key) for key in revised})
+    elif config.pretrained and "image_size" not in changes:
+        with contextlib.suppress(FewstepError):  # loading the backbone says what is wrong with it
+            config = config.updated({"image_size": own_image_size(config.backbone)})
     if recipe is None and config.data and "dataset" not in changes and not quiet:
         log.info("Using the recipe %s, which suits this data: %s on the backbone %s.", name, method, config.backbone)
     return dataclasses.replace(config, data=str(Path(config.data).expanduser().absolute())) if config.data else config

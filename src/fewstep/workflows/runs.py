@@ -7,7 +7,7 @@ import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from fewstep.data.groups import Groups
 from fewstep.data.images import ImageSet
@@ -50,6 +50,20 @@ Which = Literal["best", "latest"]
 # The data is compared by its contents and an environment by its name and spaces, so both may move. A run may go on on
 # another device. `uneven` changes no task that could be drawn without it.
 _FREE_TO_CHANGE = ("iterations", "data", "device", "precision", "chunk_size", "test_episodes", "uneven", "env")
+_SCALED_SCHEDULES = ("cosine", "linear", "metaoptnet", "clustering")  # their rates depend on the run's length
+
+
+class Superseded(NamedTuple):
+    """A setting that was changed on resuming, and that shaped the iterations made until then."""
+
+    setting: str
+    value: object
+    until: int
+
+    def __str__(self) -> str:
+        if self.setting == "iterations":
+            return f"The schedule was set for {self.value:,} iterations, and was stretched after {self.until:,}."
+        return f"Until iteration {self.until:,}, {self.setting} was {self.value}."
 
 
 @dataclass(frozen=True)
@@ -57,6 +71,8 @@ class Run:
     folder: Path
     config: Config
     engine: str | None  # the path taken, once a step has been made
+    superseded: tuple[Superseded, ...] = ()
+    origin: str | None = None  # the checksum of the pretrained or `--init` weights that it started from
 
     def save(self) -> None:
         record = {
@@ -64,6 +80,8 @@ class Run:
             "fewstep_version": __version__,
             "engine": self.engine,
             "config": dataclasses.asdict(self.config),
+            "superseded": [each._asdict() for each in self.superseded],
+            "origin": self.origin,
         }
         _write_json(self.folder / CONFIG, record)
 
@@ -138,8 +156,19 @@ class Run:
 
     def caveat(self) -> str | None:
         """What every result of this run must say."""
+        return " ".join(self.caveats()) or None
+
+    def caveats(self) -> list[str]:
         leak = SAW_IMAGENET if (start := self.start()) and start.saw_imagenet else None
-        return " ".join(filter(None, (self.unfinished(), leak))) or None
+        return [sentence for sentence in (self.unfinished(), *map(str, self.superseded), leak) if sentence]
+
+    def superseded_by(self, config: Config) -> tuple[Superseded, ...]:
+        """What `superseded` becomes if the run is resumed with `config`."""
+        made, names = iterations_made(self.folder), ["iterations", "precision"] if stretches(config) else ["precision"]
+        earlier = [each for each in self.superseded if each.until < made]
+        used = {name: getattr(self.config, name) for name in names}
+        used |= {each.setting: each.value for each in self.superseded if each.until >= made}  # no step followed
+        return *earlier, *(Superseded(name, used[name], made) for name in names if used[name] != getattr(config, name))
 
     def save_scores(self, record: dict[str, Any]) -> None:
         """They only save time, so a folder that cannot be written, or a user's file of that name, is left alone."""
@@ -173,7 +202,22 @@ def open_run(folder: Path) -> Run:
     if not isinstance(record.get("config"), dict) or "format_version" not in record:
         raise FewstepError(f"{folder} is not a run: its {CONFIG} is another program's. Give another folder.")
     checkpoints.check_version(folder / CONFIG, record["format_version"])
-    return Run(folder, Config().updated(record["config"]), record.get("engine"))
+    try:
+        config = Config().updated(record["config"])
+        superseded = tuple(Superseded(**each) for each in record.get("superseded", ()))
+    except (FewstepError, TypeError) as error:
+        raise FewstepError(f"{folder / CONFIG} is damaged ({str(error).split('. ')[0]}). Restore a copy.") from error
+    return Run(folder, config, record.get("engine"), superseded, record.get("origin"))
+
+
+def stretches(config: Config) -> bool:
+    """Whether more iterations change the rates of those that come first."""
+    return config.schedule in _SCALED_SCHEDULES and not config.reinforcement
+
+
+def origin_of(data: Data) -> str | None:
+    source = data.backbone or data.start
+    return checkpoints.checksum(source.weights, {}) if source and source.weights else None
 
 
 def check_target(folder: Path, config: Config) -> Run | None:
@@ -229,12 +273,12 @@ def begin_run(folder: Path, data: Data) -> Run:
         raise FewstepError(
             f"{folder} was trained on other {what} than these. Give the same --data, or choose another --out."
         )
-    elif data.config.schedule in ("cosine", "linear") and data.config.iterations > existing.config.iterations:
-        log.warning(
-            "The %s schedule is stretched to the new length, so this differs from a fresh run of it.",
-            data.config.schedule,
-        )
-    run = Run(folder, data.config, existing.engine if existing else None)
+    if existing is None:
+        run = Run(folder, data.config, None, origin=origin_of(data))
+    else:
+        run = dataclasses.replace(existing, config=data.config, superseded=existing.superseded_by(data.config))
+        if stretches(data.config) and data.config.iterations > existing.config.iterations:
+            log.info("The %s schedule is stretched to the new length, and the results say so.", data.config.schedule)
     run.save()
     if split is not None:
         _write_json(folder / SPLIT, split)
