@@ -78,18 +78,20 @@ def test_predict_names_bad_rows_and_exports_agree(run, fewstep_cli, tmp_path):
     assert "Estimated MSE" in fewstep_cli("adapt", run, support, "--out", model)[1]
     rows = [
         NEW[0][:5],
-        ["99", 0.5, "NIGHT", "1970-01-11", ""],
+        ["99", 0.5, "NIGHT", "2024-03-11", ""],
         ["99", "high", "day", "", 1],
-        ["07", 0.1, "dusk", "", 900],
+        ["99", 0.1, "", "", 900],
+        ["99", 0.1, "dusk", "", 900],
+        ["07", 0.1, "day", "", 900],
     ]
     status, out, err = fewstep_cli("predict", model, write_table(tmp_path / "rows.csv", [row[::-1] for row in rows]))
     assert (status, [row["input"] for row in read_csv(out)]) == (1, ["1", "3"])
     assert all(
-        words in err for words in ("row 2 (line 3), column 'load'", "'dusk' was rare or absent", "adapted to 99")
+        words in err for words in ("row 2 (line 3), column 'load'", "'dusk' was rare or absent", "adapted to '99'")
     )
 
     assert fewstep_cli("export", model, "--out", tmp_path / "m.onnx")[0] == 0
-    x = np.array([[10, 0.5, np.nan, 1], [np.nan, 0.1, 900, np.nan]], np.float32)
+    x = np.array([[19793, 0.5, np.nan, 1], [np.nan, 0.1, 900, np.nan]], np.float32)
     (exported,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(["prediction"], {"input": x})
     assert exported == pytest.approx([float(row["prediction"]) for row in read_csv(out)], rel=1e-5)
 

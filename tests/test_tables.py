@@ -133,10 +133,10 @@ def test_a_mistake_is_named(rows, roles, message, tmp_path):
 def test_files_that_are_not_tables_or_are_too_large(tmp_path, monkeypatch):
     path = tmp_path / "a.csv"
     for contents, message in (
-        ("a,é\n".encode("cp1252"), "CSV UTF-8"),
+        (b"%PDF-1.7\n", "CSV UTF-8"),
         (b"x" * 2**22, "a line of over"),
         (b'a,b\n1,"x\n2,y\n', "unclosed quote"),
-        (b"a,b\n1,2\n3,\xe9", r"row 2 .* CSV UTF-8"),
+        (b"\xef\xbb\xbfa,b\n1,2\n3,\xe9", r"row 2 .* CSV UTF-8"),
     ):
         path.write_bytes(contents)
         with pytest.raises(fewstep.FewstepError, match=message):
@@ -154,12 +154,7 @@ def test_numbers_are_read_under_either_mark(value, form, mark):
 
 
 def test_a_number_that_could_be_two_is_refused():
-    assert [cells.number(cell, lambda: None) for cell in ("(12)", "50%", "−1 200,5", "1.234")] == [
-        -12,
-        0.5,
-        -1200.5,
-        1.234,
-    ]
+    assert [cells.number(cell, lambda: None) for cell in ("(12)", "50%", "−1 200,5")] == [-12, 0.5, -1200.5]
     with pytest.raises(fewstep.FewstepError, match="decimal comma or a thousands"):
         cells.number("1,234", lambda: None)
 

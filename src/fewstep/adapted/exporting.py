@@ -13,23 +13,35 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fewstep.errors import FewstepError, missing_extra
+from fewstep.errors import FewstepError, missing_extra, option
 from fewstep.files import write_whole
 
 Exported = tuple[bytes, Callable[[Tensor], Tensor]]  # the file, and what it computes
+MAX_ONNX_BYTES = 2**31 - 2**24  # of weights: protobuf's limit on a file, less room for the graph
 _FREE_BATCH = ({0: torch.export.Dim.DYNAMIC},)
 
 
-def export(model: nn.Module, shape: tuple[int, ...], output: str, about: Mapping[str, Any], path: Path) -> None:
-    """`shape` is one example's. Each value of `about` is attached as JSON."""
+def export(model: nn.Module, x: Tensor, output: str, about: Mapping[str, Any], path: Path, offset: float) -> None:
+    """`x` is three examples, and outputs are compared about `offset`. Each value of `about` is attached as JSON."""
     if (write := {".onnx": _onnx, ".pt2": _pt2}.get(path.suffix.lower())) is None:
-        raise FewstepError(f"The format of {path} is not known. End --out in .onnx, or in .pt2 for torch.export.")
-    model, x = copy.deepcopy(model).cpu().eval(), torch.rand(3, *shape, generator=torch.Generator().manual_seed(0))
+        raise FewstepError(
+            f"The format of {path} is not known. End {option('out', 'path')} in .onnx, or in .pt2 for torch.export."
+        )
+    size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    if write is _onnx and size > MAX_ONNX_BYTES:
+        raise FewstepError(
+            f"The model's weights take {size / 2**30:.1f} GiB, and one ONNX file holds under 2 GiB. End "
+            f"{option('out', 'path')} in .pt2 to use torch.export."
+        )
+    model = copy.deepcopy(model).cpu().eval()
     with _quiet(), torch.no_grad():
         contents, run = write(model, x[:2], {name: json.dumps(value) for name, value in about.items()}, output)
         for batch in (x, x[:1]):
-            expected = model(batch)
-            if not torch.allclose(run(batch), expected, atol=1e-3 * expected.abs().max().item()):
+            expected = model(batch) - offset
+            if not expected.isfinite().all():
+                raise FewstepError(f"The model's outputs are NaN or infinite, so {path} was not written. Adapt again.")
+            rounding = 4 * torch.finfo(expected.dtype).eps * abs(offset) if offset else 0.0
+            if not torch.allclose(run(batch) - offset, expected, atol=1e-3 * expected.abs().max().item() + rounding):
                 raise FewstepError(
                     f"The exported model gives other results, so {path} was not written. Try the other format."
                 )

@@ -10,6 +10,7 @@ import numpy as np
 from fewstep.adapted.model import Model, Prediction
 from fewstep.adapted.policy import Policy
 from fewstep.analysis.cross_validation import FEWEST_LABELS, FEWEST_VALUES
+from fewstep.data.schema import digits
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?\d*\.?\d*")
@@ -19,7 +20,7 @@ _MOST_SUSPECTS = 10
 def write_csv(
     model: Model, predictions: Iterable[Prediction], out: TextIO, every: bool, verbatim: bool
 ) -> tuple[int, int]:
-    """Returns how many were written, and how many could not be read. The header waits until an input has opened."""
+    """Returns how many were written, and how many got no prediction. The header waits until an input has opened."""
 
     def text(value: object) -> str:
         """A spreadsheet would run a cell that starts like a formula, unless an apostrophe comes first."""
@@ -35,6 +36,7 @@ def write_csv(
     header = ["input", *(f"prediction{place + 1 if count > 1 else ''}" for place in range(count))]
     if model.classes is not None:
         header += ["probability", *(f"p({label})" for label in model.classes if every)]
+    precision = digits(model._offset, model._spread, 7) if model._answers_float64 else 7
     written = failed = 0
     for each in predictions:
         if written + failed == 0:
@@ -42,7 +44,7 @@ def write_csv(
         if each.error is not None:
             failed += 1
         elif each.probabilities is None:
-            write([text(each.input), *(f"{value:.7g}" for value in np.ravel(each.prediction))])
+            write([text(each.input), *(f"{value:.{precision}g}" for value in np.ravel(each.prediction))])
         else:
             shares = (max(each.probabilities), *(each.probabilities if every else ()))
             write([text(each.input), text(each.prediction), *(f"{share:.4f}" for share in shares)])
@@ -77,9 +79,11 @@ def summary_text(summary: Mapping[str, Any]) -> str:
             f"Predicting their mean would get {summary['baseline']:.3g}."
         )
     for suspect in summary["suspects"][:_MOST_SUSPECTS]:
-        label, expected = (
-            repr(suspect[key]) if classifying else f"{suspect[key]:.4g}" for key in ("label", "expected")
-        )
+        label, expected = suspect["label"], suspect["expected"]
+        if classifying:
+            label, expected = repr(label), repr(expected)
+        else:
+            label, expected = (f"{each:.{digits(each, abs(label - expected), 3)}g}" for each in (label, expected))
         lines.append(f"Possibly mislabelled: {suspect['input']} has {label}, but the others suggest {expected}.")
     if (more := len(summary["suspects"]) - _MOST_SUSPECTS) > 0:
         lines.append(f"--json lists {more} more.")

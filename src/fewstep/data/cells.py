@@ -1,18 +1,28 @@
-"""What the text of a cell means: a number or a date as people and spreadsheets spell them, or nothing."""
+"""What one cell holds: nothing, a name, or a number as people and spreadsheets spell it."""
 
 import datetime
-import functools
+import decimal
+import math
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeGuard
+
+import numpy as np
 
 from fewstep.errors import FewstepError
 
-MISSING = frozenset(("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-", "–", "—", "."))
-LARGEST = 1e30  # well inside float32
+Cell: TypeAlias = object  # text from a text file; from a typed source, also None, a number, a bool or a date
 
-_ORNAMENTS = re.compile(r"\s*[$€£¥₹]\s*|\s+(?=%)|(?<=\d)[\s'’](?=\d{3}(?!\d))")
+LARGEST = 1e30  # well inside float32
+_ABSENT = frozenset(("", "n/a", "#n/a", "<na>", "nan", "null"))
+_PLACEHOLDERS = frozenset(("na", "nat", "none", "?", "-", "--", "–", "—", "."))  # among categories, these are values
+
+_CURRENCY = re.compile("[$€£¥₹]")
+_ORNAMENTS = re.compile(rf"\s*{_CURRENCY.pattern}\s*|\s+(?=%)|(?<=\d)[\s'’](?=\d{{3}}(?!\d))")
+_UNIT = re.compile(r"(?<=\d)\s?(°?\s?[^\W\d_]{1,12}(?:[/·][^\W\d_]{1,8})*[²³.]?|[°℃℉‰])$")
 _UNDECODED = re.compile("[\ud800-\udfff\0]")
+_PLAIN = re.compile(r"-?\d{1,20}(\.(\d{1,2}|\d{4,}))?")  # what `float` reads rightly under any decimal mark
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 and 1.234 are each two numbers
 _NUMBERS = {  # thousands are never grouped before an exponent, so 2,462e-5 has a decimal comma
     mark: re.compile(
@@ -21,17 +31,42 @@ _NUMBERS = {  # thousands are never grouped before an exponent, so 2,462e-5 has 
     )
     for mark, group in (".,", ",.")
 }
-_DATE = re.compile(
-    r"(\w+,? )?(\d{1,4}([-/.])\d{1,2}\3\d{1,4}|\d{1,2}\w{0,2}[-. ]+[a-z]{3,9}[-., ]+\d{2,4}"
-    r"|[a-z]{3,9}\.? \d{1,2}\w{0,2},? \d{4})([t ,].{0,30})?",
-    re.IGNORECASE,
-)
-_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+
+
+def from_value(value: Any) -> Cell:
+    """A value of Python, NumPy, torch, pandas or Arrow as a plain one. Each library's missing value becomes None."""
+    if isinstance(value, np.datetime64 | np.timedelta64):  # `item` makes a whole number of nanoseconds
+        value = value.astype(f"{value.dtype.char}8[us]")
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if isinstance(value, str):
+        return value.strip()
+    if value is None or type(value).__name__ in ("NAType", "NaTType"):
+        return None
+    if isinstance(value, float | decimal.Decimal):
+        return None if math.isnan(value) else float(value)
+    return value if isinstance(value, int | datetime.date | datetime.timedelta) else str(value)
+
+
+def text(cell: Cell) -> str:
+    """The cell as a name. A column of whole numbers with a gap is usually stored as floats."""
+    if isinstance(cell, str):
+        return cell
+    if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53:
+        return str(int(cell))
+    return "" if cell is None else cell.isoformat() if isinstance(cell, datetime.date) else str(cell)
 
 
 def key(name: str) -> str:
-    """What is left of a column's name or a category when letter case and spacing do not count."""
+    """What is left of a name when letter case, spacing and Unicode's alternative spellings do not count."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def same_name(cell: Cell, name: str) -> bool:
+    """A typed 7 is the name "07" too, since that is what a data frame makes of it."""
+    if is_typed_number(cell) and _PLAIN.fullmatch(name):
+        return cell == (float(name) if "." in name else int(name))
+    return key(text(cell)) == key(name)
 
 
 def is_text(record: Sequence[str]) -> bool:
@@ -39,13 +74,45 @@ def is_text(record: Sequence[str]) -> bool:
     return not _UNDECODED.search("".join(record))
 
 
-def is_missing(cell: str) -> bool:
-    return cell.lower() in MISSING
+def is_absent(cell: Cell) -> bool:
+    """Whether the cell is missing in any kind of column."""
+    return cell is None or (isinstance(cell, str) and cell.lower() in _ABSENT)
+
+
+def is_missing(cell: Cell) -> bool:
+    """Whether the cell is missing in a column of numbers or dates."""
+    return is_absent(cell) or (isinstance(cell, str) and cell.lower() in _PLACEHOLDERS)
+
+
+def is_typed_number(cell: Cell) -> TypeGuard[float]:
+    return isinstance(cell, int | float) and not isinstance(cell, bool)
 
 
 def is_number(cell: str) -> bool:
+    """With or without a unit."""
+    if _PLAIN.fullmatch(cell):
+        return True
     bare = _bare(cell)[0]
     return any(pattern.fullmatch(bare) for pattern in _NUMBERS.values())
+
+
+def suffix(cell: str) -> str:
+    """The unit that follows a number, such as kW."""
+    found = None if cell[-1:].isdecimal() else _UNIT.search(cell)
+    return found[1] if found else ""
+
+
+def unit(cell: str) -> str:
+    """A number's suffix, currency sign or percent sign."""
+    sign = _CURRENCY.search(cell)
+    return suffix(cell) or (sign[0] if sign else "%" if "%" in cell else "")
+
+
+def unit_key(name: str) -> str:
+    """KW is kW and days are day, but mW is not MW."""
+    folded = key(name).replace(" ", "").removesuffix(".")
+    folded = folded.removesuffix("s") if len(folded) > 2 else folded
+    return name[0] + folded[1:] if name[:1] == "M" and len(folded) <= 3 else folded
 
 
 def decimal_mark(cell: str) -> str | None:
@@ -55,61 +122,34 @@ def decimal_mark(cell: str) -> str | None:
     return marks[0] if len(marks) == 1 else None
 
 
-def number(cell: str, mark_nearby: Callable[[], str | None]) -> float:
+def number(cell: Cell, mark_nearby: Callable[[], str | None]) -> float:
     """`mark_nearby` gives the decimal mark of other cells, and is asked only if this one could be read in two ways."""
-    bare, divisor = (cell, 1) if cell.replace(".", "", 1).isdecimal() else _bare(cell)
+    if isinstance(cell, str) and _PLAIN.fullmatch(cell):
+        return float(cell)
+    if isinstance(cell, datetime.timedelta):
+        return cell.total_seconds()
+    value = cell if is_typed_number(cell) else _parsed(text(cell), mark_nearby)
+    if abs(value) > LARGEST:
+        raise FewstepError(f"{text(cell)[:60]!r} is past the limit of {LARGEST:g}. Correct it, or leave the cell empty")
+    return float(value)
+
+
+def _parsed(cell: str, mark_nearby: Callable[[], str | None]) -> float:
+    bare, divisor = _bare(cell)
     mark = decimal_mark(cell) if "," in bare or bare.count(".") > 1 else "."
-    if _EITHER.fullmatch(bare):
-        mark = mark_nearby() or mark
-        if mark is None:
-            raise FewstepError(
-                f"{cell!r} could have a decimal comma or a thousands separator. Write it with a decimal point, or none"
-            )
+    if _EITHER.fullmatch(bare) and (mark := mark_nearby()) is None:
+        raise FewstepError(
+            f"{cell!r} could have a decimal {'comma' if ',' in bare else 'point'} or a thousands separator. "
+            "Write it with no separator, or add a 0 to its decimals"
+        )
     if mark is None or not _NUMBERS[mark].fullmatch(bare):
         raise FewstepError(f"{cell[:60]!r} is not a number. Correct it, or leave the cell empty")
-    value = float(bare.replace("," if mark == "." else ".", "").replace(",", ".")) / divisor
-    if abs(value) > LARGEST:
-        raise FewstepError(f"{cell[:60]!r} is past the limit of {LARGEST:g}. Correct it, or leave the cell empty")
-    return value
+    return float(bare.replace("," if mark == "." else ".", "").replace(",", ".")) / divisor
 
 
 def _bare(cell: str) -> tuple[str, int]:
     """The digits and marks, and what to divide by. Accountants' brackets are a minus."""
-    bare = _ORNAMENTS.sub("", cell.replace("．", ".")).replace("−", "-")
+    bare = _ORNAMENTS.sub("", cell.removesuffix(suffix(cell)).rstrip().replace("．", ".")).replace("−", "-")
     if bare.startswith("(") and bare.endswith(")"):
         bare = f"-{bare[1:-1]}"
     return (bare[:-1], 100) if bare.endswith("%") else (bare, 1)
-
-
-@functools.lru_cache(4096)
-def date_readings(cell: str) -> dict[bool, float]:
-    """Days since 1970, by whether the day comes before the month, for each order in which the cell is a date."""
-    from dateutil import parser
-
-    if len(cell) > 60 or not _DATE.fullmatch(cell):
-        return {}
-    parts = re.match(r"(?:\w+,? )?(\d{1,2})[-/.](\d{1,2})[-/.]", cell)
-    readings = {}
-    for day_first in (True, False):
-        if parts and int(parts[2 if day_first else 1]) > 12:
-            continue
-        try:
-            moment = parser.parse(cell, dayfirst=day_first and parts is not None)
-            readings[day_first] = (moment.replace(tzinfo=moment.tzinfo or datetime.UTC) - _EPOCH) / datetime.timedelta(
-                1
-            )
-        except (ValueError, OverflowError):
-            continue
-    return readings
-
-
-def date(cell: str, day_first_nearby: Callable[[], bool | None]) -> float:
-    """`day_first_nearby` gives the order in other cells, and is asked only if this one could be read in two ways."""
-    readings = date_readings(cell)
-    if not readings:
-        raise FewstepError(f"{cell[:60]!r} is not a date. Write it as YYYY-MM-DD, or leave the cell empty")
-    if len(set(readings.values())) == 1:
-        return next(iter(readings.values()))
-    if (day_first := day_first_nearby()) is None:
-        raise FewstepError(f"{cell!r} could start with the day or with the month. Write dates as YYYY-MM-DD")
-    return readings[day_first]

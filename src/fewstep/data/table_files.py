@@ -1,11 +1,10 @@
-"""Opening CSV, TSV and Parquet files: finding the separator and the header."""
+"""Opening CSV, TSV and Parquet files: finding the encoding, the separator and the header."""
 
 import contextlib
 import csv
 import functools
 import io
 import itertools
-import json
 import logging
 import re
 from collections import Counter
@@ -15,7 +14,7 @@ from typing import NamedTuple
 
 from fewstep.data import cells
 from fewstep.data.sources import SUFFIXES
-from fewstep.data.tables import Row, Table, as_cell
+from fewstep.data.tables import Row, Table, typed_rows
 from fewstep.errors import FewstepError
 
 log = logging.getLogger("fewstep")
@@ -25,6 +24,9 @@ _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _SEPARATORS = "\t;,|"  # in order of preference, where two fit equally
 _FIRST_ROWS = 60  # among which the header is
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
+# With more code pages to choose from, a Western file that has few accents is often taken for another.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_EXAMINED_BYTES = 2**27
 MAX_LINE = 2**22
 
 Record = tuple[int, list[str]]  # the line on which it ends, and its cells
@@ -52,7 +54,8 @@ def open_table(path: Path, wanted: Collection[str] = ()) -> Table:
         raise FewstepError(f"{path} is a workbook. Save its sheet as CSV UTF-8, and give that.")
     if path.suffix.lower() in _PARQUET:
         return _parquet(path)
-    start, keys = "".join(itertools.islice(_lines(path), 4 * _FIRST_ROWS)), set(map(cells.key, wanted))
+    encoding = _encoding(path)
+    start, keys = "".join(itertools.islice(_lines(path, encoding), 4 * _FIRST_ROWS)), set(map(cells.key, wanted))
     _, separator, line, header, width = max((_layout(start, each, keys) for each in _SEPARATORS), key=lambda x: x.fit)
     if not header:
         raise FewstepError(f"{path} is empty. Give a table with a header and rows.")
@@ -65,7 +68,7 @@ def open_table(path: Path, wanted: Collection[str] = ()) -> Table:
 
     def rows() -> Iterator[Row]:
         number, held = 0, []  # a row that may be a total waits to see if it is the last
-        for at, record in _records(path, separator, len(header)):
+        for at, record in _records(path, encoding, separator, len(header)):
             if len(record) <= width and not any(record[len(header) :]):
                 record = record[: len(header)]
             if at > line and record != header:  # joined files repeat their header
@@ -78,16 +81,32 @@ def open_table(path: Path, wanted: Collection[str] = ()) -> Table:
         else:
             yield from held
 
-    return Table(str(path), header, rows, typed=False)
+    def count(most: int) -> int:
+        filled = filter(any, csv.reader(_lines(path, encoding), delimiter=separator))
+        with contextlib.suppress(csv.Error):  # reading the rows will name the line
+            return sum(1 for _ in itertools.islice(filled, line, line + most + 1))
+        return 0
+
+    return Table(str(path), header, rows, count, separator)
 
 
 def _not_text(path: Path) -> FewstepError:
-    return FewstepError(f"{path} is not text in UTF-8 or UTF-16. Save it as CSV UTF-8.")
+    return FewstepError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV UTF-8.")
 
 
-def _lines(path: Path) -> Iterator[str]:
+def _encoding(path: Path) -> str:
+    import chardet
+
     with path.open("rb") as file:
-        text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "surrogateescape")
+        start = file.read(min(path.stat().st_size, _EXAMINED_BYTES))
+    found = chardet.detect(start, max_bytes=_EXAMINED_BYTES, include_encodings=_ENCODINGS, no_match_encoding=None)
+    if found["encoding"] is None:
+        raise _not_text(path)
+    return found["encoding"]
+
+
+def _lines(path: Path, encoding: str) -> Iterator[str]:
+    with path.open(encoding=encoding, errors="surrogateescape") as text:
         try:
             while line := text.readline(MAX_LINE):
                 if len(line) == MAX_LINE:
@@ -97,13 +116,14 @@ def _lines(path: Path) -> Iterator[str]:
             raise _not_text(path) from None
 
 
-def _records(path: Path, separator: str, width: int) -> Iterator[Record]:
-    reader, line = csv.reader(_lines(path), delimiter=separator, skipinitialspace=True), 0
+def _records(path: Path, encoding: str, separator: str, width: int) -> Iterator[Record]:
+    lines, copies = itertools.tee(_lines(path, encoding))
+    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
     try:
         for record in reader:
-            inside = (part for cell in record for part in cell.split("\n")[1:]) if reader.line_num > line + 1 else ()
-            if any(part.count(separator) >= width - 1 for part in inside):
-                raise csv.Error("a cell there takes in whole rows")
+            written = list(itertools.islice(copies, reader.line_num - line))
+            if written[1:]:
+                _check_quotes(written, separator, width)
             line, record = reader.line_num, [cell.strip() for cell in record]
             if any(record):
                 yield line, record
@@ -111,6 +131,14 @@ def _records(path: Path, separator: str, width: int) -> Iterator[Record]:
         raise FewstepError(
             f"{path} cannot be read from line {line + 1}: {error}. Look there for an unclosed quote."
         ) from None
+
+
+def _check_quotes(lines: Sequence[str], separator: str, width: int) -> None:
+    """A row may take several lines, but not through a quote that is never closed, or two stray ones."""
+    next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
+    first, *others = ([cells.is_number(cell.strip()) for cell in line.split(separator)] for line in lines)
+    if len(first) == width and any(first) and first in others:
+        raise csv.Error("a cell there takes in whole rows")
 
 
 def _layout(start: str, separator: str, wanted: set[str]) -> _Layout:
@@ -155,17 +183,20 @@ def _parquet(path: Path) -> Table:
         return FewstepError(f"{path} is not a whole Parquet file ({error}). Save it again.")
 
     try:
-        columns = [name for name in pyarrow.parquet.read_schema(path).names if not name.startswith("__index_level_")]
-    except (pyarrow.ArrowException, OSError) as error:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            schema, count = file.schema_arrow, file.metadata.num_rows
+        declared = (schema.pandas_metadata or {}).get("columns", ())
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise damaged(error) from None
+    columns = [name for name in schema.names if not name.startswith("__index_level_")]
+    categorical = [column.get("field_name") for column in declared if column.get("pandas_type") == "categorical"]
 
-    def records() -> Iterator[list[str]]:
+    def records() -> Iterator[tuple[object, ...]]:
         try:
             with pyarrow.parquet.ParquetFile(path) as file:
                 for batch in file.iter_batches(1024, columns=columns):
-                    values = zip(*(column.to_pylist() for column in batch.columns), strict=True)
-                    yield from filter(any, ([as_cell(value) for value in record] for record in values))
+                    yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
         except (pyarrow.ArrowException, OSError) as error:
             raise damaged(error) from None
 
-    return Table(str(path), columns, lambda: (Row(n, None, r) for n, r in enumerate(records(), 1)), typed=True)
+    return Table(str(path), columns, lambda: typed_rows(records()), lambda _: count, categorical=categorical)

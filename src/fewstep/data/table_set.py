@@ -2,28 +2,32 @@
 
 import hashlib
 import logging
-import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from fewstep.data import targets
+from fewstep.data import cells, target_column
+from fewstep.data.cells import Cell
+from fewstep.data.column_fitting import fit_columns, spread_or_one
 from fewstep.data.groups import Groups, deal
-from fewstep.data.schema import Encoder, Schema, fit_columns, kind_of
+from fewstep.data.schema import Encoder, Schema
 from fewstep.data.stream import SPLIT_WORDS, Split
+from fewstep.data.table_columns import Cells, HeldTable
 from fewstep.data.table_files import open_table
+from fewstep.data.table_formats import Formats, Spelling
 from fewstep.data.table_tasks import TableTasks
-from fewstep.data.tables import Row, Spelling, Table
+from fewstep.data.tables import Table
 from fewstep.errors import FewstepError
 
 log = logging.getLogger("fewstep")
 
 MAX_SHARED_CLASSES = 1000
-Answered = list[tuple[Row, float | str]]
+MAX_ENCODED = 1_000_000_000  # float32 numbers, where a category has one for each of its levels
+_ENCODED_AT_ONCE = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -41,35 +45,56 @@ class Roles:
 
 
 class TableSet(Groups):
-    """With no `schema`, one is fitted to the training groups. `_values` are encoded."""
+    """With no `schema`, one is fitted to the training groups.
+
+    `_read` holds each row as the columns' readers give it, and `_values` the same encoded.
+    """
 
     def __init__(self, path: Path, roles: Roles, split_seed: int, ways: int, schema: Schema | None = None) -> None:
-        table = roles.open(path)
-        table.otherwise = schema.spelling if schema else Spelling()
-        groups = _grouped(table, roles)
-        if roles.task and schema is None and len(groups) < 3:
+        table, numeric = roles.open(path), bool(roles.task) and not roles.classify
+        place, formats = _target(table, roles), Formats(table, schema.spelling if schema else Spelling())
+        held = HeldTable(table)
+        target = target_column.answered_rows(held, place, numeric)
+        if schema is None and not roles.classify:
+            target_column.refuse_dates(target)
+            if not roles.task:
+                target_column.refuse_measurements(target, formats)
+        by = held.column(table.require(roles.task, "")) if roles.task else target
+        names, group = target_column.names_of(by, compose=schema is None or schema.version > 1)
+        if roles.task and schema is None and len(names) < 3:
             raise FewstepError(
-                f"The column {roles.task!r} of {path} has {len(groups)} task(s), and training, validation and testing "
+                f"The column {roles.task!r} of {path} has {len(names)} task(s), and training, validation and testing "
                 "need one each. Add tasks, or name another column with --task."
             )
-        split = deal(groups, {}, split_seed, (1 if len(groups) < 6 else 2) if roles.task else ways)
-        super().__init__({name: len(rows) for name, rows in groups.items()}, split)
-        self.schema = schema or _fit(table, roles, groups, split["train"] or list(groups))
-        read, number = self.schema.reader(table), {name: at for at, name in enumerate(self.schema.classes)}
-        blocks = []
-        for name, answered in groups.items():
-            for row, answer in answered if number else ():
-                if answer not in number:
-                    raise FewstepError(
-                        f"{table.where(row)} has the class {answer!r}, which the run lacks. Remove the row."
-                    )
-            block = np.array([[*read(row), number.get(y, 0) if isinstance(y, str) else y] for row, y in answered])
-            blocks.append(block[np.lexsort(block.T)])  # so that the order of the rows does not matter
-            self._hashes[name] = hashlib.sha256(blocks[-1].tobytes()).hexdigest()[:16]
-        raw = np.concatenate(blocks)
-        self._values = Encoder(self.schema)(torch.from_numpy(raw[:, :-1]).float()).numpy()
-        self._answers = raw[:, -1]
+        split = deal(names, {}, split_seed, (1 if len(names) < 6 else 2) if roles.task else ways)
+        super().__init__(dict(zip(names, np.bincount(group).tolist(), strict=True)), split)
+        order = np.argsort(group, kind="stable")
+        members = {name: order[rows.start : rows.stop] for name, rows in self._rows.items()}  # views of `order`
+        answers, unit = np.zeros(len(group)), ""
+        if numeric:
+            answers, unit = target_column.measurements(target, formats, schema.target_unit if schema else None)
+        if schema is None:
+            training = [members[name] for name in split["train"] or names]
+            schema = _fit(held, formats, roles, np.isin(np.arange(len(group)), np.concatenate(training)))
+            if numeric:
+                scale = _target_scale(target.name, [answers[rows] for rows in training])
+                schema = replace(schema, target_scale=scale, target_unit=unit)
+            elif roles.task:
+                schema = replace(schema, classes=_shared_classes(target, target_column.names_of(target, True)[0]))
+        if schema.classes:
+            answers = _class_numbers(target, schema)
+        read = _features(held, formats, schema)
+        for name, rows in members.items():
+            block = np.column_stack([read[rows], answers[rows]])
+            ranks = np.lexsort(block.T)  # so that the order of the rows does not matter
+            rows[:] = rows[ranks]
+            self._hashes[name] = hashlib.sha256(block[ranks].tobytes()).hexdigest()[:16]
+        self.schema, self._read, self._answers = schema, read[order], answers[order]
+        self._values = _encoded(self._read, schema)
         self._warned: set[tuple[Split, int]] = set()
+
+    def _reorder(self, order: NDArray[np.int64]) -> None:
+        self._values, self._answers, self._read = self._values[order], self._answers[order], self._read[order]
 
     def tasks_by_group(self, split: Split, shots: int, queries: int, seed: int, renumber: bool) -> TableTasks:
         """A task with too few rows for a support set and one query is left out."""
@@ -94,10 +119,10 @@ class TableSet(Groups):
 
 
 def holds_numbers(path: Path, roles: Roles) -> bool:
-    """Whether the target does. A leading zero, as in 01, makes a name."""
+    """Whether the target is to be predicted as a number. A date counts, so that training can refuse it."""
     table = roles.open(path)
-    rows, target = table.sample(), _target(table, roles)
-    return kind_of(rows, target) == "number" and not any(re.fullmatch(r"0\d+", row.cells[target]) for row in rows)
+    place = _target(table, roles)
+    return target_column.is_measured(HeldTable(table, only=place).column(place))
 
 
 def _target(table: Table, roles: Roles) -> int:
@@ -106,69 +131,70 @@ def _target(table: Table, roles: Roles) -> int:
             f"Say which column of {table.name} to predict with --target, and with --task which names the patient, "
             f"machine or other task, if one does. It has: {', '.join(table.columns[:30])}."
         )
-    return table.require(roles.target, "Check --target.")
-
-
-def _grouped(table: Table, roles: Roles) -> dict[str, Answered]:
-    target = _target(table, roles)
-    by = table.require(roles.task, "Check --task.") if roles.task else target
-    if roles.task and by == target:
+    place = table.require(roles.target, "Check --target.")
+    if roles.task and table.require(roles.task, "Check --task.") == place:
         raise FewstepError(
             f"--task and --target are both {roles.task!r}. To take its values as classes, leave out --task."
         )
-    read = targets.measured if roles.task and not roles.classify else targets.labelled
-    answered, groups = read(table, table.whole(), target), defaultdict[str, Answered](list)
-    for row, answer in answered:
-        if not row.cells[by]:
-            raise FewstepError(
-                f"{table.where(row)}, column {roles.task!r}: the task is missing. Fill it in, or remove the row."
-            )
-        groups[row.cells[by]].append((row, answer))
-    if roles.task:
-        targets.warn_of_near_names(groups, f"{table.name}, column {roles.task!r}")
-    elif (
-        not roles.classify
-        and kind_of([row for row, _ in answered], target) == "number"
-        and _fractional(table, answered, target)
-    ):
-        raise FewstepError(
-            f"Without --task, the values of {roles.target!r} are classes, but they look like measurements. Name the "
-            "column of patients, machines or other tasks with --task, or give --classify."
-        )
-    return dict(sorted(groups.items()))
+    return place
 
 
-def _fractional(table: Table, answered: Sequence[tuple[Row, object]], target: int) -> bool:
-    try:
-        values = np.array([table.value(row, target) for row, _ in answered])
-    except FewstepError:
-        return False
-    return bool((values % 1 > 0).any() and np.unique(values, return_counts=True)[1].min() == 1)
-
-
-def _fit(table: Table, roles: Roles, groups: dict[str, Answered], training: Sequence[str]) -> Schema:
+def _fit(held: HeldTable, formats: Formats, roles: Roles, training: NDArray[np.bool_]) -> Schema:
+    """All of a schema but what it says of the target's values."""
+    table = held.table
     named = [table.require(name, "Check --ignore.") for name in (roles.target, roles.task, *roles.ignore) if name]
     categorical = [table.require(name, "Check --categorical.") for name in roles.categorical]
-    columns = fit_columns(table, [row for name in training for row, _ in groups[name]], named, categorical)
+    columns = fit_columns(held, formats, training, named, categorical)
     numbers, dates = ([table.columns.index(c.name) for c in columns if c.kind == kind] for kind in ("number", "date"))
     task = table.columns[named[1]] if roles.task else ""
-    schema = Schema(columns, table.columns[named[0]], task, spelling=table.spelling([*numbers, named[0]], dates))
-    if not roles.task:
-        return schema
-    if roles.classify:
-        classes = sorted({str(answer) for answered in groups.values() for _, answer in answered})
-        if not 2 <= len(classes) <= MAX_SHARED_CLASSES:
-            raise FewstepError(
-                f"The column {roles.target!r} of {table.name} has {len(classes):,} class(es), and may have from 2 to "
-                f"{MAX_SHARED_CLASSES:,}. Name another with --target."
-            )
-        return replace(schema, classes=tuple(classes))
-    if len(distinct := {answer for name in training for _, answer in groups[name]}) <= 5:
-        log.warning(
-            "%r has only %d values, and is predicted as a number. For classes, give --classify.",
-            roles.target,
-            len(distinct),
+    spelling = formats.spelling([*numbers, named[0]], dates)
+    return Schema(columns, table.columns[named[0]], task, spelling=spelling, version=2)
+
+
+def _target_scale(name: str, answers: Sequence[NDArray[np.float64]]) -> float:
+    """The spread of the training tasks' `answers` about each task's mean."""
+    if len(distinct := np.unique(np.concatenate(answers))) <= 5:
+        text = "%r has only %d values, and is predicted as a number. For classes, give --classify."
+        log.warning(text, name, len(distinct))
+    spread = np.concatenate([each - each.mean() for each in map(np.sort, answers)]).std()
+    return spread_or_one(float(spread), float(np.abs(distinct).max()))
+
+
+def _shared_classes(target: Cells, names: Sequence[str]) -> tuple[str, ...]:
+    if not 2 <= len(names) <= min(MAX_SHARED_CLASSES, len(target.codes) // 2):
+        raise FewstepError(
+            f"{target.title} has {len(names):,} class(es) in {len(target.codes):,} rows, such as {names[0][:60]!r}. It "
+            f"may have from 2 to {MAX_SHARED_CLASSES:,}, with two rows for each on average. If it holds measurements, "
+            "write them as plain numbers. Otherwise name another column with --target."
         )
-    values = [np.sort([answer for _, answer in groups[name]]) for name in training]
-    spread = np.concatenate([each - each.mean() for each in values]).std()
-    return replace(schema, target_scale=float(spread if spread > 1e-9 * np.abs(np.concatenate(values)).max() else 1.0))
+    return tuple(names)
+
+
+def _class_numbers(target: Cells, schema: Schema) -> NDArray[np.float64]:
+    def number(cell: Cell) -> float:
+        if (name := schema.shared_class(cells.text(cell))) is None:
+            raise FewstepError(f"the run has no class {cells.text(cell)!r}. Remove the row")
+        return schema.classes.index(name)
+
+    return target.read(number)
+
+
+def _features(held: HeldTable, formats: Formats, schema: Schema) -> NDArray[np.float64]:
+    """(rows, columns), as each column's reader gives them."""
+    if len(held.rows) * schema.width > MAX_ENCODED:
+        raise FewstepError(
+            f"{held.table.name} has {len(held.rows):,} rows of {schema.width:,} inputs, counting one for each value of "
+            f"a category, and the limit is {MAX_ENCODED:,} in all. Remove some rows, or columns of categories."
+        )
+    read = np.empty((len(held.rows), len(schema.columns)))
+    for at, (column, place) in enumerate(zip(schema.columns, schema.places(held.table), strict=True)):
+        read[:, at] = held.column(place).read(column.reader(formats, place))
+    return read
+
+
+def _encoded(read: NDArray[np.float64], schema: Schema) -> NDArray[np.float32]:
+    encoder, values = Encoder(schema), np.empty((len(read), schema.width), np.float32)
+    step = 1 + _ENCODED_AT_ONCE // schema.width
+    for start in range(0, len(read), step):
+        values[start : start + step] = encoder(torch.from_numpy(read[start : start + step]).to(schema.dtype)).numpy()
+    return values

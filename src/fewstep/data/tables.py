@@ -1,19 +1,13 @@
-"""A table as named columns and rows of text, whatever file it came from. Rows are read as they are needed."""
+"""A table as named columns and rows of cells, whatever it came from. Rows are read as they are needed."""
 
-import datetime
-import functools
 import itertools
-import logging
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from fewstep.data import cells
+from fewstep.data.cells import Cell
 from fewstep.errors import FewstepError, did_you_mean
 
-log = logging.getLogger("fewstep")
-
-T = TypeVar("T")
 MAX_COLUMNS = 10_000
 MAX_CELLS = 50_000_000  # of a table that is held whole
 _SAMPLE_CELLS = 200_000
@@ -22,27 +16,44 @@ _SAMPLE_CELLS = 200_000
 class Row(NamedTuple):
     number: int  # among the rows of data, from 1
     line: int | None  # in the file
-    cells: Sequence[str]
+    values: Sequence[Cell]
 
-
-class Spelling(NamedTuple):
-    decimal: str | None = None
-    day_first: bool | None = None
+    @property
+    def cells(self) -> list[str]:
+        """The values as text, for columns of names."""
+        return [cells.text(value) for value in self.values]
 
 
 class Table:
-    """`rows` starts afresh at each call. With `typed`, numbers were not text in the file, so a point is decimal."""
+    """`rows` starts afresh at each call.
 
-    def __init__(self, name: str, columns: Sequence[str], rows: Callable[[], Iterator[Row]], typed: bool) -> None:
+    Args:
+        count: how many rows there are, found without holding them. It may stop once it is past its argument.
+        separator: that of a text file, or "" for a source whose values have types.
+        categorical: the columns that a typed source declares as categories, whatever their values are.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        columns: Sequence[str],
+        rows: Callable[[], Iterator[Row]],
+        count: Callable[[int], int],
+        separator: str = "",
+        categorical: Collection[str] = (),
+    ) -> None:
         if len(columns) > MAX_COLUMNS:
             raise FewstepError(f"{name} has {len(columns):,} columns, and the limit is {MAX_COLUMNS:,}. Remove some.")
         self.name = name
         self.columns = list(columns)
         self.rows = rows
-        self.otherwise = Spelling()  # for cells that could be read in two ways, if no other cell decides
-        self._typed = typed
-        self._noticed: set[int] = set()
-        self._day_first: dict[int, bool | None] = {}
+        self.separator = separator
+        self.categorical = categorical
+        self._count = count
+
+    @property
+    def typed(self) -> bool:
+        return not self.separator
 
     def find(self, name: str) -> int | None:
         """The column of this name. Letter case and spacing count only where two columns differ in nothing else."""
@@ -60,96 +71,65 @@ class Table:
             )
         return index
 
-    def whole(self) -> list[Row]:
-        most = MAX_CELLS // len(self.columns)
-        rows = list(itertools.islice(self.rows(), most + 1))
-        if len(rows) > most:
+    def checked_rows(self) -> Iterator[Row]:
+        """Every row, for a caller that will hold them. A table past the limit is refused before the first."""
+        most = MAX_CELLS // max(1, len(self.columns))
+        if self._count(most) > most:
             raise FewstepError(f"{self.name} has over {MAX_CELLS:,} cells, the limit. Remove some rows or columns.")
-        if not rows:
-            raise FewstepError(f"{self.name} has a header and no rows. Give a table that holds examples.")
-        for row in rows:
+        row = None
+        for row in self.rows():
             self.check(row)
-        return rows
+            yield row
+        if row is None:
+            raise FewstepError(f"{self.name} has a header and no rows. Give a table that holds examples.")
+
+    def whole(self) -> list[Row]:
+        return list(self.checked_rows())
+
+    def complete_rows(self) -> Iterator[Row]:
+        """Those that have a cell for each column."""
+        return (row for row in self.rows() if len(row.values) == len(self.columns))
 
     def sample(self) -> list[Row]:
-        """The first rows that are whole."""
-        first = itertools.islice(self.rows(), max(100, _SAMPLE_CELLS // len(self.columns)))
-        return [row for row in first if len(row.cells) == len(self.columns)]
+        """The first complete rows."""
+        return list(itertools.islice(self.complete_rows(), max(100, _SAMPLE_CELLS // max(1, len(self.columns)))))
 
-    def where(self, row: Row) -> str:
-        return f"{self.name}, row {row.number}" + (f" (line {row.line})" if row.line else "")
+    def where(self, row: Row, column: int | None = None) -> str:
+        line = f" (line {row.line})" if row.line else ""
+        return f"{self.name}, row {row.number}{line}" + ("" if column is None else f", column {self.columns[column]!r}")
 
     def check(self, row: Row) -> None:
-        if len(row.cells) != len(self.columns):
+        if self.typed:
+            return
+        if len(row.values) != len(self.columns):
             raise FewstepError(
-                f"{self.where(row)} has {len(row.cells)} cell(s), and the header has {len(self.columns)}. Give it one "
+                f"{self.where(row)} has {len(row.values)} cell(s), and the header has {len(self.columns)}. Give it one "
                 "for each column, put quotes around a cell that holds the separator, or remove the row."
             )
         if not cells.is_text(row.cells):
-            raise FewstepError(f"{self.where(row)} is not text in UTF-8. Save the table as CSV UTF-8.")
-
-    def value(self, row: Row, column: int, kind: str = "number") -> float:
-        """A cell as a "number", or a "date" in days since 1970. NaN if it is missing."""
-        cell = row.cells[column]
-        if cells.is_missing(cell):
-            return math.nan
-        try:
-            if kind == "date":
-                return cells.date(cell, lambda: self._order_for(column))
-            return cells.number(cell, lambda: self._mark_for(row, column))
-        except FewstepError as error:
-            raise FewstepError(f"{self.where(row)}, column {self.columns[column]!r}: {error}.") from None
-
-    def spelling(self, numbers: Collection[int], dates: Collection[int]) -> Spelling:
-        """What these columns show."""
-        orders = _agreed(map(self._own_order, dates))
-        return Spelling(None if self._typed else _agreed(self._marks[column] for column in numbers), orders)
-
-    @functools.cached_property
-    def _marks(self) -> list[str | None]:
-        """The decimal mark that each column shows."""
-        rows, columns = self.sample(), range(len(self.columns))
-        return [next(filter(None, (cells.decimal_mark(row.cells[at]) for row in rows)), None) for at in columns]
-
-    def _mark_for(self, row: Row, column: int) -> str | None:
-        if mark := "." if self._typed else self._marks[column]:
-            return mark
-        mark, cell = _agreed(self._marks) or self.otherwise.decimal, row.cells[column]
-        if mark and mark not in cell and column not in self._noticed:
-            self._noticed.add(column)
-            text = "%s, column %r: %r is read as thousands, since other numbers have the decimal mark %r."
-            log.warning(text, self.where(row), self.columns[column], cell, mark)
-        return mark
-
-    def _own_order(self, column: int) -> bool | None:
-        if column not in self._day_first:
-            readings = (cells.date_readings(row.cells[column]) for row in self.rows() if column < len(row.cells))
-            self._day_first[column] = next((next(iter(each)) for each in readings if len(each) == 1), None)
-        return self._day_first[column]
-
-    def _order_for(self, column: int) -> bool | None:
-        return self.otherwise.day_first if (own := self._own_order(column)) is None else own
-
-
-def _agreed(votes: Iterable[T | None]) -> T | None:
-    cast = set(votes) - {None}
-    return cast.pop() if len(cast) == 1 else None
+            raise FewstepError(f"{self.where(row)} holds bytes that are not text. Save the table as CSV UTF-8.")
 
 
 def from_records(records: Iterable[Mapping[Any, Any]]) -> Table:
-    records = list(records)
-    columns = list(dict.fromkeys(name for record in records for name in record))
+    held = list(records)
+    columns = list(dict.fromkeys(name for record in held for name in record))
 
     def rows() -> Iterator[Row]:
-        return (Row(n, None, [as_cell(record.get(name)) for name in columns]) for n, record in enumerate(records, 1))
+        return typed_rows([record.get(name) for name in columns] for record in held)
 
-    return Table("The data", [str(name) for name in columns], rows, typed=True)
+    return Table("The data", [str(name) for name in columns], rows, lambda _: len(held))
 
 
-def as_cell(value: object) -> str:
-    """A typed value as a CSV file would hold it. A column of whole numbers with a gap is usually stored as floats."""
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-        return str(int(value))
-    return value.isoformat() if isinstance(value, datetime.date) else str(value).strip()
+def from_frame(frame: Any) -> Table:
+    """From a pandas data frame. An index that has a name is a column."""
+    if named := [name for name in frame.index.names if name is not None and name not in frame.columns]:
+        frame = frame.reset_index(named)
+
+    def rows() -> Iterator[Row]:
+        return typed_rows(frame.itertuples(index=False, name=None))
+
+    return Table("The data", [str(name) for name in frame.columns], rows, lambda _: len(frame))
+
+
+def typed_rows(records: Iterable[Iterable[Any]]) -> Iterator[Row]:
+    return (Row(n, None, [cells.from_value(value) for value in record]) for n, record in enumerate(records, 1))

@@ -68,8 +68,10 @@ def fitted_section(target: str, fitted: Sequence[Fitted]) -> Section:
 def columns_section(schema: Schema) -> Section:
     rows = [["column", "read as", "in training"]]
     for column in schema.columns:
-        seen = (
-            f"{len(column.levels)} values" if column.levels else f"mean {column.mean:.4g}, deviation {column.scale:.4g}"
-        )
+        if column.levels:
+            seen = f"{len(column.levels)} values"
+        else:
+            unit = " days" if column.kind == "date" else f" {column.unit}" if column.unit not in ("", "%") else ""
+            seen = f"mean {column.shown(column.mean)}, deviation {column.scale:.4g}{unit}"
         rows.append([column.name, column.kind, seen + ", with gaps" * column.gaps])
-    return Section("Columns", "What the model predicts from. A date is in days since 1970.", table=rows)
+    return Section("Columns", "What the model predicts from.", table=rows)
