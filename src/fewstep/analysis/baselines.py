@@ -53,7 +53,7 @@ def baseline_scores(
     rivals["ridge on the support set"] = [partial(_own_ridge, penalty) for penalty in PENALTIES]
     if isinstance(test, TableTasks):
         x, y = _rows(table, np.concatenate(list(table._rows_of("train").values())))
-        pooled = [ridge(penalty, x, y, balanced=False) for penalty in PENALTIES]
+        pooled = _ridge_path(x, y)
         rivals["one pooled ridge model"] = [partial(_pooled, rule, False) for rule in pooled]
         if numeric:
             rivals["pooled, moved to the support mean"] = [partial(_pooled, rule, True) for rule in pooled]
@@ -91,6 +91,23 @@ def _constant(episode: Episode) -> Tensor:
 
 def _own_ridge(penalty: float, episode: Episode) -> Tensor:
     return ridge(penalty, episode.support_x, episode.support_y, balanced=False)(episode.query_x)
+
+
+def _ridge_path(x: Tensor, y: Tensor) -> list[Rule]:
+    """Ridge with each of `PENALTIES`, from one Gram matrix. Categories can give a table thousands of inputs."""
+    targets = y[:, None] if y.is_floating_point() else F.one_hot(y).double()
+    centre, offset = x.double().mean(0), targets.mean(0)
+    features, targets, dual = x - centre, targets - offset, len(x) < x.shape[1]
+    gram, right = (features @ features.T, targets) if dual else (features.T @ features, features.T @ targets)
+    diagonal, rules = gram.diagonal().clone(), []
+    unit = float(diagonal.sum()) / len(x) or 1.0  # the mean squared norm, as in `ridge`
+    for penalty in PENALTIES:
+        gram.diagonal().copy_(diagonal + penalty * unit)
+        solved = torch.cholesky_solve(right, torch.linalg.cholesky(gram))
+        weight = features.T @ solved if dual else solved
+        bias = offset - centre @ weight
+        rules.append(Rule(weight.to(x), (bias[0] if y.is_floating_point() else bias).to(x)))
+    return rules
 
 
 def _pooled(rule: Rule, moved: bool, episode: Episode) -> Tensor:
