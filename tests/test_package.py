@@ -1,4 +1,5 @@
 import doctest
+import importlib
 import re
 import subprocess
 import sys
@@ -25,8 +26,18 @@ def test_version():
 
 
 def test_the_python_interface_loads_none_of_the_command_lines_libraries():
-    loaded = python("-c", "import sys, fewstep, fewstep.testing; print(*sys.modules)").split()
+    loaded = python("-c", "import sys, fewstep.testing; from fewstep import *; print(*sys.modules)").split()
     assert {"rich", "matplotlib", "jinja2", "pooch", "pytest", "gymnasium", "mujoco"}.isdisjoint(loaded)
+
+
+def test_the_names_that_load_late_are_those_that_type_checkers_see():
+    source = (ROOT / "src" / "fewstep" / "__init__.py").read_text(encoding="utf-8")
+    typed = re.findall(r"from (fewstep[\w.]*) import (\w+) as \2", source)
+    assert sorted(name for _, name in typed) == fewstep.__all__
+    for module, name in typed:
+        assert getattr(fewstep, name) is getattr(importlib.import_module(module), name)
+    assert set(fewstep.__all__) <= set(dir(fewstep))
+    assert not hasattr(fewstep, "Trainor")
 
 
 @pytest.mark.parametrize("module", [maml, gap, head_learner, ridge, measures])

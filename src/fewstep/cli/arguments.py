@@ -116,6 +116,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         hint = did_you_mean(unknown[0].partition("=")[0], command._option_string_actions)
         raise FewstepError(f"Unknown argument {unknown[0]!r}.{hint} See `{command.prog} --help`.")
     parsed.flags = _spellings(command, sys.argv[1:] if arguments is None else arguments)
+    if parsed.command == "compare":
+        parsed.flags |= {"method": "--methods", "seed": "--seeds"}
     return parsed
 
 

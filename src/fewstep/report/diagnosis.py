@@ -112,7 +112,9 @@ def _layers(layers: Mapping[str, Layer]) -> Figure:
     lengths = sorted({n for name in names for n in layers[name].row_cosine})
     random = [math.exp(math.lgamma(n / 2) - math.lgamma((n + 1) / 2)) / math.sqrt(math.pi) for n in lengths]
     cosines.plot(lengths, random, color=GREY, linestyle="--", label="random rows")
-    cosines.set(xscale="log", xlabel="columns n", ylabel="mean |cosine| between rows", ylim=(0, 1))
+    cosines.set_xscale("log", base=2)
+    cosines.xaxis.set_major_formatter("{x:g}")
+    cosines.set(xlabel="columns n", ylabel="mean |cosine| between rows", ylim=(0, 1))
     moves.plot([], [], color=GREY, linestyle=":", label="another task")
     moves.set(xlabel="step", ylabel="distance from P at step 1")
     moves.xaxis.set_major_locator(MaxNLocator(integer=True))

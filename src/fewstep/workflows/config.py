@@ -161,7 +161,9 @@ class Config:
                 "ImageNet's mean and deviation are for colour images. Give --channels 3, or --no-standardize."
             )
         if self.by_task and self.classify and METHODS[self.method].family == "classical":
-            raise FewstepError(f"{self.method} needs new classes to test on. Leave out --task, or use --method maml.")
+            raise FewstepError(
+                f"{self.method} needs new classes to test on. Leave out --task, or use {option('method')} maml."
+            )
         if self.regression and not METHODS[self.method].regresses:
             able = ", ".join(name for name, method in METHODS.items() if method.regresses)
             raise FewstepError(f"The method {self.method} classifies, and cannot do regression. These can: {able}.")

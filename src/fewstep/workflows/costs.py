@@ -4,9 +4,10 @@ import dataclasses
 import itertools
 import multiprocessing
 import re
+import signal
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -58,13 +59,18 @@ def costs_beside_maml(data: Data) -> dict[str, Cost]:
     names = [plain, *(name if plain == "maml" else f"{name}-{plain}" for name in ("gap", "approx-gap"))]
     training = list(itertools.islice(data.tasks("train"), data.config.batch_size))
     testing = list(itertools.islice(data.tasks("test"), min(100, data.config.test_episodes)))
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        return {
-            name: pool.submit(
-                _cost, data.config.updated({"method": name}), data.layout, training, testing, 100
-            ).result()
-            for name in names
-        }
+    context, die_quietly = multiprocessing.get_context("spawn"), (signal.SIGINT, signal.SIG_DFL)
+    costs = {}
+    with ProcessPoolExecutor(1, context, signal.signal, die_quietly, max_tasks_per_child=1) as pool:
+        for name in names:
+            config = data.config.updated({"method": name})
+            try:
+                costs[name] = pool.submit(_cost, config, data.layout, training, testing, 100).result()
+            except BrokenExecutor:
+                raise FewstepError(
+                    f"The process that times {name} was killed, perhaps for lack of memory. Leave out --cost."
+                ) from None
+    return costs
 
 
 def _cost(config: Config, layout: Layout, training: Iterable[Episode], testing: Iterable[Episode], tasks: int) -> Cost:

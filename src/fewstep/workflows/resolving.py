@@ -40,8 +40,12 @@ def resolve(recipe: str | None, flags: Mapping[str, Any], quiet: bool = False, e
     `earlier` is that of a run to resume, which keeps the defaults that it began with.
     """
     from_file: dict[str, Any] = {}
-    if recipe is not None and recipe.lower() not in RECIPES and (Path(recipe).suffix or Path(recipe).is_file()):
-        recipe, from_file = _read(Path(recipe))
+    if recipe is not None and recipe.lower() not in RECIPES:
+        path = Path(recipe)
+        if path.is_dir() or path.suffix.lower() in (".csv", ".tsv", ".parquet", ".zip"):
+            raise FewstepError(f"{recipe} is not a recipe. Data goes after --data, and a run's folder after --out.")
+        if path.suffix or path.is_file():
+            recipe, from_file = _read(path)
     if from_file.get("env") and "env" not in flags:
         raise FewstepError(f"A recipe file runs no code. Give its environment as a flag: --env {from_file['env']}")
     flags = _with_folder(flags, Path())
