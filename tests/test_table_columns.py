@@ -139,14 +139,19 @@ def test_identifiers_and_a_few_notes_are_left_out_by_name(read, caplog):
         assert "Leaving out the column 'x'" in caplog.text
 
 
+def test_a_mistyped_level_is_named(read, caplog):
+    assert read(["night.", *["day", "night"] * COUNT]).schema.columns[1].levels == ("day", "night")
+    assert "row 1 (line 2), column 'x': 'night.' is rare" in caplog.text
+
+
 def test_spellings_of_one_name_are_one_group_level_or_class(read):
     composed, apart = "Zoë", unicodedata.normalize("NFD", "Zoë")
-    clean = ["ann", "ann", "ann", "bo", "cy d", "cy d", "cy d", composed, composed, "ed"]
-    messy = ["ann", "Ann", " ann", "bo", "cy d", "cy  d", "cy d", apart, apart, "ed"]
+    clean = ["ann", "ann", "ann", "bo", "cy d", "cy d", "cy d", composed, composed, "7", "7", "7"]
+    messy = ["ann", "Ann", " ann", "bo", "cy d", "cy  d\u200b", "cy d", apart, apart, "7", "7.0", "7"]
     for roles in (ROLES, Roles("machine")):
         one, other = read([composed] * 2, names=clean, roles=roles), read([composed, apart], names=messy, roles=roles)
         assert (other.split, other._hashes, other.schema) == (one.split, one._hashes, one.schema)
-        assert sorted(other._rows) == [composed, "ann", "bo", "cy d", "ed"]
+        assert sorted(other._rows) == ["7", composed, "ann", "bo", "cy d"]
     classes = read(y=["yes", "Yes", "yes", composed, apart], roles=Roles("y", "machine", classify=True))
     assert (classes.schema.classes, classes._answers.sum()) == ((composed, "yes"), COUNT * 3 / 5)
 

@@ -21,6 +21,8 @@ _PLACEHOLDERS = frozenset(("na", "nat", "none", "?", "-", "--", "–", "—", ".
 _CURRENCY = re.compile("[$€£¥₹]")
 _ORNAMENTS = re.compile(rf"\s*{_CURRENCY.pattern}\s*|\s+(?=%)|(?<=\d)[\s'’](?=\d{{3}}(?!\d))")
 _UNIT = re.compile(r"(?<=\d)\s?(°?\s?[^\W\d_]{1,12}(?:[/·][^\W\d_]{1,8})*[²³.]?|[°℃℉‰])$")
+_INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u2060\ufeff"))  # soft hyphens, and marks of no width
+_WHOLE = re.compile(r"(-?\d+)\.0")
 _UNDECODED = re.compile("[\ud800-\udfff\0]")
 _PLAIN = re.compile(r"-?\d{1,20}(\.(\d{1,2}|\d{4,}))?")  # what `float` reads rightly under any decimal mark
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 and 1.234 are each two numbers
@@ -59,14 +61,19 @@ def text(cell: Cell) -> str:
 
 def key(name: str) -> str:
     """What is left of a name when letter case, spacing and Unicode's alternative spellings do not count."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", name).translate(_INVISIBLE).casefold().split())
+
+
+def name_key(name: str) -> str:
+    """As `key`, for a task or a class. 7.0 is 7, which a program has written as a float."""
+    return whole[1] if (whole := _WHOLE.fullmatch(name)) else key(name)
 
 
 def same_name(cell: Cell, name: str) -> bool:
     """A typed 7 is the name "07" too, since that is what a data frame makes of it."""
     if is_typed_number(cell) and _PLAIN.fullmatch(name):
         return cell == (float(name) if "." in name else int(name))
-    return key(text(cell)) == key(name)
+    return name_key(text(cell)) == name_key(name)
 
 
 def is_text(record: Sequence[str]) -> bool:

@@ -188,7 +188,12 @@ def _features(held: HeldTable, formats: Formats, schema: Schema) -> NDArray[np.f
         )
     read = np.empty((len(held.rows), len(schema.columns)))
     for at, (column, place) in enumerate(zip(schema.columns, schema.places(held.table), strict=True)):
-        read[:, at] = held.column(place).read(column.reader(formats, place))
+        own = held.column(place)
+        read[:, at] = own.read(column.reader(formats, place))
+        unread = (own.distinct[code] for code in np.unique(own.codes[np.isnan(read[:, at])]))
+        if (rare := next((cell for cell in unread if not cells.is_missing(cell)), None)) is not None:
+            text = "%s: %r is rare or absent in the training rows. All such values count as one."
+            log.warning(text, own.where(rare), cells.text(rare)[:60])
     return read
 
 

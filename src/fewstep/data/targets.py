@@ -31,7 +31,7 @@ def usual_spellings(names: Iterable[str], where: str, *, images: bool = True, co
     keys, spellings = {}, defaultdict[str, Counter[str]](Counter)
     for name, count in Counter(names).items():
         composed = unicodedata.normalize("NFC", name)
-        keys[name] = composed if images and len(composed) == 1 else cells.key(name)
+        keys[name] = composed if images and len(composed) == 1 else cells.name_key(name)
         spellings[keys[name]][composed if compose else name] += count
     ranked = {key: sorted(each, key=lambda name: (-each[name], name)) for key, each in spellings.items()}
     merged = sorted(each for each in ranked.values() if each[1:])
