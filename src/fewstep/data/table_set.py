@@ -147,7 +147,7 @@ def _fit(held: HeldTable, formats: Formats, roles: Roles, training: NDArray[np.b
     columns = fit_columns(held, formats, training, named, categorical)
     numbers, dates = ([table.columns.index(c.name) for c in columns if c.kind == kind] for kind in ("number", "date"))
     task = table.columns[named[1]] if roles.task else ""
-    spelling = formats.spelling([*numbers, named[0]], dates)
+    spelling = formats.spelling([*numbers, named[0]] if roles.task and not roles.classify else numbers, dates)
     return Schema(columns, table.columns[named[0]], task, spelling=spelling, version=2)
 
 
