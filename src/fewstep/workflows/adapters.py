@@ -2,14 +2,16 @@
 
 import abc
 import copy
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fewstep.analysis import linear
-from fewstep.errors import FewstepError
+from fewstep.errors import DivergenceError, FewstepError, advice
 from fewstep.heads import SVM, GradientSteps, Prototypes
 from fewstep.heads.base import Head, Rule
 from fewstep.learners.base import Learner
@@ -23,6 +25,7 @@ Solver = Callable[[Tensor, Tensor], Rule]
 
 HEADS = ("auto", "discriminant", "ridge", "prototypes", "svm", "steps")
 MAX_STEPPING_EXAMPLES = 2000
+_LOSS_GROWTH, _OUTPUT_GROWTH = 2, 1000  # factors, past which steps have diverged
 _MOST_FOR_STATISTICS = 512
 _MOST_FOR_AUTO_SVM = 100  # its time grows with the cube
 
@@ -59,13 +62,15 @@ class StepsAdapter(Adapter):
         self, learner: SteppingLearner, support: Support, y: Tensor, steps: int, balanced: bool, centred: bool
     ) -> None:
         if len(y) > MAX_STEPPING_EXAMPLES:
+            remedy = advice("Use --method auto.", 'Use method="auto".')
             raise FewstepError(
-                f"Adapting by steps takes up to {MAX_STEPPING_EXAMPLES:,} examples, not {len(y):,}. Use --method auto."
+                f"Adapting by steps takes up to {MAX_STEPPING_EXAMPLES:,} examples, not {len(y):,}. {remedy}"
             )
         self._device = next(learner.parameters()).device
         trunk = learner.model.trunk if isinstance(learner.model, Pretrained) else nn.Identity()
         self._learner, self._x, self._y = learner, through(trunk, support, self._device), y
         self._steps, self._balanced, self._centred = steps, balanced, centred
+        self._batch_size = support.inputs.batch_size
         if balanced and isinstance(learner, Reptile):
             learner.inner_batch = max(learner.inner_batch, int(y.max()) + 1)
 
@@ -81,8 +86,34 @@ class StepsAdapter(Adapter):
         x, y = self._x[rows].to(self._device), self._y[rows].to(self._device)
         offset = y.mean() if self._centred else 0
         network = _plain(self._learner, x, y - offset, self._steps)
+        self._check_converged(network, x, y - offset)
         network.get_parameter("head.bias").add_(offset)
         return network
+
+    @torch.no_grad()
+    def _check_converged(self, network: nn.Module, x: Tensor, y: Tensor) -> None:
+        """Steps diverged if they left the loss or the outputs far larger than at their start, and than is natural."""
+        loss, largest = self._loss_and_largest(network, x, y)
+        classes = len(network.get_parameter("head.bias"))
+        of_zeros = float(y.square().mean()) if y.is_floating_point() else math.log(classes)
+        if loss <= _LOSS_GROWTH * of_zeros and largest <= _OUTPUT_GROWTH:
+            return
+        first_loss, first_largest = self._loss_and_largest(_plain(self._learner, x, y, steps=0), x, y)
+        if not (math.isfinite(loss) and loss <= _LOSS_GROWTH * max(first_loss, of_zeros)):
+            change = f"the loss on these examples from {first_loss:.3g} to {loss:.3g}"
+        elif largest > _OUTPUT_GROWTH * max(first_largest, 1, float(y.abs().max())):
+            change = f"the largest output on these examples from {first_largest:.3g} to {largest:.3g}"
+        else:
+            return
+        remedy = advice("Lower --steps, use --method auto", 'Lower `steps`, use method="auto"')
+        raise DivergenceError(
+            f"Adapting diverged: {self._steps} step(s) took {change}. {remedy}, or train with a lower inner rate."
+        )
+
+    def _loss_and_largest(self, network: nn.Module, x: Tensor, y: Tensor) -> tuple[float, float]:
+        outputs = torch.cat([network(part) for part in x.split(self._batch_size)])
+        loss = F.mse_loss(outputs, y) if y.is_floating_point() else F.cross_entropy(outputs, y)
+        return float(loss), float(outputs.abs().max())
 
 
 def solvers(method: str, y: Tensor, steps: int | None) -> Mapping[str, Solver]:
@@ -129,7 +160,13 @@ def extractor_of(learner: Learner, support: Support, y: Tensor) -> nn.Module:
 
 @torch.no_grad()
 def through(function: Callable[[Tensor], Tensor], support: Support, device: torch.device) -> Tensor:
-    return torch.cat([function(x.to(device)).cpu() for x in support.batches()])
+    features = torch.cat([function(x.to(device)).cpu() for x in support.batches()])
+    if spoilt := (~features.isfinite()).flatten(1).any(1).nonzero()[:1, 0].tolist():
+        raise DivergenceError(
+            f"The backbone gives NaN or infinite features for {support.names[spoilt[0]]}. Check that example, or give "
+            "another run or backbone."
+        )
+    return features
 
 
 def _plain(learner: Learner, x: Tensor, y: Tensor, steps: int) -> nn.Module:
