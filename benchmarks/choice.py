@@ -1,98 +1,93 @@
 """How good is the head that `fewstep adapt BACKBONE` chooses, and how honest is what it says of it?
 
-    python benchmarks/choice.py FOLDER [--tracks] [--backbone NAME] [--image-size N] [--tasks N]
+    python benchmarks/choice.py FOLDER [--tracks] [--half 0|1] [--backbone NAME] [--image-size N] [--heads-only]
 
 FOLDER holds class folders. Tasks are 5-way 5-shot with 15 queries per class, and the peer is the nearest mean of the
-same normalised features. With --tracks, a file's name starts with its track and "_", and no track is on both sides.
+same features. With --tracks the support set takes whole tracks, and the queries come from other tracks.
 """
 
 import argparse
 from collections import defaultdict
-from pathlib import Path
 
+import features
 import numpy as np
 import torch
 from machine import describe
+from torch import Tensor
 
 from fewstep.analysis import cross_validation
+from fewstep.analysis.near_copies import group_near_copies
 from fewstep.analysis.uncertainty import estimate
-from fewstep.data.folders import list_classes
-from fewstep.data.images import ImageSet
-from fewstep.models.hub import read_backbone
+from fewstep.workflows import finishing
 from fewstep.workflows.adapters import HeadAdapter, solvers
-from fewstep.workflows.frozen import FrozenPool
 
-WAYS, SHOTS, QUERIES = 5, 5, 15
-
-
-def draw(random: np.random.Generator, tracks: list[str]) -> tuple[list[int], list[int]] | None:
-    """One class's support set, in the order of its files, and its queries. They share no track."""
-    order = random.permutation(len(tracks)).tolist()
-    rank = {track: place for place, track in enumerate(random.permutation(sorted(set(tracks))))}
-    order.sort(key=lambda row: rank[tracks[row]])
-    used = {tracks[row] for row in order[:SHOTS]}
-    others = [row for row in order if tracks[row] not in used]
-    return (sorted(order[:SHOTS]), random.permutation(others)[:QUERIES].tolist()) if others else None
+SHOTS, QUERIES = 5, 15
 
 
-def measure(support: torch.Tensor, query: torch.Tensor, truth: torch.Tensor, wrong: int) -> dict[str, float]:
-    y, x = torch.arange(WAYS).repeat_interleave(SHOTS), torch.cat([support, query])
-    rows, asked = torch.arange(len(y)), torch.arange(len(y), len(x))
-
-    def candidates(labels: torch.Tensor) -> dict[str, cross_validation.Predict]:
-        solve = solvers("auto", labels, None)
-        return {name: HeadAdapter(torch.nn.Identity(), x, labels, each).predict for name, each in solve.items()}
-
-    heads = candidates(y)
-    chosen = heads[cross_validation.choose(heads, y)]
-    held, nested = cross_validation.held_out(chosen, y), cross_validation.nested(heads, y)
-    sure, guesses = (cross_validation.sharpness(held) * chosen(rows, asked)).softmax(1).max(1)
-    accuracy, right = (guesses == truth).double().mean().item(), cross_validation.right(nested)
-    low, high = cross_validation.wilson(right, len(y))
-    peer = (torch.cdist(query, support.view(WAYS, SHOTS, -1).mean(1)).argmin(1) == truth).double().mean().item()
-    alone = {name: (head(rows, asked).argmax(1) == truth).double().mean().item() for name, head in heads.items()}
-    spoilt = y.clone()
-    spoilt[wrong] = (y[wrong] + 1) % WAYS
-    heads = candidates(spoilt)
-    found = cross_validation.suspects(cross_validation.held_out(heads[cross_validation.choose(heads, spoilt)], spoilt))
+def candidates(x: Tensor, y: Tensor) -> dict[str, cross_validation.Predict]:
     return {
-        "frozen prototypes": peer,
-        "the automatic choice": accuracy,
-        "their difference": accuracy - peer,
-        "the printed estimate": right / len(y),
-        "its interval holds the accuracy": low <= accuracy <= high + 1e-9,
-        "the mean probability": sure.mean().item(),
-        "a planted wrong label is named": wrong in dict(found),
+        name: HeadAdapter(torch.nn.Identity(), x, y, each).predict for name, each in solvers("auto", y, None).items()
+    }
+
+
+def each_head(x: Tensor, y: Tensor, truth: Tensor) -> dict[str, float]:
+    """`x` holds the support set, and then the queries."""
+    rows, asked = torch.arange(len(y)), torch.arange(len(y), len(x))
+    peer = share(torch.cdist(x[asked], x[rows].view(features.WAYS, SHOTS, -1).mean(1)).argmin(1) == truth)
+    return {"frozen prototypes": peer} | {
+        f"{name}, less the peer": share(head(rows, asked).argmax(1) == truth) - peer
+        for name, head in candidates(x, y).items()
+    }
+
+
+def the_choice(x: Tensor, y: Tensor, truth: Tensor, thumbnails: Tensor, peer: float) -> dict[str, float]:
+    heads, groups, alone = candidates(x, y), group_near_copies(thumbnails, y), torch.arange(len(y))
+    chosen = heads[cross_validation.choose(heads, y, groups)]
+    logits, held = chosen(alone, torch.arange(len(y), len(x))), cross_validation.held_out(chosen, y, groups)
+    accuracy = share(logits.argmax(1) == truth)
+    results = {"the automatic choice": accuracy, "its difference from the peer": accuracy - peer}
+    if held is None:
+        return results | {"an estimate is given": False}
+    printed = finishing.estimate(cross_validation.nested(heads, y, groups), y, groups)
+    return results | {
+        "an estimate is given": True,
+        "the printed estimate": printed["mean"],
+        "the estimate less the accuracy": printed["mean"] - accuracy,
+        "its interval holds the accuracy": printed["low"] <= accuracy <= printed["high"] + 1e-9,
+        "the mean probability": (cross_validation.sharpness(held) * logits).softmax(1).amax(1).mean().item(),
         "a right label is named": len(cross_validation.suspects(held)) / len(y),
-    } | {f"{name}, less the peer": value - peer for name, value in alone.items()}
+    }
+
+
+def is_named(wrong: int, x: Tensor, y: Tensor, thumbnails: Tensor) -> bool:
+    spoilt = y.clone()
+    spoilt[wrong] = (y[wrong] + 1) % features.WAYS
+    heads, groups = candidates(x, spoilt), group_near_copies(thumbnails, spoilt)
+    held = cross_validation.held_out(heads[cross_validation.choose(heads, spoilt, groups)], spoilt, groups)
+    return held is not None and wrong in dict(cross_validation.suspects(held))
+
+
+def share(right: Tensor) -> float:
+    return right.double().mean().item()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--tracks", action="store_true")
-    parser.add_argument("--backbone", default="facebook/dinov2-small")
-    parser.add_argument("--image-size", type=int, default=224)
-    parser.add_argument("--tasks", type=int, default=300)
+    features.add_arguments(parser, image_size=224)
+    parser.add_argument("--heads-only", action="store_true", help="score each candidate, and make no choice")
     arguments = parser.parse_args()
-    classes, size = list_classes(arguments.folder)[0], arguments.image_size
-    images = ImageSet(classes, {"test": sorted(classes)}, size, 3, invert=False)
-    pool = FrozenPool.of(images, "test", read_backbone(arguments.backbone, size), 0, "cpu")
-    features = {name: torch.nn.functional.normalize(pool.take(np.array(rows))) for name, rows in pool.rows.items()}
-    tracks = {
-        name: [file.parts[-1].partition("_")[0] if arguments.tracks else file.parts[-1] for file in files]
-        for name, files in classes.items()
-    }
-    random, results = np.random.default_rng(0), defaultdict(list)
-    while len(results["frozen prototypes"]) < arguments.tasks:
-        names = random.choice(sorted(classes), WAYS, replace=False)
-        if all(picked := [draw(random, tracks[name]) for name in names]):
-            support, query = (
-                [features[n][rows[side]] for n, rows in zip(names, picked, strict=True)] for side in (0, 1)
-            )
-            truth = torch.arange(WAYS).repeat_interleave(torch.tensor([len(each) for each in query]))
-            for name, value in measure(torch.cat(support), torch.cat(query), truth, int(random.integers(25))).items():
-                results[name].append(value)
+    images, random, results = features.read(arguments), np.random.default_rng(0), defaultdict(list)
+    for _ in range(arguments.tasks):
+        support, queries = features.draw(random, images, shots=SHOTS)
+        queries, wrong = [each[:QUERIES] for each in queries], int(random.integers(features.WAYS * SHOTS))
+        x, thumbnails = images.features[np.concatenate(support + queries)], images.thumbnails[np.concatenate(support)]
+        y, truth = features.labels(support), features.labels(queries)
+        measured = each_head(x, y, truth)
+        if not arguments.heads_only:
+            measured |= the_choice(x, y, truth, thumbnails, measured["frozen prototypes"])
+            measured["a planted wrong label is named"] = is_named(wrong, x, y, thumbnails)
+        for name, value in measured.items():
+            results[name].append(value)
     print(describe(), vars(arguments), sep="\n")
     for name, values in results.items():
         score = estimate([values])

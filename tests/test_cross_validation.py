@@ -7,11 +7,20 @@ import torch
 from sklearn.linear_model import Ridge, RidgeClassifier
 
 from fewstep.analysis import cross_validation, linear
+from fewstep.workflows import finishing
 
 
 def clusters(sizes, spread, features=12):
     y = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
     return torch.eye(features)[y] + spread * torch.randn(len(y), features) + 3, y
+
+
+def alone(y):
+    return torch.arange(len(y))
+
+
+def held_by_ridge(x, y):
+    return cross_validation.held_out(by_ridge(x, y), y, alone(y))
 
 
 def by_ridge(x, y, penalty=0.3):
@@ -44,8 +53,45 @@ def test_the_discriminant_is_its_formula(sizes):
 
 def test_folds_take_neighbours_and_spare_a_lone_example():
     y = torch.tensor([2, 0, 2, *[1] * 10])
-    assert cross_validation.folds(y).tolist() == [0, -1, 1, 0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
-    assert cross_validation.held_out(None, torch.tensor([0, 1, 2] * 3)) is None
+    assert cross_validation.folds(y, alone(y)).tolist() == [0, -1, 1, 0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
+    assert cross_validation.held_out(None, torch.tensor([0, 1, 2] * 3), torch.arange(9)) is None
+
+
+def test_a_group_is_never_on_both_sides_of_a_fit_and_known_examples_are_never_tested():
+    x, y = clusters([18, 18, 18, 4], 0.5)
+    groups = torch.cat([torch.arange(54) // 18 * 18 + torch.arange(54) % 6, torch.full((4,), 54)])
+    groups[groups == 0] = cross_validation.FITTED_ONLY
+    tested_groups = set()
+
+    def predict(fitted, tested):
+        assert not set(groups[fitted].tolist()) & set(groups[tested].tolist())
+        assert {0, 6, 12, 54} <= set(fitted.tolist())
+        tested_groups.update(groups[tested].tolist())
+        return by_ridge(x, y)(fitted, tested)
+
+    assert len(cross_validation.nested({"one": predict, "other": predict}, y, groups).rows) == 51
+    assert tested_groups == set(groups.tolist()) - {-1, 54}
+
+
+def test_an_estimate_takes_ten_groups_from_half_of_the_classes():
+    y = torch.arange(60) // 30
+    assert cross_validation.can_estimate(y, torch.arange(60) // 6)
+    assert not cross_validation.can_estimate(y, torch.cat([torch.arange(30) // 6, 10 + torch.arange(30) // 8]))
+    for lone, expected in ((2, True), (3, False)):
+        y = torch.tensor([0] * 5 + [1] * 5 + list(range(2, 2 + lone)))
+        assert cross_validation.can_estimate(y, alone(y)) == expected
+
+
+def test_copies_of_an_example_change_neither_the_estimate_nor_its_interval_nor_the_calibration():
+    logits, y = clusters([8, 6, 6], 0.8, features=3)
+    logits[0] = torch.tensor([9.0, 0, 0])
+    once = cross_validation.HeldOut(alone(y), logits.double(), y, alone(y))
+    often = cross_validation.HeldOut(*(each[[0] * 30 + list(range(20))] for each in once))
+    right = int((logits.argmax(1) == y).sum())
+    low, high = scipy.stats.binomtest(right, 20).proportion_ci(method="wilson")
+    expected = {"mean": right / 20, "low": low, "high": high, "baseline": 8 / 20}
+    assert finishing.estimate(often, often.y, often.groups) == pytest.approx(expected, abs=1e-4)
+    assert cross_validation.sharpness(often) == pytest.approx(cross_validation.sharpness(once), rel=1e-4)
 
 
 def test_the_interval_is_wilsons():
@@ -56,10 +102,10 @@ def test_the_interval_is_wilsons():
 def test_calibration_finds_the_true_factor_and_never_means_certainty():
     logits = torch.randn(5000, 4, dtype=torch.float64)
     y = torch.multinomial((2 * logits).softmax(1), 1)[:, 0]
-    assert cross_validation.sharpness(cross_validation.HeldOut(y, logits, y)) == pytest.approx(2, rel=0.05)
+    assert cross_validation.sharpness(cross_validation.HeldOut(y, logits, y, alone(y))) == pytest.approx(2, rel=0.05)
     y = torch.arange(20) % 2
     perfect = torch.eye(2, dtype=torch.float64)[y]
-    factor = cross_validation.sharpness(cross_validation.HeldOut(y, perfect, y))
+    factor = cross_validation.sharpness(cross_validation.HeldOut(y, perfect, y, alone(y)))
     assert (factor * perfect).softmax(1).max() == pytest.approx(21 / 22, abs=1e-4)
 
 
@@ -72,10 +118,10 @@ def test_the_choice_is_made_afresh_in_each_fold_and_never_sees_it():
         return by_ridge(x, y)(fitted, tested)
 
     candidates = {"noise": by_ridge(torch.randn_like(x), y), "good": good}
-    assert cross_validation.choose(candidates, y) == "good"
-    assert cross_validation.choose({"first": good, "same": good}, y) == "first"
+    assert cross_validation.choose(candidates, y, alone(y)) == "good"
+    assert cross_validation.choose({"first": good, "same": good}, y, alone(y)) == "first"
     seen.clear()
-    held = cross_validation.nested(candidates, y)
+    held = cross_validation.nested(candidates, y, alone(y))
     assert (held.outputs.argmax(1) == held.y).all()
     for *inner, (fitted, tested) in (seen[start : start + 6] for start in range(0, 30, 6)):
         assert (len(tested), fitted & tested) == (6, set())
@@ -84,11 +130,11 @@ def test_the_choice_is_made_afresh_in_each_fold_and_never_sees_it():
 
 def test_a_wrong_label_or_value_is_pointed_out():
     x, y = clusters([6, 6, 6], 0.05)
-    assert cross_validation.suspects(cross_validation.held_out(by_ridge(x, y), y)) == []
+    assert cross_validation.suspects(held_by_ridge(x, y)) == []
     y[2] = 1
-    assert cross_validation.suspects(cross_validation.held_out(by_ridge(x, y), y)) == [(2, 0)]
+    assert cross_validation.suspects(held_by_ridge(x, y)) == [(2, 0)]
     x = torch.rand(30, 1)
     y = 5 * x + 0.1 * torch.randn(30, 1)
-    assert cross_validation.suspects(cross_validation.held_out(by_ridge(x, y), y)) == []
+    assert cross_validation.suspects(held_by_ridge(x, y)) == []
     y[7] *= 100
-    assert [row for row, _ in cross_validation.suspects(cross_validation.held_out(by_ridge(x, y), y))] == [7]
+    assert [row for row, _ in cross_validation.suspects(held_by_ridge(x, y))] == [7]

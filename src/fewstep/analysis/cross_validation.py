@@ -1,4 +1,8 @@
-"""What a support set tells of itself: which head suits it, how good the result is, and which labels look wrong."""
+"""What a support set tells of itself: which head suits it, how good the result is, and which labels look wrong.
+
+Examples that are not independent, such as near copies, share a number in `groups`. A group lies within one class, is
+held out as a whole, and counts as one example. The group `FITTED_ONLY` is in every fit and is never held out.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -9,88 +13,109 @@ import torch.nn.functional as F
 from torch import Tensor
 
 FOLDS = 5
-FEWEST_LABELS, FEWEST_VALUES = 10, 5  # held-out predictions, for an estimate
+FEWEST_LABELS, FEWEST_VALUES = 10, 5  # held-out groups, for an estimate
+FITTED_ONLY = -1
 
 Predict = Callable[[Tensor, Tensor], Tensor]  # the rows to fit to and the rows to predict → logits or values
 
 
 class HeldOut(NamedTuple):
-    """Predictions for `rows`, each from a fit that did not see it."""
+    """Predictions for `rows`, each from a fit that did not see its group."""
 
     rows: Tensor
     outputs: Tensor
     y: Tensor
+    groups: Tensor
+
+    def by_group(self, values: Tensor) -> Tensor:
+        """Each group's mean of `values`, which has one for each row."""
+        _, group, sizes = self.groups.unique(return_inverse=True, return_counts=True)
+        return group.bincount(values.double()) / sizes
 
 
-def folds(y: Tensor) -> Tensor:
-    """Each example's fold, or −1 for the only one of its class.
+def folds(y: Tensor, groups: Tensor) -> Tensor:
+    """Each example's fold, or −1 where it is never held out: in `FITTED_ONLY`, or in the only group of its class.
 
-    Every fold takes a run of neighbours from each class, since neighbouring files are often near copies, and would
-    flatter each other. Numbers are dealt in turn to twice as many folds.
+    Every fold takes a run of neighbouring groups from each class. Groups of numbers go in turn to twice as many folds.
     """
+    numeric, fold = y.is_floating_point(), torch.full((len(y),), -1)
+    for rows in [torch.arange(len(y))] if numeric else y.argsort(stable=True).split(y.bincount().tolist()):
+        if len(groups[rows].unique()) > 1:
+            free = rows[groups[rows] != FITTED_ONLY]
+            distinct, place = groups[free].unique(return_inverse=True)
+            fold[free] = place % (2 * FOLDS) if numeric else place * FOLDS // max(len(distinct), FOLDS)
+    return fold
+
+
+def can_estimate(y: Tensor, groups: Tensor) -> bool:
+    """Whether enough groups can be held out, from at least half of the classes."""
+    tested = folds(y, groups) >= 0
     if y.is_floating_point():
-        return torch.arange(len(y)) % (2 * FOLDS) if len(y) > 1 else torch.tensor([-1])
-    sizes = y.bincount()
-    place = torch.empty_like(y)
-    place[y.argsort(stable=True)] = torch.arange(len(y)) - (sizes.cumsum(0) - sizes).repeat_interleave(sizes)
-    return torch.where(sizes[y] > 1, place * FOLDS // sizes[y].clamp_min(FOLDS), -1)
+        return len(groups[tested].unique()) >= FEWEST_VALUES
+    return len(groups[tested].unique()) >= FEWEST_LABELS and 2 * len(y[tested].unique()) >= len(y.unique())
 
 
-def held_out(predict: Predict, y: Tensor, among: Tensor | None = None) -> HeldOut | None:
+def held_out(predict: Predict, y: Tensor, groups: Tensor, among: Tensor | None = None) -> HeldOut | None:
     """Cross-validate on the rows `among`, by default all. None if too few of them can be held out."""
     among = torch.arange(len(y)) if among is None else among
-    fold = folds(y[among])
-    if (fold >= 0).sum() < (FEWEST_VALUES if y.is_floating_point() else FEWEST_LABELS):
+    if not can_estimate(y[among], groups[among]):
         return None
+    fold = folds(y[among], groups[among])
     parts = [(among[fold != number], among[fold == number]) for number in fold[fold >= 0].unique()]
     rows = torch.cat([tested for _, tested in parts])
-    return HeldOut(rows, torch.cat([predict(*part) for part in parts]).double(), y[rows])
+    return HeldOut(rows, torch.cat([predict(*part) for part in parts]).double(), y[rows], groups[rows])
 
 
-def choose(candidates: Mapping[str, Predict], y: Tensor, among: Tensor | None = None) -> str:
+def choose(candidates: Mapping[str, Predict], y: Tensor, groups: Tensor, among: Tensor | None = None) -> str:
     """The first candidate, unless another makes fewer mistakes and its loss is lower by two standard errors."""
     first, *others = candidates
-    if not others or (default := held_out(candidates[first], y, among)) is None:
+    if not others or (default := held_out(candidates[first], y, groups, among)) is None:
         return first
     margins = {first: 0.0}
     for name in others:
-        held = held_out(candidates[name], y, among)
-        if held is not None and (y.is_floating_point() or right(held) > right(default)):
-            gains = _losses(default) - _losses(held)
+        held = held_out(candidates[name], y, groups, among)
+        if held is not None and (y.is_floating_point() or accuracy(held) > accuracy(default) + 1e-9):
+            gains = held.by_group(_losses(default) - _losses(held))
             margins[name] = float(gains.mean() - 2 * gains.std() / len(gains) ** 0.5)
     return max(margins, key=margins.__getitem__)
 
 
-def right(held: HeldOut) -> int:
-    return int((held.outputs.argmax(1) == held.y).sum())
+def accuracy(held: HeldOut) -> float:
+    return float(held.by_group(held.outputs.argmax(1) == held.y).mean())
 
 
-def nested(candidates: Mapping[str, Predict], y: Tensor) -> HeldOut | None:
+def nested(candidates: Mapping[str, Predict], y: Tensor, groups: Tensor) -> HeldOut | None:
     """The choice of candidate is part of what is tested, so each fold makes its own."""
-    return held_out(lambda fitted, tested: candidates[choose(candidates, y, fitted)](fitted, tested), y)
+
+    def predict(fitted: Tensor, tested: Tensor) -> Tensor:
+        return candidates[choose(candidates, y, groups, fitted)](fitted, tested)
+
+    return held_out(predict, y, groups)
 
 
 def sharpness(held: HeldOut) -> float:
     """The factor on the logits that makes the held-out labels likeliest.
 
-    As in Platt's scaling, n labels are each believed only to (n + 1)/(n + 2), or a clean run would mean certainty.
-    The rest of the belief goes to the likeliest other class.
+    As in Platt's scaling, the labels of n groups are each believed only to (n + 1)/(n + 2), or a clean run would
+    mean certainty. The rest of the belief goes to the likeliest other class.
     """
     logits = _centred(held.outputs)
-    count, classes = logits.shape
+    _, group, sizes = held.groups.unique(return_inverse=True, return_counts=True)
+    count, classes = len(sizes), logits.shape[1]
     own = F.one_hot(held.y, classes)
     rival = F.one_hot(logits.masked_fill(own.bool(), -math.inf).argmax(1), classes)
     targets = ((count + 1) * own + rival).double() / (count + 2)
+    weighted = logits / sizes[group, None]
     unit = 1 / max(float(logits.std()), 1e-30)
     low, high = math.log(1e-3 * unit), math.log(1e3 * unit)
     for _ in range(24):  # the loss is convex in the factor
         middle = (low + high) / 2
-        slope = (((math.exp(middle) * logits).softmax(1) - targets) * logits).sum()
+        slope = (((math.exp(middle) * logits).softmax(1) - targets) * weighted).sum()
         low, high = (low, middle) if slope > 0 else (middle, high)
     return math.exp((low + high) / 2)
 
 
-def wilson(right: int, count: int) -> tuple[float, float]:
+def wilson(right: float, count: int) -> tuple[float, float]:
     """The 95% interval of a proportion."""
     z = 1.96
     centre, half = right + z**2 / 2, z * math.sqrt(right * (count - right) / count + z**2 / 4)

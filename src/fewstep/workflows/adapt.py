@@ -15,11 +15,11 @@ from fewstep.adapted.model import Inputs, Model
 from fewstep.adapted.rows import Rows
 from fewstep.data.schema import Column, Schema
 from fewstep.devices import exact_cudnn
-from fewstep.errors import FewstepError, check_choice, check_count
+from fewstep.errors import FewstepError, advice, check_choice, check_count, option
 from fewstep.learners.fitting import FittingLearner
 from fewstep.learners.stepping import SteppingLearner
 from fewstep.models.blueprint import Blueprint
-from fewstep.models.hub import IMAGE_SIZE, is_hub_name, read_backbone
+from fewstep.models.hub import read_backbone
 from fewstep.training.trainer import usable_device
 from fewstep.workflows.adapters import (
     HEADS,
@@ -35,17 +35,18 @@ from fewstep.workflows.assembly import blueprint_of, build_learner
 from fewstep.workflows.config import Config
 from fewstep.workflows.datasets import Layout
 from fewstep.workflows.finishing import finish
+from fewstep.workflows.grouping import Grouping
 from fewstep.workflows.methods import METHODS
 from fewstep.workflows.policies.adapting import adapt_policy
 from fewstep.workflows.policies.environment import OwnEnvironment
-from fewstep.workflows.runs import CONFIG, Run, open_run
+from fewstep.workflows.run_or_backbone import run_at
+from fewstep.workflows.runs import Run
 from fewstep.workflows.support import Support
 from fewstep.workflows.support_images import images_of_backbone, images_of_run, read_images
 from fewstep.workflows.support_rows import read_rows
 
 log = logging.getLogger("fewstep")
 
-_IDLE_STEPS = "--steps has no effect on this head. For gradient steps on fixed features, add --method steps."
 WAVES = Schema((Column("x", "number"),), target="y", target_scale=1.0)  # a sinusoid run takes a table of x and y
 
 
@@ -72,26 +73,31 @@ def adapt(
         method: "auto", "discriminant", "ridge", "prototypes", "svm" or "steps", for that head on fixed features.
             By default a run's own way to adapt, and "auto" for a backbone.
         steps: how many gradient steps. By default the run's own number for testing.
-        image_size: for a backbone, by default 224. A run has its own.
+        image_size: for a backbone, by default its own. A run has its own.
         target: the column of answers in a manifest or a table, if it is not the one expected.
         device: where to compute. The model is returned on the CPU.
         env: for a policy that was trained with `--env`: that text again, or the environment's class.
 
     For a run of reinforcement learning, `examples` is one task, and the model is a `fewstep.rl.Policy`.
     """
-    where, run = usable_device(device), _run_at(source)
+    where, run = usable_device(device), run_at(source)
+    if run is not None and (unfinished := run.unfinished()):
+        log.warning("%s", unfinished)
     if run is not None and run.config.reinforcement:
         if labels is not None or _method(method, run) or image_size or target or where.type != "cpu":
-            raise FewstepError("A policy adapts to a task by its own method, on the CPU. It takes --steps and --env.")
+            raise FewstepError(
+                f"A policy adapts to a task by its own method, on the CPU. It takes {option('steps')} and "
+                f"{option('env')}."
+            )
         return adapt_policy(run, examples, steps, env)
     if env:
-        raise FewstepError(f"{source} is not a policy. Leave out --env.")
+        raise FewstepError(f"{source} is not a policy. Leave out {option('env')}.")
     if steps is not None:
         check_count("steps", steps, minimum=0)
     method = _method(method, run)
     if run is None:
-        size = Config().updated({"image_size": IMAGE_SIZE if image_size is None else image_size}).image_size
-        backbone = read_backbone(os.fspath(source), size)
+        backbone = read_backbone(os.fspath(source), image_size)
+        size = backbone.architecture.image_size
         support = _read_support(images_of_backbone(backbone, size), examples, labels, target)
         classes, y = _targets(support, ())
         blueprint = Blueprint(_name(source), 0, 3, size, backbone.architecture)
@@ -104,21 +110,7 @@ def adapt(
         blueprint = blueprint_of(run.config, layout)
         blueprint = dataclasses.replace(blueprint, backbone=_name(blueprint.backbone))
         adapters = _of_run(run, layout, support, y, classes, method, steps, where)
-    return finish(adapters, blueprint, support, y, classes)
-
-
-def _run_at(source: str | os.PathLike[str]) -> Run | None:
-    """None for a backbone. Both have a config.json."""
-    path = Path(source)
-    if not path.is_dir():
-        if path.exists() or not is_hub_name(os.fspath(source)):
-            raise FewstepError(
-                f"{path} is not a folder. Give a run made by `fewstep train`, or a pretrained backbone's folder or hub "
-                "name, such as facebook/dinov2-small."
-            )
-        return None
-    published = (path / CONFIG).is_file() and b'"format_version"' not in (path / CONFIG).read_bytes()
-    return None if published else open_run(path)
+    return finish(adapters, blueprint, support, Grouping.of(support, y, run), classes)
 
 
 def _method(method: str | None, run: Run | None) -> str | None:
@@ -132,7 +124,7 @@ def _method(method: str | None, run: Run | None) -> str | None:
             f"{name} must be meta-trained first: adapt a run of `fewstep train --data … --method {name} --backbone …`. "
             f"These need no training: {', '.join(HEADS)}."
         )
-    check_choice("--method", name, HEADS)
+    check_choice(option("method"), name, HEADS)
     return name
 
 
@@ -149,7 +141,7 @@ def _inputs(run: Run, layout: Layout, image_size: int | None) -> Inputs:
         return Rows(layout.schema)
     if image_size not in (None, config.image_size):
         raise FewstepError(
-            f"{run.folder} was trained at {config.image_size} px, and keeps to it. Leave out --image-size."
+            f"{run.folder} was trained at {config.image_size} px, and keeps to it. Leave out {option('image_size')}."
         )
     return images_of_run(config)
 
@@ -181,10 +173,15 @@ def _targets(support: Support, shared: Sequence[Hashable]) -> tuple[list[Hashabl
 
 def _heads(extractor: nn.Module, support: Support, y: Tensor, method: str, steps: int | None) -> dict[str, Adapter]:
     if steps is not None and method != "steps":
-        log.warning(_IDLE_STEPS)
+        _warn_of_idle_steps()
     candidates = solvers(method, y, steps)
     features = through(extractor, support, next(extractor.parameters()).device)
     return {name: HeadAdapter(extractor, features, y, solve) for name, solve in candidates.items()}
+
+
+def _warn_of_idle_steps() -> None:
+    text = "%s has no effect on this head. For gradient steps on fixed features, add %s."
+    log.warning(text, option("steps"), advice("--method steps", 'method="steps"'))
 
 
 def _of_run(
@@ -205,7 +202,7 @@ def _of_run(
     centred = config.by_task and config.regression
     if isinstance(learner, FittingLearner):
         if steps is not None:
-            log.warning(_IDLE_STEPS)
+            _warn_of_idle_steps()
         extractor, solve = extractor_of(learner, support, y), partial(as_trained, learner.head.cpu(), centred)
         return {config.method: HeadAdapter(extractor, through(extractor, support, device), y, solve)}
     assert isinstance(learner, SteppingLearner)
