@@ -52,11 +52,9 @@ def finish(
         if classes is not None:
             factor, summary["calibrated"] = cross_validation.sharpness(held), True
     head = network.get_submodule("head")
-    head.load_state_dict(
-        {"weight": factor * head.get_parameter("weight"), "bias": factor * head.get_parameter("bias") + offset}
-    )
+    head.load_state_dict({name: factor * tensor for name, tensor in head.state_dict().items()})
     _check_finite(chosen, *network.state_dict().values())
-    return Model(support.inputs, blueprint, network, classes, summary)
+    return Model(support.inputs, blueprint, network, classes, summary, offset=offset)
 
 
 def estimate(held: HeldOut, y: Tensor, groups: Tensor, scale: float = 1.0) -> dict[str, float]:
