@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 import workers
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import fewstep
@@ -87,9 +88,9 @@ def test_two_processes_equal_one(name, results, float64):
 
 
 def test_a_classical_batch_is_split_unless_that_changes_the_result(results):
-    for name in ("classical", "fc, dropblock"):
+    for name in ("classical", "fc, dropblock", "classical, spectral norm"):
         assert [each[name]["examples"] for each in results] == [[8], [7]]
-    for name in ("classical, mixing examples", "classical, fixed batch"):
+    for name in ("classical, mixing examples", "classical, fixed batch", "classical, own buffers"):
         assert [each[name]["examples"] for each in results] == [[15], [15]]
 
 
@@ -97,8 +98,31 @@ def test_the_engines_path_is_agreed(results):
     assert [each["paths"] for each in results] == [["plain", "plain"]] * 2
 
 
-def test_other_buffers_agree(results):
-    assert_close(results[0]["buffers"], results[1]["buffers"], rtol=0, atol=0)
+def test_processes_take_turns_only_where_buffers_demand_it(job):
+    assert job[2][0][2].count("the processes take turns") == 3
+
+
+def test_without_nccl_a_cards_tensors_go_by_gloo(monkeypatch):
+    team, sent = Team(0, 2), []
+    monkeypatch.setattr(team, "_roll_call", lambda: False)
+    monkeypatch.setattr(team, "_group", lambda backend: backend)
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda flat, group: sent.append((flat.device.type, group)))
+    for available in (True, False):
+        monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda available=available: available)
+        with FakeTensorMode():
+            assert team.total([torch.empty(3, device="cuda")])[0].is_cuda
+    assert sent == [("cuda", "nccl"), ("cpu", "gloo")]
+
+
+def test_a_failure_of_nccl_is_reported_as_itself(monkeypatch):
+    def fail(*_, **__):
+        raise torch.distributed.DistBackendError("NCCL error: unhandled system error.\nNo space left in /dev/shm")
+
+    team = Team(0, 2)
+    monkeypatch.setattr(team, "_group", lambda backend: backend)
+    monkeypatch.setattr(torch.distributed, "all_reduce", fail)
+    with pytest.raises(fewstep.FewstepError, match=r"could not exchange.*No space left in /dev/shm"):
+        team.total([torch.ones(1)])
 
 
 def test_a_process_group_is_ignored_unless_asked_for(results, float64):

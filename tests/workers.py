@@ -37,6 +37,31 @@ class FixedBatch(nn.Module):
         return x.view(15, 6)
 
 
+class Centring(nn.Module):
+    """It reads a buffer that its examples have written, and counts them in one that grows."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(6))
+        self.register_buffer("seen", torch.zeros(0, dtype=torch.int64))
+
+    def forward(self, x):
+        y = x - self.centre.clone()
+        if self.training:
+            self.centre.lerp_(x.detach().mean(0), 0.3)
+            self.seen.resize_(len(self.seen) + 1)[-1] = len(x)
+        return y
+
+
+class Renormalizing(nn.BatchNorm1d):
+    def forward(self, x):
+        return self.running_mean.clone() + super().forward(x)
+
+
+def spectral():
+    return nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6))
+
+
 def resnet():
     return ResNet12(2, 3, image_size=16, width=2, dropout=0.3)
 
@@ -60,6 +85,12 @@ CASES = {
     "hv": (lambda: fewstep.Classical(R2D2(2, 3, image_size=16, width=3), regularizer=measures.quadruple_hv), 1),
     "classical, mixing examples": (lambda: fewstep.Classical(conv(between=Centred())), 1),
     "classical, fixed batch": (lambda: fewstep.Classical(conv(between=FixedBatch())), 1),
+    "maml, spectral norm": (lambda: fewstep.MAML(conv(between=spectral()), steps=1), 3),
+    "reptile, spectral norm": (lambda: fewstep.Reptile(conv(between=spectral()), steps=1), 3),
+    "classical, spectral norm": (lambda: fewstep.Classical(conv(between=spectral())), 1),
+    "protonet, own buffers": (lambda: fewstep.HeadLearner(conv(between=Centring()), Prototypes()), 3),
+    "classical, own buffers": (lambda: fewstep.Classical(conv(between=Centring())), 1),
+    "classical, reading statistics": (lambda: fewstep.Classical(conv(between=Renormalizing(6))), 2),
 }
 
 
@@ -107,13 +138,6 @@ def streams(rank=0):
     sharing(learner, tasks).fit(2)
     values = [scores[0].mean, scores[0].ci95, scores[0].episodes, scores[1].mean]
     return {"scores": values, "unchanged": unchanged, "trained": tasks.drawn, "tested": held_out.drawn}
-
-
-def written_buffers():
-    torch.manual_seed(0)
-    learner = fewstep.MAML(nn.utils.parametrizations.spectral_norm(nn.Linear(3, 4)), lambda guess, y: guess.std())
-    sharing(learner, [regression() for _ in range(3)]).fit(2)
-    return learner.state_dict()
 
 
 def agreed_paths(rank):
@@ -196,6 +220,6 @@ if __name__ == "__main__":
     results = {"failures": failures(folder, rank)}  # first, since all that follows needs the processes in step
     results |= {name: train(name, rank) for name in CASES}
     results |= {"streams": streams(rank), "resumed": resumed(folder, rank), "stopped": stopped(folder, rank)}
-    results |= {"buffers": written_buffers(), "unshared": unshared(rank), "paths": agreed_paths(rank)}
+    results |= {"unshared": unshared(rank), "paths": agreed_paths(rank)}
     torch.save(results, folder / f"{rank}.pt")
     killed(folder, rank)

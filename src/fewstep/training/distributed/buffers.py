@@ -1,36 +1,46 @@
-"""Bringing together the buffers of processes that have each gone through some of a batch's tasks."""
+"""Leaving the buffers of processes that share a batch's tasks as one process would have left them."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from fewstep.learners.functional import batch_norms
 from fewstep.training.distributed.team import Team
+
+T = TypeVar("T")
 
 
 class BufferMerge:
     """Make one before the tasks. After them, sum `outgoing()` over the processes and give the sums to `take`.
 
-    BatchNorm's statistics become what they would be had one process gone through the shares in order. Any other
-    buffer takes the first process's value.
+    BatchNorm's statistics become what they would be had one process gone through the shares in order. That can be
+    worked out because training does not read them. For any other buffer that changes, see `in_turn`.
     """
 
     def __init__(self, team: Team, module: nn.Module) -> None:
         self._team = team
-        self._module = module
-        layers: list[Any] = batch_norms(module)
-        self._layers = [
-            each for each in layers if each.running_mean is not None and each.num_batches_tracked is not None
-        ]
+        self._layers = _plain_batch_norms(module)
         self._before = [(_statistics(layer), layer.num_batches_tracked.clone()) for layer in self._layers]
+        self._others = other_buffers(module)
+        self._saved = {buffer: buffer.detach().clone() for buffer in module.buffers()} if self._others else {}
 
     def outgoing(self) -> list[Tensor]:
         rows = []
         for layer, (before, count) in zip(self._layers, self._before, strict=True):
             updates = (layer.num_batches_tracked - count).to(before.dtype)
             rows += [self._team.own_row(_statistics(layer) - before), self._team.own_row(updates)]
-        return [*rows, *(buffer if self._team.leads else torch.zeros_like(buffer) for buffer in self._others())]
+        return rows
+
+    def others_changed(self) -> bool:
+        """Whether the tasks of any process wrote to a buffer that cannot be merged."""
+        return bool(self._others) and self._team.anyone(not all(same(b, self._saved[b]) for b in self._others))
+
+    def undo(self) -> None:
+        for buffer, value in self._saved.items():
+            _assign(buffer, value)
 
     @torch.no_grad()
     def take(self, sums: list[Tensor]) -> None:
@@ -45,14 +55,51 @@ class BufferMerge:
             layer.running_mean.copy_(mean)
             layer.running_var.copy_(variance)
             layer.num_batches_tracked.copy_(count + updates.sum().long())
-        for buffer, value in zip(self._others(), arriving, strict=True):
-            buffer.copy_(value)
 
-    def _others(self) -> list[Tensor]:
-        merged = {
-            id(b) for each in self._layers for b in (each.running_mean, each.running_var, each.num_batches_tracked)
-        }
-        return [buffer for buffer in self._module.buffers() if id(buffer) not in merged]
+
+def in_turn(team: Team, module: nn.Module, work: Callable[[], T]) -> T:
+    """Do `work` in one process after another, each from the buffers that the one before left.
+
+    A task's gradient may depend on what the tasks before it wrote, as under spectral norm, so nothing faster is exact.
+    """
+    results = []
+    for rank in range(team.size):
+        if rank == team.rank:
+            results.append(work())
+        take_buffers_of(rank, team, module)
+    return results[0]
+
+
+def take_buffers_of(rank: int, team: Team, module: nn.Module) -> None:
+    buffers = list(module.buffers())
+    values = team.gather([buffer.detach().cpu() for buffer in buffers] if rank == team.rank else [])[rank]
+    for buffer, value in zip(buffers, values, strict=True) if rank != team.rank else ():
+        _assign(buffer, value)
+
+
+def other_buffers(module: nn.Module) -> list[Tensor]:
+    """All but the statistics of PyTorch's own BatchNorm."""
+    merged = {id(buffer) for layer in _plain_batch_norms(module) for buffer in _tracked(layer)}
+    return [buffer for buffer in module.buffers() if id(buffer) not in merged]
+
+
+def same(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and bool(first.isclose(second, rtol=0, atol=0, equal_nan=True).all())
+
+
+def _plain_batch_norms(module: nn.Module) -> list[Any]:
+    """A subclass with a forward of its own, such as batch renormalisation, may read its statistics in training."""
+    layers = [layer for layer in batch_norms(module) if type(layer).forward is _BatchNorm.forward]
+    return [layer for layer in layers if all(buffer is not None for buffer in _tracked(layer))]
+
+
+def _tracked(layer: Any) -> tuple[Tensor | None, ...]:
+    return layer.running_mean, layer.running_var, layer.num_batches_tracked
+
+
+def _assign(buffer: Tensor, value: Tensor) -> None:
+    with torch.no_grad():
+        (buffer if buffer.shape == value.shape else buffer.resize_(value.shape)).copy_(value)
 
 
 def _statistics(layer: Any) -> Tensor:

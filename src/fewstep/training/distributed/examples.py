@@ -17,6 +17,7 @@ from fewstep.learners.classical import Classical
 from fewstep.learners.functional import holding
 from fewstep.models.layers import DropBlock
 from fewstep.training.distributed.batch_norm import shared_batch_norm
+from fewstep.training.distributed.buffers import other_buffers, same
 from fewstep.training.distributed.team import Team
 
 log = logging.getLogger("fewstep")
@@ -64,18 +65,20 @@ class ExampleSplit:
 
     @torch.no_grad()
     def _try(self, model: nn.Module, x: Tensor) -> bool:
-        """Whether splitting leaves the outputs as they are. A model may mix examples, or draw, in ways not caught."""
+        """Whether splitting leaves the outputs and buffers as they are. A model may mix examples in its own ways."""
 
-        def run(forward: Callable[[nn.Module, Tensor], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+        def run(forward: Callable[[nn.Module, Tensor], tuple[Tensor, Tensor]]) -> list[Tensor]:
             with randomness.set_apart(x.device), holding(model, self._learner._scratch()):
-                return forward(model, x.clone())
+                return [*forward(model, x.clone()), *other_buffers(model)]
 
         whole = run(self._whole)
         split = self._team.attempt(lambda: run(self._split))
-        differs = self._team.anyone(split is None or any(map(_differs, whole, split)))
+        differs = self._team.anyone(
+            split is None or any(map(_differs, whole[:2], split[:2])) or not all(map(same, whole[2:], split[2:]))
+        )
         if differs and self._team.leads:
             log.warning(
-                "This model gives other outputs when a batch is split, so every process computes all of it. "
+                "This model gives other outputs or buffers when a batch is split, so every process computes all of it. "
                 "To gain from %d processes, raise the batch size to as many.",
                 self._team.size,
             )

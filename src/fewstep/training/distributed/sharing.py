@@ -14,7 +14,7 @@ from fewstep.learners.base import Learner
 from fewstep.learners.batch import Batch
 from fewstep.learners.classical import Classical
 from fewstep.randomness import Stream
-from fewstep.training.distributed.buffers import BufferMerge
+from fewstep.training.distributed.buffers import BufferMerge, in_turn, other_buffers, take_buffers_of
 from fewstep.training.distributed.examples import ExampleSplit
 from fewstep.training.distributed.team import Team
 
@@ -30,6 +30,7 @@ class Sharing:
         self._engine = engine
         self._batch_size = batch_size
         self._path_agreed = False
+        self._taking_turns = False
         self._split = None
         if isinstance(learner, Classical) and type(learner).meta_loss is Classical.meta_loss and batch_size < team.size:
             self._split = ExampleSplit(team, learner)
@@ -49,14 +50,39 @@ class Sharing:
             with modes(self._engine.half, forms=False):
                 results = batch.each(split.result, [(episode,) for episode in episodes])
             return [self._team.total(self._summed(results))]
-        # A learner whose tasks interact has already summed the buffers that it keeps outside its model.
-        buffers = BufferMerge(self._team, self._learner.model if self._learner._tasks_interact else self._learner)
-        own = self._summed(self._engine.results(episodes, batch))
-        sums = list(self._team.total([*own, *buffers.outgoing()]))
-        buffers.take(sums[len(own) :])
+        sums = self._of_whole_tasks(episodes, batch)
         if not self._path_agreed:
             self._agree_on_path()
-        return [sums[: len(own)]]
+        return [sums]
+
+    def _of_whole_tasks(self, episodes: Sequence[Episode], batch: Batch) -> Sequence[Tensor]:
+        team, learner = self._team, self._learner
+
+        def compute() -> list[Tensor]:
+            return self._summed(self._engine.results(episodes, batch))
+
+        if learner._tasks_interact:  # it sums its own state, and its model keeps the buffers of the first task
+            own = compute()
+            if other_buffers(learner.model):
+                take_buffers_of(0, team, learner.model)
+            return team.total(own)
+        if not self._taking_turns:
+            buffers = BufferMerge(team, learner)
+            own = compute()
+            if not buffers.others_changed():
+                sums = list(team.total([*own, *buffers.outgoing()]))
+                buffers.take(sums[len(own) :])
+                return sums[: len(own)]
+            buffers.undo()
+            for stream in batch.streams:
+                stream.state = None
+            self._taking_turns = True
+            if team.leads:
+                log.warning(
+                    "Each task writes to a buffer that the next may read, as spectral norm does. To give one process's "
+                    "result the processes take turns, which is no faster than one."
+                )
+        return team.total(in_turn(team, learner, compute))
 
     def _splitting(self) -> ExampleSplit | None:
         return None if self._engine.path == "compiled" else self._split

@@ -133,7 +133,8 @@ class Team:
         for index, tensor in enumerate(tensors):
             kinds.setdefault((tensor.dtype, tensor.device), []).append(index)
         flats = [torch.cat([tensors[index].reshape(-1) for index in members]) for members in kinds.values()]
-        flats = [flat if flat.is_cuda else flat.cpu() for flat in flats]
+        # Builds without NCCL, such as those for Windows, send a card's tensors through the CPU.
+        flats = [flat if flat.is_cuda and dist.is_nccl_available() else flat.cpu() for flat in flats]
         self._roll_call()
         with self._connected():
             for flat in flats:
@@ -181,6 +182,12 @@ class Team:
             yield
         except RuntimeError as error:
             self._failed, self.in_step = self._depth > 0, False
+            if isinstance(error, dist.DistBackendError | torch.OutOfMemoryError):  # NCCL's, or the card's
+                cause = " ".join(str(error).split())[:400]
+                raise LostProcessError(
+                    f"Process {self.rank} could not exchange tensors with the others: {cause} "
+                    "What was saved before is intact."
+                ) from error
             raise LostProcessError(
                 f"Process {self.rank} lost contact with another, which has died or cannot be reached. "
                 "What was saved before is intact: start the job again to resume."
