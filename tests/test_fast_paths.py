@@ -121,8 +121,8 @@ def test_the_path_of_a_gpu_on_a_cpu(normalization, graphs, monkeypatch, float64)
     learner = gap(conv_net(nn.Conv2d(9, 9, 3, padding=1)), normalization=normalization)
     assert assert_matches_plain(Engine(learner, "compiled"), learner, images()) == 1
     used = [name for graph in graphs for name in operators(graph)]
-    assert used.count("eigh") == 1
-    assert not {"_linalg_eigh", "_local_scalar_dense", "nonzero", "normalize", "convolve", "spectrum"} & set(used)
+    assert used.count("_linalg_eigh") == 1
+    assert not {"_local_scalar_dense", "nonzero", "normalize", "convolve", "spectrum"} & set(used)
 
 
 def test_running_out_of_memory_halves_the_chunk(graphs, monkeypatch, caplog, float64):

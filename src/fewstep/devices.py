@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,7 +43,7 @@ def exact_cudnn() -> Iterator[None]:
 
 
 def _make_exact() -> Callable[[], None]:
-    cudnn = torch.backends.cudnn
+    cudnn: Any = torch.backends.cudnn
     try:
         allow_tf32 = cudnn.allow_tf32
     except RuntimeError:  # it cannot be read once the user has set `fp32_precision`, and is then at its default

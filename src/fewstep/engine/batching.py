@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from fewstep.engine.capture import eigh
 from fewstep.engine.graphs import draws, inputs_of, join_decompositions, size_of, with_reshapes, writes_inputs
 from fewstep.engine.tracing import record
 
@@ -50,7 +49,11 @@ def examples(graph: GraphModule, shared: int = 0, width: int = 1) -> list[Tensor
 
 def batchable(graph: GraphModule) -> GraphModule:
     """Batching changes strides, so a `view` becomes a `reshape`. That may copy, so nothing may write in place."""
-    return with_reshapes(record(torch.func.functionalize(graph), examples(graph)))
+    graph = record(torch.func.functionalize(graph), examples(graph))
+    for node in graph.graph.nodes:  # `vmap` has no channels-last, and a layout changes no value
+        if node.kwargs.get("memory_format") in (torch.channels_last, torch.channels_last_3d):
+            node.update_kwarg("memory_format", torch.contiguous_format)
+    return with_reshapes(graph)
 
 
 def batched(graph: GraphModule, shared: int, width: int, summed: bool) -> GraphModule:
@@ -62,5 +65,5 @@ def batched(graph: GraphModule, shared: int, width: int, summed: bool) -> GraphM
         return [result.sum(0) if summed else result.contiguous() for result in mapped(*values)]
 
     graph = record(whole, inputs)
-    joined = join_decompositions(graph, eigh)
+    joined = join_decompositions(graph, torch.ops.aten._linalg_eigh.default)
     return graph if joined is graph else record(joined, inputs)

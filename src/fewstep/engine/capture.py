@@ -2,61 +2,56 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 log = logging.getLogger("fewstep")
 
 Function = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]  # (the learner's tensors, the tasks')
 
-_recording: ContextVar["_Recording | None"] = ContextVar("recording", default=None)
+# These wait for the card, which a capture forbids: cuSOLVER for its status, and the SVM's solver to know when to stop.
+_WAITING = ("aten::_linalg_eigh", "fewstep::svm_dual")
 
 
-def _eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """cuSOLVER waits for the card, which a capture forbids. So a capture ends before it, and another starts after."""
-    results = _results(matrices)
-
-    def solve() -> None:
-        for result, value in zip(results, torch.linalg.eigh(matrices), strict=True):
-            result.copy_(value)
-
-    if (recording := _recording.get()) is None:
-        solve()
-    else:
-        recording.interrupt(solve)
-    return results
-
-
-def _results(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    return matrices.new_empty(matrices.shape[:-1]), matrices.new_empty(matrices.shape)
-
-
-_defined = torch.library.custom_op("fewstep::eigh", _eigh, mutates_args=())
-_defined.register_fake(_results)
-eigh = torch.ops.fewstep.eigh.default
-
-
-class _Recording:
-    """CUDA graphs that share their memory, and the calls to make between them."""
+class _Recording(TorchDispatchMode):
+    """CUDA graphs that share their memory. One ends before each operator that waits, and another starts after it."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.pieces: list[Callable[[], object]] = []
         self._pool = torch.cuda.graph_pool_handle()
+        self._graph: torch.cuda.CUDAGraph | None = None
 
     def begin(self) -> None:
         self._graph = torch.cuda.CUDAGraph()
         self._graph.capture_begin(pool=self._pool)
 
     def end(self) -> None:
-        self._graph.capture_end()
-        self.pieces.append(self._graph.replay)
+        if (graph := self._graph) is not None:
+            self._graph = None
+            graph.capture_end()
+            self.pieces.append(graph.replay)
 
-    def interrupt(self, between: Callable[[], object]) -> None:
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func._schema.name not in _WAITING:
+            return func(*args, **kwargs)
         self.end()
-        self.pieces.append(between)
+        self.pieces[-1]()  # a capture computes nothing, and the operator needs values
+        results = func(*args, **kwargs)
+
+        def again() -> None:
+            for result, value in zip(results, func(*args, **kwargs), strict=True):
+                result.copy_(value)
+
+        self.pieces.append(again)
         self.begin()
+        return results
 
 
 class Captured:
@@ -93,12 +88,12 @@ class Captured:
             torch.cuda.synchronize()
             recording = _Recording()
             recording.begin()
-            token = _recording.set(recording)
             try:
-                self._outputs = self._function(tensors, self._inputs)
+                with recording:
+                    self._outputs = self._function(tensors, self._inputs)
             finally:
-                _recording.reset(token)
                 recording.end()
+                torch.cuda.synchronize()  # replays go on another stream
         self._pieces, self._addresses = recording.pieces, [tensor.data_ptr() for tensor in tensors]
 
     def _replay(self, tasks: Sequence[Tensor]) -> list[Tensor]:

@@ -16,7 +16,7 @@ from fewstep.engine.graphs import draws, writes_inputs
 from fewstep.engine.plain import task_gradient, trainable
 from fewstep.engine.program import Program, Task
 from fewstep.engine.stepwise import Stepwise
-from fewstep.engine.tracing import quietly, trace
+from fewstep.engine.tracing import cause, quietly, trace
 from fewstep.learners.base import Learner
 from fewstep.learners.functional import tensors_of
 from fewstep.learners.maml import MAML
@@ -49,8 +49,8 @@ def compile_program(learner: Learner, episodes: Sequence[Episode], half: bool, c
         try:
             with quietly():
                 ready = {g: batched(g, len(tensors_of(learner)), chosen.width, summed=not stepwise) for g in graphs}
-        except Exception:  # an operator with no batching rule
-            log.debug("Tasks cannot be batched, and are computed one by one.", exc_info=True)
+        except Exception as error:  # such as an operator with no batching rule
+            log.warning("Computing the tasks one by one, which is slower, because batching failed: %s.", cause(error))
             chosen = Plan()
     if not direct:
         log.info("Compiling the meta-gradient. The first time takes about a minute, and the result is cached.")

@@ -9,6 +9,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -80,13 +81,15 @@ def load(source: str, dtype: torch.dtype) -> ctypes.CDLL:
         contents = kept.read_bytes()
         if contents == _sealed(contents[:-32]):  # loading a damaged library would crash
             return ctypes.CDLL(str(kept))
-    with tempfile.TemporaryDirectory() as folder:
+    # Windows cannot delete a library that is loaded. So the kept copy is the one to load, unless there is none.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         built = Path(folder) / kept.name
         _run([*command, "-shared", str(_SOURCES / f"{source}.cpp"), "-o", str(built)])
         try:
             write_whole(kept, _sealed(built.read_bytes()))
-        except WriteError:
-            log.debug("The kernels cannot be cached.", exc_info=True)
+            return ctypes.CDLL(str(kept))
+        except (WriteError, OSError):
+            log.debug("The kernels cannot be cached, or not be loaded from there.", exc_info=True)
         try:
             return ctypes.CDLL(str(built))
         except OSError as error:
@@ -100,13 +103,23 @@ def _sealed(contents: bytes) -> bytes:
 @functools.cache
 def _compiler() -> tuple[list[str], str]:
     """The command, and the macros that it defines, which name its version and this CPU's instructions."""
-    names = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "clang++"]
-    found = next((words for words in map(shlex.split, names) if shutil.which(words[0])), None)
+    names = [os.environ["CXX"]] if os.environ.get("CXX", "").strip() else ["g++", "clang++"]
+    found = next((words for words in map(_words, names) if shutil.which(words[0])), None)
     if found is None:
         raise CannotCompileError(NO_COMPILER)
     macros = _run([*found, *_FLAGS, "-dM", "-E", "-x", "c++", os.devnull])
     # GCC shares PyTorch's pool of threads. Clang would start a second one, so its kernels take one thread each.
     return [*found, *_FLAGS, *([] if "__clang__" in macros else ["-fopenmp"])], macros
+
+
+def _words(command: str) -> list[str]:
+    """A program's path as it is, spaces and all, or a command line. On Windows a backslash escapes nothing."""
+    if shutil.which(command):
+        return [command]
+    try:
+        return shlex.split(command.replace("\\", "\\\\") if sys.platform == "win32" else command)
+    except ValueError as error:
+        raise CannotCompileError(f"CXX is not a command line ({error})") from None
 
 
 def _run(command: list[str]) -> str:
