@@ -16,7 +16,7 @@ from fewstep.learners.head_learner import HeadLearner
 from fewstep.learners.reptile import Reptile
 from fewstep.models.blueprint import Blueprint
 from fewstep.models.policy_network import PolicyNetwork
-from fewstep.models.scaling import SIGNED
+from fewstep.models.scaling import IMAGENET, SIGNED, Scaling
 from fewstep.training.evaluation import ScaledMSE
 from fewstep.training.schedules import Schedule, cosine_decay, linear_decay, plateaus, step_decay
 from fewstep.training.trainer import Trainer
@@ -100,10 +100,20 @@ def blueprint_of(config: Config, layout: Layout) -> Blueprint:
     if config.dataset in ("sinusoid", "table"):
         return Blueprint("mlp", config.width, layout.schema.width if layout.schema else 1, 1, depth=config.depth)
     architecture = layout.backbone.architecture if layout.backbone else None
-    scaling = layout.start.scaling if layout.start else SIGNED if config.varying and not config.pretrained else None
+    scaling = _scaling(config, layout)
     return Blueprint(
         config.backbone, config.width, config.channels, config.image_size, architecture, scaling, config.depth
     )
+
+
+def _scaling(config: Config, layout: Layout) -> Scaling | None:
+    if layout.start:
+        return layout.start.scaling
+    if config.pretrained:  # it has its own
+        return None
+    if config.standardize:
+        return IMAGENET
+    return SIGNED if config.varying else None
 
 
 def _model(config: Config, layout: Layout, outputs: int | None) -> nn.Module:
