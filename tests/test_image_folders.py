@@ -227,3 +227,12 @@ def test_the_cache_follows_the_resize_and_a_file_that_keeps_its_size_and_time(tm
     os.utime(tmp_path / "b.bmp", ns=(before.st_atime_ns, before.st_mtime_ns))
     (tmp_path / "b.bmp").replace(tmp_path / "a.bmp")
     assert cached(Resize("box")) == [[[[99, 99]] * 2]]
+
+
+def test_a_missing_label_is_not_a_class(tmp_path):
+    paths = [f"a/{number}.png" for number in range(3)]
+    write_classes(tmp_path, "a", 3)
+    for labels in (["cat", "dog", "#N/A"], ["1", "2", "NaN"]):
+        with pytest.raises(fewstep.FewstepError, match=f"include {labels[2]}, which is no class"):
+            labels_of(tmp_path / "m.csv", zip(paths, labels, strict=True))
+    assert labels_of(tmp_path / "m.csv", zip(paths, ["EU", "NA", "01"], strict=True)) == {"EU": 1, "NA": 1, "01": 1}

@@ -17,6 +17,8 @@ from fewstep.errors import FewstepError, option
 
 _PICTURED = SUFFIXES + UNREAD_SUFFIXES
 _NUMBER = re.compile(r"[-+]?(\d+|\d*[.,](?P<fraction>\d+))(e[-+]?\d+)?\s?%?", re.IGNORECASE)
+_SPREADSHEET_ERRORS = ("#N/A", "#DIV/0!", "#REF!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!")
+_NOT_NUMBERS = ("nan", "n/a", "na", "<na>", "null", "inf", "-inf", "infinity")
 _MOST_GRADES = 11  # such as 0 to 5 in halves
 _LABEL_NAMES = ("label", "class", "category", "target")
 
@@ -45,17 +47,23 @@ def list_classes(table: Table, target: str) -> dict[str, list[ImageFile]]:
     """Files are in the order of their paths, as in class folders."""
     paths, listing = _require_paths(table), functools.cache(_listing)
     rows = labelled(table, table.whole(), _label_column(table, paths, target))
-    check_not_measured((label for _, label in rows), f"The labels in {table.name}")
+    check_classes((label for _, label in rows), f"The labels in {table.name}")
     classes = defaultdict(list)
     for row, label in rows:
         classes[label].append(_file(table, row.cells[paths], table.where(row), listing))
     return {name: sorted(files, key=lambda file: file.parts) for name, files in classes.items()}
 
 
-def check_not_measured(labels: Iterable[str], what: str) -> None:
-    """Refuse numbers with fractions as classes, unless they are a few grades that each have several images."""
+def check_classes(labels: Iterable[str], what: str) -> None:
+    """Refuse labels that mark a missing value, and numbers with fractions unless they are a few repeated grades."""
     counts = Counter(labels)
     numbers = [number for label in counts if (number := _NUMBER.fullmatch(label))]
+    missing = [label for label in counts if label in _SPREADSHEET_ERRORS]
+    gaps = [label for label in counts if label.lower() in _NOT_NUMBERS]
+    if numbers and len(numbers) + len(gaps) == len(counts):  # among words, NA is a name
+        missing += gaps
+    if missing:
+        raise FewstepError(f"{what} include {missing[0]}, which is no class. Label those images, or leave them out.")
     fractional = [number[0] for number in numbers if (number["fraction"] or "").strip("0")]
     if fractional and 2 * len(numbers) > len(counts) and (len(counts) > _MOST_GRADES or min(counts.values()) == 1):
         raise FewstepError(
@@ -65,6 +73,8 @@ def check_not_measured(labels: Iterable[str], what: str) -> None:
 
 
 def _require_paths(table: Table) -> int:
+    if not table.sample():
+        raise FewstepError(f"{table.name} has a header and no rows. Add a row for each image.")
     if (column := path_column(table)) is None:
         raise FewstepError(
             f"{table.name} has no column of image paths (such as cats/1.jpg), and images are needed here. "

@@ -40,7 +40,7 @@ def read_images(inputs: Images, examples: Any, labels: Iterable[Any] | None, tar
 def _in_memory(inputs: Images, examples: Any, labels: Iterable[Any] | None) -> Support:
     given, answers = pairs(examples, labels)
     if any(isinstance(label, float) for label in answers):
-        manifest.check_not_measured(map(str, answers), "The labels")
+        manifest.check_classes(map(str, answers), "The labels")
     names = [
         os.fspath(each) if isinstance(each, str | os.PathLike) else f"Image {n}" for n, each in enumerate(given, 1)
     ]
