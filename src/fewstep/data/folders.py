@@ -146,10 +146,10 @@ def _with_subfolders(folders: Folders, depth: int, path: Path) -> Folders:
     owners = children.keys() & folders.keys()
     if not owners:
         if several := sorted(parent for parent in dated if len(children[parent]) > 1):
-            parent, (one, other, *_) = "/".join(several[0]), sorted(children[several[0]])
+            name, (one, other, *_) = "/".join(several[0]), sorted(children[several[0]])
             raise FewstepError(
-                f"In {path}, {parent}/{one} and {parent}/{other} may be one class or two. For one, move their images "
-                f"up into {parent}. For two, name the folders otherwise, such as '{several[0][-1]} {one}'."
+                f"In {path}, {name}/{one} and {name}/{other} may be one class or two. For one, move their images "
+                f"up into {name}. For two, name the folders otherwise, such as '{several[0][-1]} {one}'."
             )
         return folders
     for parent in sorted(owners - dated):

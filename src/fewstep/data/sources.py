@@ -169,6 +169,10 @@ def _unreadable(parts: Parts, location: str, problem: str) -> ImageFile:
     return ImageFile(parts, location, f"{location} {problem}", read, problem)
 
 
+def _open(location: str) -> IO[bytes]:
+    return Path(location).open("rb")
+
+
 def _read(path: Path) -> bytes:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise FewstepError(f"it is over {MAX_FILE_BYTES >> 30} GiB, the limit")
@@ -189,7 +193,7 @@ def _on_disk(folder: Path, above: frozenset[Path]) -> list[_Entry]:
                     entries.append(_Entry(each.name, location, partial(_on_disk, folder / each.name, above)))
             elif each.is_file():
                 file = partial(on_disk, location, real=f"{real}/{each.name}")
-                entries.append(_Entry(each.name, location, opener=partial(open, location, "rb"), file=file))
+                entries.append(_Entry(each.name, location, opener=partial(_open, location), file=file))
     return entries
 
 

@@ -16,9 +16,11 @@ from fewstep.data.sources import SUFFIXES
 from fewstep.data.table_files import is_table, open_table
 from fewstep.errors import FewstepError
 from fewstep.models.hub import Backbone
-from fewstep.resizing import CORNERS
+from fewstep.resizing import CORNERS, SQUARE
 from fewstep.workflows.config import Config
 from fewstep.workflows.support import Support, without_copies
+
+_THUMBNAILS = Images(32, 3, invert=False, resize=SQUARE)  # for finding near copies, whatever the model sees
 
 
 def images_of_backbone(backbone: Backbone, size: int) -> Images:
@@ -44,8 +46,11 @@ def _in_memory(inputs: Images, examples: Any, labels: Iterable[Any] | None) -> S
     names = [
         os.fspath(each) if isinstance(each, str | os.PathLike) else f"Image {n}" for n, each in enumerate(given, 1)
     ]
-    pixels = np.stack([inputs.pixels(each, name) for each, name in zip(given, names, strict=True)])
-    return Support(inputs, pixels, list(range(len(names))), names, answers)
+    pixels, thumbnails = (
+        np.stack([form.pixels(each, name) for each, name in zip(given, names, strict=True)])
+        for form in (inputs, _THUMBNAILS)
+    )
+    return Support(inputs, pixels, list(range(len(names))), names, answers, thumbnails=thumbnails)
 
 
 def _files(inputs: Images, path: Path, target: str) -> Support:
@@ -55,6 +60,8 @@ def _files(inputs: Images, path: Path, target: str) -> Support:
         classes = manifest.list_classes(open_table(path, [target] if target else []), target)
     else:
         classes = folders.list_classes(path, strict=True)[0]
-    files = [(file, name) for name in sorted(classes) for file in classes[name]]
-    pixels = decode_all([file for file, _ in files], inputs.size, inputs.channels, inputs.resize)
-    return Support(inputs, pixels, list(range(len(files))), [f.location for f, _ in files], [name for _, name in files])
+    files = [file for name in sorted(classes) for file in classes[name]]
+    labels = [name for name in sorted(classes) for _ in classes[name]]
+    pixels, thumbnails = (decode_all(files, form.size, form.channels, form.resize) for form in (inputs, _THUMBNAILS))
+    names = [file.location for file in files]
+    return Support(inputs, pixels, list(range(len(files))), names, labels, thumbnails=thumbnails)
