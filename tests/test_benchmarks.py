@@ -16,6 +16,8 @@ import fewstep
 from fewstep.data import ImageSet, omniglot
 from fewstep.data.benchmarks import finding
 from fewstep.data.published import published_split
+from fewstep.data.seen import overlap, seen_in
+from fewstep.resizing import Resize
 from fewstep.workflows.resolving import resolve
 
 MINI = published_split("mini-imagenet")
@@ -119,8 +121,8 @@ def cub_archive(root):
     shutil.rmtree(root / "CUB_200_2011")
 
 
-def cars(root):
-    rows = [(1, 1, 9, 9, number + 1, f"{index}{number:04}.jpg") for index, number in np.ndindex(3, 8)]
+def cars(root, box=(0, 0, 16, 16)):
+    rows = [(*box, number + 1, f"{index}{number:04}.jpg") for index, number in np.ndindex(3, 8)]
     for *_, number, name in rows:
         put(root / "cars_train" / name, png(PIXELS[number - 1, int(name[0])]))
     fields = [(name, "O") for name in ("bbox_x1", "bbox_y1", "bbox_x2", "bbox_y2", "class", "fname")]
@@ -146,7 +148,7 @@ def root(tmp_path):
 def run(tmp_path_factory):
     from fewstep.cli.main import main
 
-    caches(folder := tmp_path_factory.mktemp("mini"), mask=255)
+    caches(folder := tmp_path_factory.mktemp("mini"), mask=170)
     out = tmp_path_factory.mktemp("run")
     assert (
         main(
@@ -181,7 +183,7 @@ def test_each_form_gives_its_images_in_its_own_split(form, root):
     for path in (root, root.parent, *(file for file in root.glob("*test*"))):
         if path.suffix == ".json":
             continue
-        images = ImageSet.read(path, size=16)
+        images = ImageSet.read(path, size=16, resize=Resize("bicubic"))  # so that CUB is not cropped
         for part, numbers in (ALTERNATING if form in (cub, cub_archive, cars) else BY_SPLIT).items():
             found = np.stack([images._values[rows] for rows in images._rows_of(part).values()])
             assert np.array_equal(found.transpose(0, 1, 3, 4, 2), PIXELS[numbers])
@@ -283,6 +285,68 @@ def test_a_wrong_file_is_named_with_its_remedy(form, name, damage, message, root
             images.tasks(part, ways=2, queries=1)
 
 
+def test_cars_are_cut_to_their_boxes_but_for_old_runs(root):
+    cars(root, box=(2, 4, 10, 12))
+    assert np.array_equal(ImageSet.read(root, size=8)._values[0].transpose(1, 2, 0), PIXELS[0, 0, 4:12, 2:10])
+    assert np.array_equal(ImageSet.read(root, size=16, resize=None)._values[0].transpose(1, 2, 0), PIXELS[0, 0])
+    cars(root.with_name("outside"), box=(20, 4, 30, 12))
+    with pytest.raises(fewstep.FewstepError, match=r"00000\.jpg: its box .* holds none of it"):
+        ImageSet.read(root.with_name("outside"), size=8)
+
+
+def as_hdf5(root, name, images):
+    put(root / "test_labels.json", json.dumps([name]).encode())
+    with h5py.File(root / "test_data.hdf5", "w") as file:
+        file[f"datasets/{name}"] = images
+
+
+def test_cars_as_gaps_authors_store_them(root):
+    as_hdf5(root, "Audi V8 Sedan 1994", PIXELS[0].astype(np.float32))
+    assert np.array_equal(ImageSet.read(root, size=16)._values.transpose(0, 2, 3, 1), PIXELS[0])
+    as_hdf5(root, "Audi V8 Sedan 1994", PIXELS[0].astype(np.float32) / 255)
+    with pytest.raises(fewstep.FewstepError, match="whole numbers from 0 to 255"):
+        ImageSet.read(root, size=8)
+
+
+@pytest.mark.parametrize("form", [cub, cub_archive, lambda root: as_hdf5(root, "001.Bird_9", PIXELS[0])])
+def test_cub_is_resized_and_cropped_as_torchmeta_does(form, root):
+    form(root)
+    expected = np.asarray(Image.fromarray(PIXELS[0, 0]).resize((126, 126), Image.Resampling.BILINEAR))[21:105, 21:105]
+    assert np.array_equal(ImageSet.read(root, size=84)._values[0].transpose(1, 2, 0), expected)
+    assert np.array_equal(ImageSet.read(root, size=16, resize=None)._values[0].transpose(1, 2, 0), PIXELS[0, 0])
+
+
+def test_swapped_caches_are_told_by_their_classes(root, run, as_json):
+    caches(root)
+    before = as_json("evaluate", run, "--data", root)
+    val, test = root / "mini-imagenet-cache-validation.pkl", root / "mini-imagenet-cache-test.pkl"
+    val.rename(root / "spare"), test.rename(val), (root / "spare").rename(test)
+    assert ImageSet.read(root, size=16).split == SPLIT
+    assert ImageSet.read(root, size=16, resize=None).split["val"] == SPLIT["test"]
+    assert as_json("evaluate", run, "--data", root) == before
+
+
+@pytest.mark.parametrize("form", [tiered_pngs, torchmeta_encoded])
+def test_tiered_imagenets_classes_are_matched_by_synset(form, root, tmp_path):
+    form(root), caches(tmp_path / "mini", mask=170)
+    seen = seen_in(ImageSet.read(tmp_path / "mini", size=16))
+    assert not overlap(ImageSet.read(root, size=16), "test", seen)
+    put(root / "class_names.txt", b"crane\r\nox\r\ncrane\r\n")
+    put(root / "synsets.txt", "\n".join([CLASSES[0], CLASSES[1], CLASSES[2]]).encode())
+    assert overlap(ImageSet.read(root, size=16), "test", seen).groups == ["tiered-imagenet/test/ox"]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_has_the_identities_of_its_images_as_files(form, root, tmp_path):
+    form(root)
+    for number, index in np.ndindex(8, 3):
+        put(tmp_path / "files" / str(number) / f"{index}.png", png(PIXELS[number, index]))
+    images, files = ImageSet.read(root, size=8), ImageSet.read(tmp_path / "files", size=16, channels=1)
+    numbers = (ALTERNATING if form in (cub, cub_archive, cars) else BY_SPLIT)["test"]
+    for name, number in zip(images.split["test"], numbers, strict=True):
+        assert np.array_equal(images._identities(name), files._identities(str(number)))
+
+
 def test_mini_imagenets_tables_as_a_spreadsheet_saves_them(root):
     tables(root)
     before = ImageSet.read(root, size=8)
@@ -335,9 +399,11 @@ def test_torchmetas_folder_of_fc100_labels_picks_that_recipe(root):
 def test_only_the_whole_of_a_benchmark_in_class_folders_takes_its_split(root):
     birds = ["001.Black_footed_Albatross", *(f"{number:03}.Bird" for number in range(2, 201))]
     models = [f"Make Model{number:03} Sedan 2012" for number in range(196)]
-    for names in (birds, models):
-        assert finding.split_of_classes(names, root) == {"train": names[::2], "val": names[1::4], "test": names[3::4]}
-        assert finding.split_of_classes(names[:20], root) is None
+    for names, old in ((birds, False), (models, True)):
+        expected = {"train": names[::2], "val": names[1::4], "test": names[3::4]}
+        assert finding.split_of_classes(names, root, old) == expected
+        assert finding.split_of_classes(names[:20], root, old) is None
+    assert finding.split_of_classes(models, root) is None
     numbers = [str(number) for number in range(1, 197)]
     assert finding.split_of_classes(numbers, root) is None
     assert set(finding.split_of_classes(numbers, root / "stanford_cars")["test"]) == set(numbers[3::4])

@@ -57,16 +57,17 @@ def test_a_run_starts_from_another_and_then_needs_it_no_more(classical, photos, 
     command = ["train", "--data", photos, *FLAGS, "--width", 2, "--method", "maml", "--lr", 0, "--init", "runs/old"]
     command += ["--steps", 0, "--test-steps", 0]
     status, out, err = fewstep_cli(*command)
-    assert (status, "ImageNet" in out, "flatter" in err) == (0, False, False)
+    assert (status, "ImageNet" in out, "Left out" in out + err) == (0, False, False)
     shutil.rmtree(old)
     assert fewstep_cli(*command, "--iterations", 2)[0] == 0
     assert_close(body("run"), body(classical))
     assert "is not a folder. Give a run" in " ".join(fewstep_cli(*command, "--out", "new")[2].split())
 
 
-def test_a_start_that_has_seen_the_test_classes_is_pointed_out(classical, photos, tmp_path, fewstep_cli):
+def test_a_start_that_has_seen_the_held_out_classes_is_refused(classical, photos, tmp_path, fewstep_cli):
     flags = ["--width", 2, "--method", "protonet", "--init", classical, "--split-seed", 2, "--out", tmp_path]
-    assert "of this run's test classes" in " ".join(fewstep_cli("train", "--data", photos, *FLAGS, *flags)[2].split())
+    status, _, err = fewstep_cli("train", "--data", photos, *FLAGS, *flags)
+    assert (status, "give its --split-seed" in " ".join(err.split())) == (1, True)
 
 
 @pytest.mark.parametrize(

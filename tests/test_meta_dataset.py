@@ -255,8 +255,8 @@ def test_a_run_resumes_and_is_tested_on_other_sources(sources, tmp_path, fewstep
     assert list(as_json("evaluate", run, "--test-sources", "graph")["sources"]) == ["graph", "photos"]
     assert as_json("evaluate", run, "--data", sources / "flat")["seen"] is None
     copy = shutil.copytree(sources / "photos", tmp_path / "copy")
-    status, out, err = fewstep_cli("evaluate", run, "--data", copy)
-    assert (status, "unseen" in out, "Leaving out 4 test classes" in err) == (0, False, True)
+    status, out, _ = fewstep_cli("evaluate", run, "--data", copy)
+    assert (status, "unseen" in out, "4 class(es) (copy/" in out) == (0, False, True)
     assert "--max-support" in fewstep_cli("evaluate", run, "--shots", 5)[2]
     assert "held-out classes" in fewstep_cli("diagnose", run)[1]
     model, x = fewstep.load_learner(run).model.eval(), torch.rand(2, 3, 16, 16)

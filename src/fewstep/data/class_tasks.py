@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fewstep.data.episode import Episode
 from fewstep.data.stream import SPLIT_WORDS, Split, TaskStream
-from fewstep.errors import FewstepError, check_count
+from fewstep.errors import FewstepError, advice, check_count, has_flag, option
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,10 @@ class ClassTasks(TaskStream):
             name = min(short, key=lambda name: len(pool.rows[name]))
             count = len(pool.rows[name])
             others = f", and {len(short) - 1} more {SPLIT_WORDS[split]} classes are short" if short[1:] else ""
-            flags = "--shots, --train-shots or --queries" if split == "train" else "--shots or --test-queries"
-            lower = f"Lower {flags}, give --uneven," if count > shots else f"Lower {flags.rpartition(' or ')[0]},"
+            remedy = f"{_fewer(split, count > shots)}, add" if count > 1 else "Add"
             raise FewstepError(
                 f"Class {name!r} has {count} {pool.noun}(s), but a task needs {shots + least} ({shots} shots + "
-                f"{least} queries){others}. {f'{lower} add' if count > 1 else 'Add'} {pool.noun}s, or remove the class."
+                f"{least} queries){others}. {remedy} {pool.noun}s, or remove the class."
             )
 
     def _task(self, index: int) -> Episode:
@@ -69,6 +68,16 @@ class ClassTasks(TaskStream):
 
     def _choose(self, random: np.random.Generator) -> tuple[NDArray[np.int64], torch.Tensor]:
         return random.choice(self._pool.classes, self._ways, replace=False), torch.arange(self._ways)
+
+
+def _fewer(split: Split, has_a_query: bool) -> str:
+    """How the caller asks for fewer examples of each class."""
+    names = ["shots", "train_shots"] if split == "train" and has_flag("train_shots") else ["shots"]
+    flags = ", ".join(map(option, names))
+    if not has_a_query:
+        return f"Lower {flags}"
+    uneven = ", give --uneven" if has_flag("uneven") else advice("", ", give uneven=True")
+    return f"Lower {flags} or {option('queries' if split == 'train' else 'test_queries', 'queries')}{uneven}"
 
 
 class ClassBatches(ClassTasks):

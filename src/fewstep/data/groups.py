@@ -1,16 +1,18 @@
 """What every data set shares: its examples in groups, which are split three ways."""
 
+import copy
 import hashlib
 import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from fewstep.data.class_tasks import ClassBatches, ClassTasks, Pool
 from fewstep.data.stream import SPLIT_WORDS, SPLITS, Split
-from fewstep.errors import FewstepError, check_choice, check_count
+from fewstep.errors import FewstepError, advice, check_choice, check_count, has_flag, option
 
 Name = TypeVar("Name")
 
@@ -25,6 +27,7 @@ class Groups:
         self.split = {part: list(names) for part, names in split.items()}
         self._rows = ranges(sizes)
         self._hashes: dict[str, str] = {}
+        self._synsets: Mapping[str, str] = {}  # of ImageNet's classes whose names do not hold one
 
     def _pool(self, split: Split) -> Pool:
         return Pool(self._values, self._rows_of(split))
@@ -49,17 +52,19 @@ class Groups:
     def _check_classes(self, split: Split, pool: Pool, ways: int) -> None:
         if pool.classes < ways:
             counts = ", ".join(f"{len(part)} {SPLIT_WORDS[key]}" for key, part in self.split.items())
-            flags = "--ways or --train-ways" if split == "train" else "--ways"
-            other = "For a few classes of photos, `fewstep adapt` needs no training"
-            other = other if pool.noun == "image" else "If the rows belong to patients or machines, give --task"
-            lower = (
-                f"Lower {flags}, or add classes" if len(self._rows) >= 6 else "Training takes at least 6, at --ways 2"
-            )
             raise FewstepError(
                 f"{ways}-way tasks need {ways} classes in each split, but the {SPLIT_WORDS[split]} split has "
-                f"{len(pool.rows)} (the data has {len(self._rows)} classes: {counts}). {lower}. "
-                f"{other}."
+                f"{len(pool.rows)} (the data has {len(self._rows)} classes: {counts}). {self._remedy(split, pool)}"
             )
+
+    def _remedy(self, split: Split, pool: Pool) -> str:
+        if not has_flag("ways"):
+            return advice("Give data with more classes.", f"Lower {option('ways')}, or add classes.")
+        flags = "--ways or --train-ways" if split == "train" else "--ways"
+        lower = f"Lower {flags}, or add classes" if len(self._rows) >= 6 else "Training takes at least 6, at --ways 2"
+        if pool.noun == "image":
+            return f"{lower}. For a few classes of photos, `fewstep adapt` needs no training."
+        return f"{lower}. If the rows belong to patients or machines, give --task."
 
     def _fingerprints(self) -> dict[str, str]:
         """Each group's examples as a hash, which is the same wherever the files are and however they are packed."""
@@ -67,6 +72,37 @@ class Groups:
             parts = {name: self._values[rows.start : rows.stop] for name, rows in self._rows.items()}
             self._hashes = {name: hashlib.sha256(part.data).hexdigest()[:16] for name, part in parts.items()}
         return self._hashes
+
+    def _identities(self, name: str) -> NDArray[np.int64]:
+        """Of a class's images, as `identities.identify` makes them."""
+        raise NotImplementedError
+
+    def _file_names(self, name: str, places: Sequence[int]) -> list[str]:
+        """Of some examples of a group, if they are files."""
+        return []
+
+    def _without(self, split: Split, names: Collection[str], examples: Mapping[str, Sequence[int]]) -> Self:
+        """A copy whose `split` lacks some groups, and the `examples` at some places of the others."""
+        narrowed, gone = copy.copy(self), set(names)
+        narrowed.split = {**self.split, split: [name for name in self.split[split] if name not in gone]}
+        narrowed._rows, narrowed._hashes = dict(self._rows), dict(self._fingerprints())
+        for name, places in examples.items():
+            narrowed._rows[name] = self._rows[name][: -len(places)]
+            narrowed._hashes[name] = hashlib.sha256(f"{self._hashes[name]} {list(places)}".encode()).hexdigest()[:16]
+        if examples:
+            narrowed._keep({name: np.delete(np.arange(len(self._rows[name])), at) for name, at in examples.items()})
+        return narrowed
+
+    def _keep(self, kept: Mapping[str, NDArray[np.int64]]) -> None:
+        """Move the examples at these places of each group to its start."""
+        order = np.arange(len(self._values))
+        for name, places in kept.items():
+            rows = self._rows[name]
+            order[rows.start : rows.stop] = rows.start + places
+        self._reorder(order)
+
+    def _reorder(self, order: NDArray[np.int64]) -> None:
+        self._values = self._values[order]
 
 
 def ranges(sizes: Mapping[Name, int]) -> dict[Name, range]:

@@ -1,6 +1,7 @@
 """Decoded images, and how each is changed as it is drawn."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,7 +9,25 @@ from numpy.typing import NDArray
 
 from fewstep.data import augmentation
 from fewstep.data.class_tasks import Pool, pick
-from fewstep.errors import FewstepError, check_count, check_rate
+from fewstep.errors import FewstepError, check_count, check_rate, option
+
+
+@dataclass(frozen=True)
+class Reordered:
+    """`values[order]`, read as it is indexed, since the images may be on disk and larger than memory."""
+
+    values: NDArray[np.uint8]
+    order: NDArray[np.int64]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __getitem__(self, rows: Any) -> NDArray[np.uint8]:
+        return np.asarray(self.values[self.order[rows]])
 
 
 @dataclass(frozen=True)
@@ -26,7 +45,7 @@ class ImagePool(Pool):
         check_count("crop", self.crop, minimum=0)
         check_rate("jitter", self.jitter)
         if self.crop >= self.values.shape[-1]:
-            raise FewstepError(f"A crop of {self.crop} px could lose a whole image. Lower --crop.")
+            raise FewstepError(f"A crop of {self.crop} px could lose a whole image. Lower {option('crop')}.")
 
     @property
     def turns(self) -> int:

@@ -4,7 +4,7 @@ from importlib import resources
 from pathlib import Path
 
 from fewstep.data.stream import SPLITS, Split
-from fewstep.errors import FewstepError
+from fewstep.errors import FewstepError, option
 
 
 def published_split(benchmark: str) -> dict[Split, list[str]]:
@@ -22,5 +22,5 @@ def fetch(address: str, name: str, md5: str, folder: Path, wanted: str) -> None:
         cause = "what arrived has the wrong checksum" if type(error) is ValueError else type(error).__name__
         raise FewstepError(
             f"Could not download {address}{name} ({cause}). Put {wanted} in {folder}, "
-            "or in any folder that you then give with --data."
+            f"or in any folder that you then give with {option('data', 'path')}."
         ) from error

@@ -2,8 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,7 @@ from fewstep.data.groups import Groups
 from fewstep.data.meta_dataset.finding import has_records
 from fewstep.data.meta_dataset.mixture import Mixture
 from fewstep.data.schema import Schema
+from fewstep.data.seen import LeftOut
 from fewstep.data.stream import SPLITS, Split, TaskStream
 from fewstep.data.table_set import Roles, TableSet
 from fewstep.data.table_tasks import TableTasks
@@ -24,6 +25,7 @@ from fewstep.errors import FewstepError
 from fewstep.models.actions import Spaces
 from fewstep.models.blueprint import Start
 from fewstep.models.hub import Backbone, read_backbone
+from fewstep.resizing import CORNERS, SQUARE, Resize
 from fewstep.training.evaluation import Score, TaskScores
 from fewstep.workflows.config import Config
 from fewstep.workflows.frozen import FrozenPool
@@ -42,6 +44,7 @@ class Layout:
     backbone: Backbone | None = None
     start: Start | None = None
     spaces: Spaces | None = None  # of a policy
+    resize: Resize | None = None  # of images. A run of format version 1 has none
 
 
 @dataclass(frozen=True)
@@ -51,12 +54,15 @@ class Data:
     backbone: Backbone | None = None
     start: Start | None = None
     spaces: Spaces | None = None  # of a policy
+    resize: Resize | None = None
+    left_out: Mapping[Split, LeftOut] = field(default_factory=dict)  # of `groups`, because the model has seen it
+    kept_in: Mapping[Split, LeftOut] = field(default_factory=dict)  # the same, where an old run keeps its tasks
 
     @property
     def layout(self) -> Layout:
         classes = 0 if self.groups is None else len(self.groups.split["train"])
         schema = self.groups.schema if isinstance(self.groups, TableSet) else None
-        return Layout(classes, schema, self.backbone, self.start, self.spaces)
+        return Layout(classes, schema, self.backbone, self.start, self.spaces, self.resize)
 
     def tasks(self, split: Split, pixels: bool = False) -> TaskStream:
         """Only the training tasks depend on the seed or are augmented.
@@ -92,6 +98,11 @@ class Data:
         if self.backbone is None or pixels or any(changes.values()):
             return self.groups._pool(split, **changes)
         return FrozenPool.of(self.groups, split, self.backbone, config.blocks, config.device)
+
+    def tested_on(self) -> object:
+        """Equal for two runs on one data set if their test tasks draw from the same examples."""
+        left_out = self.left_out.get("test")
+        return self.groups and (tuple(self.groups.split["test"]), repr(left_out.examples if left_out else {}))
 
     def task_count(self, episodes: int, split: Split = "test") -> int | None:
         """How many of a table's tasks so many held-out episodes are from."""
@@ -135,10 +146,14 @@ def load_data(config: Config, layout: Layout | None = None, wanted: Sequence[Spl
     backbone = (
         layout.backbone if layout else read_backbone(config.backbone, config.image_size) if config.pretrained else None
     )
-    return Data(config, load_mixture(config) if config.varying else _images(config, wanted), backbone)
+    resize = layout.resize if layout else backbone.resize if backbone else CORNERS if config.varying else SQUARE
+    if config.varying:
+        return Data(config, load_mixture(config, resize), backbone, resize=resize)
+    images = _images(config, wanted, resize)
+    return Data(config, images, backbone, resize=images._resize)
 
 
-def _images(config: Config, wanted: Sequence[Split]) -> ImageSet:
+def _images(config: Config, wanted: Sequence[Split], resize: Resize | None) -> ImageSet:
     if not config.data and config.dataset == "images":
         raise FewstepError("This recipe needs images. Give a folder of class folders, or a zip of one, with --data.")
     download = omniglot.download if config.dataset == "omniglot" else cifar.download
@@ -148,9 +163,9 @@ def _images(config: Config, wanted: Sequence[Split]) -> ImageSet:
             f"{path} holds Meta-Dataset's records, which need a run of the recipe meta-dataset. Use that."
         )
     if reader := finding.find(path):
-        return ImageSet._benchmark(reader, wanted, config.image_size, config.channels, config.invert)
+        return ImageSet._benchmark(reader, wanted, config.image_size, config.channels, config.invert, resize)
     if config.dataset == "cifar-fs" or config.dataset == "fc100":
-        if images := ImageSet._cifar(path, config.dataset, config.image_size, config.channels, config.invert):
+        if images := ImageSet._cifar(path, config.dataset, config.image_size, config.channels, config.invert, resize):
             return images
         log.warning("%s is not CIFAR-100. It is read as class folders, with this recipe's preparation.", config.data)
     if config.dataset == "omniglot" and path.exists() and not omniglot.find(path):
@@ -163,4 +178,5 @@ def _images(config: Config, wanted: Sequence[Split]) -> ImageSet:
         split_seed=config.split_seed,
         held_out=config.ways,
         target=config.target,
+        resize=resize,
     )

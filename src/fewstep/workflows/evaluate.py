@@ -6,17 +6,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fewstep.data.groups import Groups
 from fewstep.data.stream import SPLITS, Split
 from fewstep.engine.allocator import keep_freed_memory
-from fewstep.errors import FewstepError
+from fewstep.errors import FewstepError, option
 from fewstep.heads import GradientSteps
 from fewstep.learners.wrapping import warn_without_statistics
 from fewstep.training.distributed.joining import align, claim_card
 from fewstep.training.distributed.team import ALONE, Team
 from fewstep.training.evaluation import score_share, take_share
 from fewstep.workflows.agreeing import check_same_job
-from fewstep.workflows.config import flag
 from fewstep.workflows.datasets import Data, load_data
+from fewstep.workflows.leaks import caveats_of, find_overlap, has_record, leave_out, seen_by
 from fewstep.workflows.maml_family import drop_preconditioner
 from fewstep.workflows.methods import FINE_TUNERS, METHODS, check_fine_tuner
 from fewstep.workflows.mixtures import held_out_mixture
@@ -70,8 +71,9 @@ def evaluate_run(
         fine_tuner,
         data.task_count(config.test_episodes, split),
         sources=data.by_source(scores, split),
-        caveat=run.caveat(),
+        caveat=" ".join(caveats_of(run, data, split)) or None,
         without_preconditioner=without_preconditioner,
+        left_out=data.left_out.get(split),
     )
     if "test_steps" in changes and result.steps is None:
         log.warning("--steps has no effect on a head. For gradient steps on fixed features, add --fine-tuner steps.")
@@ -83,11 +85,13 @@ def open_for_testing(folder: Path, changes: Mapping[str, Any], like: Run | None 
     run = open_run(folder)
     if run.config.reinforcement:
         raise FewstepError(f"{folder} is a policy, and has no features of classes. See its report, or evaluate it.")
-    if for_policies := [flag(name) for name in ("rollouts", "env") if name in changes]:
+    if for_policies := [option(name) for name in ("rollouts", "env") if name in changes]:
         raise FewstepError(f"{folder} is not a policy. Leave out {for_policies[0]}.")
     for name in ("dataset", "ways", "task", "target") if like else ():
         if (own := getattr(run.config, name)) != (theirs := getattr(like and like.config, name)):
-            raise FewstepError(f"{flag(name)} is {theirs} in the first run and {own} in {folder}. Give two that agree.")
+            raise FewstepError(
+                f"{option(name)} is {theirs} in the first run and {own} in {folder}. Give two that agree."
+            )
     config = run.config.updated({"device": "cpu", **changes})
     if config.dataset == "sinusoid" and config.data:
         raise FewstepError(f"{folder} was trained on sinusoids, and cannot be tested on other data. Leave out --data.")
@@ -99,28 +103,35 @@ def open_for_testing(folder: Path, changes: Mapping[str, Any], like: Run | None 
 
 
 def held_out_data(run: Run, split: Split) -> Data:
-    """The data narrowed to classes or tasks that the run has not seen, whatever has been added or taken since."""
+    """The data narrowed to what the run has not seen, whatever has been added or taken since."""
+    layout = run.layout()
     if run.config.varying:
-        return Data(run.config, held_out_mixture(run.config, run.split(), split), run.layout().backbone)
-    data = load_data(run.config, run.layout(), [split])
-    if data.groups is None:
+        mixture = held_out_mixture(run.config, run.split(), layout.resize)
+        data = Data(run.config, mixture, layout.backbone, resize=layout.resize)
+    else:
+        data = load_data(run.config, layout, [split])
+    if (groups := data.groups) is None:
         return data
-    groups, recorded, present = data.groups, run.split(), data.groups._fingerprints()
+    recorded, present = run.split(), groups._fingerprints()
+    own = recorded[split].keys() <= present.keys()
+    if not run.config.varying:
+        _choose_groups(groups, recorded, split, own)
+    found = find_overlap(data, split, seen_by(run))
+    if not has_record(run) and {name: present[name] for name in groups.split[split]} == recorded[split]:
+        return dataclasses.replace(data, kept_in={split: found})
     kind = "tasks" if run.config.by_task else "classes"
-    if recorded[split].keys() <= present.keys():
-        groups.split |= {part: [name for name in recorded[part] if name in present] for part in SPLITS}
-        if not recorded[split].items() <= present.items():
-            what = "rows" if run.config.dataset == "table" else "images"
-            log.warning("Some of the run's %s %s hold other %s than when it was trained.", split, kind, what)
-        return data
-    seen = recorded["train"] | (recorded["val"] if split == "test" else {})
-    seen_contents = set(seen.values())
-    candidates = groups.split[split] if groups._split_is_given else sorted(present)
-    groups.split[split] = [name for name in candidates if name not in seen and present[name] not in seen_contents]
-    log.warning(
-        "This is other data: using %d of its %s, and leaving out %d that the run has seen, by name or contents.",
-        len(groups.split[split]),
-        kind,
-        len(candidates) - len(groups.split[split]),
-    )
-    return data
+    if own and not recorded[split].items() <= present.items():
+        what = "rows" if run.config.dataset == "table" else "images"
+        log.warning("Some of the run's %s %s hold other %s than when it was trained.", split, kind, what)
+    elif not own and not run.config.varying:
+        text = "This is other data: using %d of its %s, and leaving out %d that the run has seen, by name or contents."
+        log.warning(text, len(groups.split[split]) - len(found.groups), kind, len(found.groups))
+    return leave_out(data, [found])
+
+
+def _choose_groups(groups: Groups, recorded: Mapping[str, Mapping[str, str]], split: Split, own: bool) -> None:
+    """The run's `own` split. Of other data, its test split if it has one, or else all of it."""
+    if own:
+        groups.split = {part: [name for name in recorded[part] if name in groups._rows] for part in SPLITS}
+    elif not groups._split_is_given:
+        groups.split = {part: sorted(groups._rows) if part == split else [] for part in SPLITS}

@@ -16,6 +16,7 @@ from fewstep.data.class_tasks import Pool
 from fewstep.data.groups import ranges
 from fewstep.data.images import ImageSet
 from fewstep.data.stream import SPLIT_WORDS, Split
+from fewstep.devices import exact_cudnn
 from fewstep.models.hub import Backbone
 from fewstep.models.pretrained_net import Pretrained
 from fewstep.training.trainer import usable_device
@@ -58,7 +59,8 @@ class FrozenPool(Pool):
             device = usable_device(self.device)
             model.to(device)
             for start in range(0, len(rows), _BATCH):
-                part = model.trunk(pool.take(rows[start : start + _BATCH]).to(device)).numpy(force=True)
+                with exact_cudnn():
+                    part = model.trunk(pool.take(rows[start : start + _BATCH]).to(device)).numpy(force=True)
                 if start == 0:
                     text = "Computing the frozen features of %s %s images, once. They take %.0f MB in the cache."
                     log.info(text, f"{len(rows):,}", SPLIT_WORDS[self.split], len(rows) * part[0].nbytes / 1e6)

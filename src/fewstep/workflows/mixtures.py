@@ -8,41 +8,37 @@ from fewstep.data.meta_dataset.finding import list_sources, read_source
 from fewstep.data.meta_dataset.mixture import Mixture, source_of
 from fewstep.data.meta_dataset.sampler import Sampler
 from fewstep.data.meta_dataset.tasks import Augmentation, MixtureBatches, MixtureTasks
-from fewstep.data.stream import SPLIT_WORDS, Split, TaskStream
+from fewstep.data.stream import Split, TaskStream
 from fewstep.errors import FewstepError, check_choice
+from fewstep.resizing import Resize
 from fewstep.workflows.config import Config
 from fewstep.workflows.methods import METHODS
 
 log = logging.getLogger("fewstep")
 
 
-def load_mixture(config: Config) -> Mixture:
+def load_mixture(config: Config, resize: Resize | None) -> Mixture:
     """Whichever of the two lists of sources is not given takes all that the other leaves."""
     available = _available(config)
     for name in (*config.train_sources, *config.test_sources):
         check_choice("source", name, available)
     training = set(config.train_sources or available.keys() - config.test_sources)
-    mixture = _mixture(config, available, training, config.test_sources or available)
+    mixture = _mixture(config, available, training, config.test_sources or available, resize)
     if idle := [name for name in config.train_sources if name not in mixture.seen]:
         raise FewstepError(f"The source {idle[0]} has no training classes. Move it to --test-sources, or add classes.")
     return mixture
 
 
-def held_out_mixture(config: Config, recorded: Mapping[str, Mapping[str, str]], split: Split) -> Mixture:
-    """The sources that a run is tested on, less the classes that it has seen. `recorded` is the run's split."""
+def held_out_mixture(config: Config, recorded: Mapping[str, Mapping[str, str]], resize: Resize | None) -> Mixture:
+    """The sources that a run is tested on. `recorded` is the run's split."""
     available = _available(config)
     tested = [name for name in config.test_sources if name in available]
     training = available.keys() & map(source_of, recorded["train"])
     if (missing := [name for name in config.test_sources if name not in available]) and (tested or training):
         log.warning("Leaving out %s: %s has only %s.", ", ".join(missing), config.data, ", ".join(available))
-    mixture = _mixture(config, available, training, tested or available)
+    mixture = _mixture(config, available, training, tested or available, resize)
     present, trained = mixture._fingerprints(), set(recorded["train"].values())
     mixture.seen |= {source_of(name) for name, fingerprint in present.items() if fingerprint in trained}
-    seen = {**recorded["train"], **(recorded["val"] if split == "test" else {})}
-    contents, candidates = set(seen.values()), mixture.split[split]
-    mixture.split[split] = [name for name in candidates if name not in seen and present[name] not in contents]
-    if count := len(candidates) - len(mixture.split[split]):
-        log.warning("Leaving out %d %s classes that the run has seen, by name or contents.", count, SPLIT_WORDS[split])
     return mixture
 
 
@@ -66,7 +62,9 @@ def _available(config: Config) -> dict[str, Path]:
     return list_sources(Path(config.data))
 
 
-def _mixture(config: Config, paths: Mapping[str, Path], training: Collection[str], tested: Collection[str]) -> Mixture:
+def _mixture(
+    config: Config, paths: Mapping[str, Path], training: Collection[str], tested: Collection[str], resize: Resize | None
+) -> Mixture:
     size, channels = config.image_size, config.channels
-    sources = {name: read_source(paths[name], size, channels) for name in sorted({*training, *tested})}
-    return Mixture(sources, training, size, channels, config.split_seed, config.ways)
+    sources = {name: read_source(paths[name], size, channels, resize) for name in sorted({*training, *tested})}
+    return Mixture(sources, training, size, channels, config.split_seed, config.ways, resize)

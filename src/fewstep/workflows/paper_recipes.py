@@ -44,6 +44,7 @@ def _imagenet(name: str, shots: int, **settings: Any) -> Recipe:
         dataset="images",
         image_size=84,
         channels=3,
+        standardize=True,
         flips=True,
         shots=shots,
         queries=15,

@@ -15,6 +15,7 @@ from fewstep.report.page import Section
 from fewstep.report.run_page import example_section, run_page, sources_section
 from fewstep.training.evaluation import Score, TaskScores, score_steps
 from fewstep.workflows.datasets import Data
+from fewstep.workflows.leaks import caveats_of
 from fewstep.workflows.methods import METHODS
 from fewstep.workflows.result import Result
 from fewstep.workflows.runs import Run
@@ -36,7 +37,12 @@ def test_result(run: Run, learner: Learner, iteration: int, data: Data, scores: 
             for each in baselines
         ]
     result = Result(data.summary(scores), config, "test", iteration, run.engine, tasks=tasks, baselines=baselines)
-    return dataclasses.replace(result, sources=data.by_source(scores), caveat=run.caveat())
+    return dataclasses.replace(
+        result,
+        sources=data.by_source(scores),
+        caveat=" ".join(caveats_of(run, data)) or None,
+        left_out=data.left_out.get("test"),
+    )
 
 
 def write_report(
@@ -70,7 +76,7 @@ def _examples(learner: Learner, data: Data, steps: int | None) -> list[Section]:
     if isinstance(tasks, TableTasks) and (scale := table.schema.target_scale):
         for index, (name, episode) in enumerate(zip(tasks.names[:3], tasks, strict=False)):
             offset, guess = table._answers[tasks.rows(index)[0]].mean(), learner._predictions(episode, [steps])[0]
-            true, predicted = (offset + scale * y.flatten() for y in (episode.query_y, guess))
+            true, predicted = (offset + scale * y.flatten().double() for y in (episode.query_y, guess))
             fitted.append((f"{table.schema.task} {name}", true, predicted))
     shown = [table_sections.fitted_section(table.schema.target, fitted)] if fitted else []
     return [*shown, table_sections.columns_section(table.schema)]

@@ -7,6 +7,7 @@ from typing import Any
 
 from fewstep.analysis.baselines import Baseline
 from fewstep.analysis.sources import BySource
+from fewstep.data.seen import LeftOut
 from fewstep.data.stream import Split
 from fewstep.training.checkpoints import finite_or_null
 from fewstep.training.evaluation import Score
@@ -29,6 +30,7 @@ class Result:
     sources: BySource | None = None  # for Meta-Dataset
     caveat: str | None = None
     without_preconditioner: bool = False
+    left_out: LeftOut | None = None  # which the caveat also tells
 
     @property
     def steps(self) -> int | None:
@@ -51,6 +53,7 @@ class Result:
             "engine": self.engine,
             **({"without_preconditioner": True} if self.without_preconditioner else {}),
             **({"caveat": self.caveat} if self.caveat else {}),
+            **({"left_out": self.left_out.record()} if self.left_out else {}),
         }
 
     def __str__(self) -> str:

@@ -7,8 +7,6 @@ import json
 from collections.abc import Sequence
 
 from fewstep.data.episode import Episode
-from fewstep.errors import FewstepError
-from fewstep.files import write_whole
 from fewstep.learners.base import Learner
 from fewstep.training.distributed.team import ALONE, Team
 from fewstep.training.evaluation import TaskScores, score_heads, score_share, take_share
@@ -41,8 +39,7 @@ def test_scores(
     if missing and team.leads:
         # As text, since JSON has no NaN.
         scores = {name: {"metric": each.metric, "values": list(map(repr, each.values))} for name, each in kept.items()}
-        with contextlib.suppress(FewstepError):  # a run that cannot be written to costs time only
-            write_whole(run.folder / SCORES, json.dumps({"key": key, "scores": scores}).encode())
+        run.save_scores({"key": key, "scores": scores})
     return {name: kept[name] for name in ways_to_adapt}
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from fewstep.data.seen import Seen
 from fewstep.errors import FewstepError
 from fewstep.models.blueprint import Start, under
 from fewstep.models.hub import read_timm_resnet18
@@ -12,6 +13,7 @@ from fewstep.training import checkpoints
 from fewstep.workflows.assembly import blueprint_of
 from fewstep.workflows.config import Config, flag
 from fewstep.workflows.datasets import Data
+from fewstep.workflows.leaks import seen_by
 from fewstep.workflows.runs import CONFIG, Run, open_run
 
 log = logging.getLogger("fewstep")
@@ -19,8 +21,8 @@ log = logging.getLogger("fewstep")
 _TIMM = {"backbone": "resnet18", "width": 64, "channels": 3}
 
 
-def read_start(data: Data) -> Start:
-    """The start that the configuration names, once it is known to fit."""
+def read_start(data: Data) -> tuple[Start, list[Seen]]:
+    """The start that the configuration names, once it is known to fit, and what it is known to have seen."""
     config, path = data.config, Path(data.config.init)
     if path.is_absolute() and not path.is_dir():
         raise FewstepError(
@@ -28,9 +30,9 @@ def read_start(data: Data) -> Start:
         )
     if not path.is_dir() or ((path / CONFIG).is_file() and b'"format_version"' not in (path / CONFIG).read_bytes()):
         _check_settings(config, _TIMM)
-        start = read_timm_resnet18(config.init)
+        start, run = read_timm_resnet18(config.init), None
     else:
-        start = _of_run(open_run(path), data)
+        start = _of_run(run := open_run(path), data)
     with torch.device("meta"):
         own = under("body.", blueprint_of(config, data.layout).build(None).state_dict())
     for name in sorted(own.keys() | start.weights.keys()):
@@ -40,7 +42,7 @@ def read_start(data: Data) -> Start:
                 f"--init {config.init} does not fit this {config.backbone}: body.{name} is {theirs} there and {ours} "
                 "here. Give the weights of the same backbone, trained on inputs of the same size."
             )
-    return start
+    return start, seen_by(run) if run else []
 
 
 def _of_run(run: Run, data: Data) -> Start:
@@ -60,12 +62,8 @@ def _of_run(run: Run, data: Data) -> Start:
     _check_settings(data.config, {name: getattr(run.config, name) for name in names})
     checkpoint = checkpoints.load(run.checkpoint("best"))
     layout = run.layout(checkpoint)
-    if run.config.dataset != "sinusoid" and data.groups is not None:
-        trained, present = run.split()["train"], data.groups._fingerprints()
-        contents = set(trained.values())
-        if seen := [name for name in data.groups.split["test"] if name in trained or present[name] in contents]:
-            text = "%s was trained on %d of this run's test classes, such as %s, so the test will flatter it."
-            log.warning(text, run.folder, len(seen), seen[0])
+    if unfinished := run.unfinished():
+        log.warning("%s", unfinished)
     weights = under("model.body.", checkpoint.tensors["learner"])
     return Start(blueprint_of(run.config, layout).scaling, bool(layout.start and layout.start.saw_imagenet), weights)
 

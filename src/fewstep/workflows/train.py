@@ -6,10 +6,11 @@ import logging
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from fewstep.data.seen import Seen, seen_in
 from fewstep.data.stream import SPLITS
 from fewstep.engine.allocator import keep_freed_memory
 from fewstep.errors import DivergenceError
@@ -25,6 +26,7 @@ from fewstep.workflows.config import Config
 from fewstep.workflows.costs import estimated_seconds
 from fewstep.workflows.datasets import Data, load_data
 from fewstep.workflows.in_progress import OnStep, RunInProgress
+from fewstep.workflows.leaks import find_overlap, has_record, leave_out, seen_by, write_record
 from fewstep.workflows.policies.training import policy_seconds, train_policy
 from fewstep.workflows.reporting import test_result, write_report
 from fewstep.workflows.result import Result
@@ -50,17 +52,21 @@ def train(
     """
     if config.reinforcement:
         return train_policy(config, folder, on_step, team, on_estimate)
-    layout = team.from_leader(lambda: resumed.layout() if (resumed := check_target(folder, config)) else None)
     claim_card(team, config.device)
     keep_freed_memory()
-    data = _started(data or load_data(config, layout), folder, team)
+    whole, seen, data = prepare(config, folder, data, team)
+    if (left_out := data.left_out.get("val")) and team.leads:  # the result tells the test's
+        log.warning("%s", left_out)
     tasks = {split: data.tasks(split) for split in SPLITS}
     check_same_job(team, data)
     trainer = build_trainer(config, tasks["train"], data.layout, distributed=team.size > 1)
+    trainer._checks_identity = False  # the run's settings and its record of the data stand for that
     if on_estimate is not None:
         team.from_leader(lambda: _estimate(folder, data, team.size, on_estimate))
     with sole_writer(folder) if team.leads else contextlib.nullcontext():
-        progress = RunInProgress(folder, data, team, lambda: trainer.engine, on_step)
+        progress = RunInProgress(folder, whole, team, lambda: trainer.engine, on_step)
+        if seen is not None:
+            team.from_leader(lambda: write_record(folder, seen))
         torch.manual_seed(config.seed)
         try:
             trainer.fit(
@@ -90,19 +96,35 @@ def estimate(config: Config) -> float:
     return policy_seconds(config) if config.reinforcement else estimated_seconds(load_data(config))
 
 
-def _started(data: Data, folder: Path, team: Team) -> Data:
-    """With the weights that training starts from, and the split that a resumed run has kept."""
+class Prepared(NamedTuple):
+    whole: Data  # with the weights that training starts from, and the split that a resumed run has kept
+    seen: list[Seen] | None  # for the record of a new run
+    unseen: Data  # whose validation and test tasks hold nothing that the model has seen
 
-    def read() -> tuple[Start | None, Any]:
-        if resumed := check_target(folder, data.config):
+
+def prepare(config: Config, folder: Path, loaded: Data | None = None, team: Team = ALONE) -> Prepared:
+    """The data for the run in `folder`, which may be new. `loaded` saves reading it again. Nothing is written."""
+    layout = team.from_leader(lambda: resumed.layout() if (resumed := check_target(folder, config)) else None)
+    data = loaded if loaded and (layout is None or layout.resize == loaded.resize) else load_data(config, layout)
+
+    def read() -> tuple[Start | None, list[Seen], bool, bool, Any]:
+        if resumed := check_target(folder, config):
             keep_split(resumed, data)
-        start = (resumed.start() if resumed else read_start(data)) if data.config.init else None
-        return start, None if data.groups is None else data.groups.split
+            start, seen = resumed.start(), seen_by(resumed)
+        else:
+            start, seen = read_start(data) if config.init else (None, [])
+        return start, seen, not resumed, not resumed or has_record(resumed), data.groups and data.groups.split
 
-    start, split = team.from_leader(read)
-    if data.groups is not None:
-        data.groups.split = split
-    return dataclasses.replace(data, start=start)
+    start, seen, new, leaves_out, split = team.from_leader(read)
+    whole = dataclasses.replace(data, start=start)
+    if data.groups is None:
+        return Prepared(whole, seen if new else None, whole)
+    data.groups.split = split
+    if new:
+        seen = [*seen, *seen_in(data.groups)]
+    found = [find_overlap(whole, "val", seen), find_overlap(whole, "test", seen)]
+    unseen = leave_out(whole, found) if leaves_out else dataclasses.replace(whole, kept_in={"test": found[1]})
+    return Prepared(whole, seen if new else None, unseen)
 
 
 def _estimate(folder: Path, data: Data, processes: int, tell: Callable[[float], object]) -> None:

@@ -18,6 +18,7 @@ MAX_PICKLE_BYTES = 2**32  # of one that is loaded whole. The largest real one ho
 MAX_IMAGES = 10**7  # in one file. The largest real one holds 448,695
 AGAIN = "If it was downloaded, it may be cut short or an error page: download it again."
 
+Box = tuple[int, int, int, int]  # left, top, right and bottom
 Picture = bytes | NDArray[np.uint8]  # an encoded image, or (height, width) or (height, width, 3)
 
 
@@ -28,15 +29,29 @@ class Packed:
     file: Path
     labels: Sequence[str]
     pictures: Callable[[], Iterator[Picture]]
+    synsets: Mapping[str, str] = field(default_factory=dict)  # of the labels that are ImageNet's classes in words
 
 
 @dataclass(frozen=True)
 class Contents:
-    """`absent` says, for a split whose files are not there, which to put where."""
+    """A benchmark's images and split, and what its authors do to them.
+
+    Attributes:
+        absent: for a split whose files are not there, which to put where.
+        boxes: what to cut out of an image, by its file's location.
+        zoom: an image is resized until its shorter side is so many times the model's, and its middle is cut out.
+    """
 
     images: Mapping[str, list[ImageFile]] | Sequence[Packed]
     split: dict[Split, list[str]]
     absent: Mapping[Split, str] = field(default_factory=dict)
+    boxes: Mapping[str, Box] = field(default_factory=dict)
+    zoom: float | None = None
+
+    @property
+    def synsets(self) -> dict[str, str]:
+        parts = () if isinstance(self.images, Mapping) else self.images
+        return {name: synset for part in parts for name, synset in part.synsets.items()}
 
 
 def by_split(

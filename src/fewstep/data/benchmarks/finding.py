@@ -1,9 +1,11 @@
 """Working out which benchmark a path holds, and in which form."""
 
+import logging
 import os
 import re
 import tarfile
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,9 +14,11 @@ from fewstep.data.benchmarks import fine_grained, mini_imagenet, tiered_imagenet
 from fewstep.data.benchmarks.contents import AGAIN, Contents
 from fewstep.data.benchmarks.fine_grained import ANNOTATIONS, BIRDS, CARS, CUB
 from fewstep.data.published import published_split
-from fewstep.data.sources import SUFFIXES
+from fewstep.data.sources import SUFFIXES, is_ignored
 from fewstep.data.stream import SPLITS, Split
 from fewstep.errors import FewstepError
+
+log = logging.getLogger("fewstep")
 
 Reader = Callable[[Collection[Split]], Contents]  # takes the splits that are wanted, and may give more
 
@@ -39,13 +43,31 @@ def find(path: Path) -> Reader | None:
     return _of_folder(inside[0]) if len(inside) == 1 else None
 
 
+def read_by_classes(reader: Reader, wanted: Collection[Split]) -> Contents:
+    """Where mini-ImageNet's validation and test files hold each other's classes, the classes decide."""
+    found = reader(wanted)
+    if not mini_imagenet.holds_swapped(found.split):
+        return found
+    other = {part: mini_imagenet.SWAPPED.get(part, part) for part in SPLITS}
+    if {other[part] for part in wanted} != set(wanted):
+        found = reader([other[part] for part in wanted])
+    absent = {
+        other[part]: f"Its val and test files are swapped. {why}" if other[part] != part else why
+        for part, why in found.absent.items()
+    }
+    return replace(found, split={part: found.split[other[part]] for part in SPLITS}, absent=absent)
+
+
 def holds_omniglot(path: Path) -> bool:
     reader = find(path)
     return isinstance(reader, partial) and reader.func is torchmeta.read_omniglot
 
 
-def split_of_classes(names: Collection[str], path: Path) -> dict[Split, list[str]] | None:
-    """The benchmark's split, if these class folders are the whole of mini-ImageNet, CUB or Cars."""
+def split_of_classes(names: Collection[str], path: Path, version_1: bool = False) -> dict[Split, list[str]] | None:
+    """The benchmark's split, if these class folders are the whole of mini-ImageNet, CUB or Cars.
+
+    Cars is split by its classes' numbers, which the models' names do not give. Runs of `version_1` sorted the names.
+    """
     mini = published_split("mini-imagenet")
     if set(names) == {name for part in mini.values() for name in part}:
         return mini
@@ -53,14 +75,18 @@ def split_of_classes(names: Collection[str], path: Path) -> dict[Split, list[str
         return fine_grained.alternating(birds) if len(names) == BIRDS else None
     dated = all(re.search(r"\D(19|20)\d\d$", name) for name in names)  # such as Audi TT RS Coupe 2012
     if len(names) == CARS and (dated or re.search(r"(?<![a-z])cars(?![a-z])", path.resolve().name.lower())):
-        ordered = sorted(names, key=int) if all(name.isdecimal() for name in names) else sorted(names)
+        if not (numbered := all(name.isdecimal() for name in names)) and not version_1:
+            log.warning("%s is read as plain class folders. For the split of Cars, give cars_train and devkit.", path)
+            return None
+        ordered = sorted(names, key=int) if numbered else sorted(names)
         return fine_grained.alternating({name: index for index, name in enumerate(ordered)})
     return None
 
 
 def subfolders(folder: Path) -> list[Path]:
     with os.scandir(folder) as scan:
-        return sorted(folder / entry.name for entry in scan if entry.is_dir() and entry.name[0] not in "._")
+        names = [entry.name for entry in scan if entry.is_dir()]
+    return sorted(folder / name for name in names if not is_ignored(name) and not name.startswith("_"))
 
 
 def _of_file(file: Path) -> Reader | None:

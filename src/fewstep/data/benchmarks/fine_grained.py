@@ -1,23 +1,29 @@
 """CUB-200-2011 (Wah et al. 2011) and Stanford Cars (Krause et al. 2013), whose classes are split by their numbers."""
 
+import io
 import logging
 import re
 import tarfile
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+from PIL import Image
 
 from fewstep.data import folders
 from fewstep.data.benchmarks import contents
-from fewstep.data.benchmarks.contents import AGAIN, Contents, Packed, wrong
-from fewstep.data.sources import MAX_FILE_BYTES, on_disk
+from fewstep.data.benchmarks.contents import AGAIN, Box, Contents, Packed, wrong
+from fewstep.data.sources import MAX_FILE_BYTES, ImageFile, on_disk
 from fewstep.data.stream import SPLITS, Split
 from fewstep.errors import FewstepError, missing_extra
 
 log = logging.getLogger("fewstep")
 
 CUB, BIRDS, CARS = "CUB_200_2011", 200, 196
+BIRD_ZOOM = 1.5  # Torchmeta resizes CUB to 126 px, and cuts out the middle 84
 ANNOTATIONS = "cars_train_annos.mat"
 MAX_ARCHIVE_BYTES = 2**32  # unpacked. The real one holds 1.2 GB
 MAX_ANNOTATION_BYTES = 2**24
@@ -39,28 +45,44 @@ def read_cub(folder: Path, wanted: Collection[Split]) -> Contents:
     if not (folder / "images").is_dir():
         raise FewstepError(f"{folder} has no folder images. Unpack {_CUB_ADDRESS} in {folder.parent}.")
     classes, _ = folders.list_classes(folder / "images")
-    return Contents(classes, _bird_split(classes, folder))
+    return Contents(classes, _bird_split(classes, folder), zoom=BIRD_ZOOM)
 
 
 def read_cub_archive(path: Path, wanted: Collection[Split]) -> Contents:
     labels = [label for label, _ in _archived(path, read=False)]
     packed = Packed(path, labels, lambda: (image for _, image in _archived(path, read=True)))
-    return Contents([packed], _bird_split(set(labels), path))
+    return Contents([packed], _bird_split(set(labels), path), zoom=BIRD_ZOOM)
 
 
 def read_cars(folder: Path, wanted: Collection[Split]) -> Contents:
-    """The whole images of the training half, not their boxes."""
+    """The training half, with the box around each car."""
     places = [folder / "devkit" / ANNOTATIONS, folder / ANNOTATIONS]
     file = contents.require(next(filter(Path.is_file, places), places[0]), folder / "cars_train")
     images, classes, indices = contents.require(folder / "cars_train", file), defaultdict(list), {}
-    for name, number in sorted(_annotations(file)):
+    annotations = sorted(_annotations(file))
+    for name, number, _ in annotations:
         if not (images / name).is_file():
             raise FewstepError(f"{file} names {name}, which is missing. Put it in {images}.")
         classes[f"cars/{number:03}"].append(on_disk(str(images / name), (name,)))
         indices[f"cars/{number:03}"] = number - 1
     if not classes:
         raise wrong(file, "an annotation for each image", "none")
-    return Contents(dict(classes), alternating(indices))
+    boxes = {str(images / name): box for name, _, box in annotations}
+    return Contents(dict(classes), alternating(indices), boxes=boxes)
+
+
+def cut_out(file: ImageFile, box: Box) -> ImageFile:
+    """A file of that part of the image. A box is in the stored pixels, whatever EXIF says."""
+
+    def read() -> bytes:
+        image, part = Image.open(io.BytesIO(file.read()), formats=("JPEG", "PNG")), io.BytesIO()
+        left, top, right, bottom = box
+        if not (0 <= left < min(right, image.width) and 0 <= top < min(bottom, image.height)):
+            raise FewstepError(f"its box in {ANNOTATIONS}, {box}, holds none of it")
+        image.crop((left, top, min(right, image.width), min(bottom, image.height))).convert("RGB").save(part, "BMP")
+        return part.getvalue()
+
+    return replace(file, stamp=f"{file.stamp} {box}", read=read)
 
 
 def _bird_split(names: Collection[str], path: Path) -> dict[Split, list[str]]:
@@ -90,7 +112,7 @@ def _archived(path: Path, read: bool) -> Iterator[tuple[str, bytes]]:
         raise FewstepError(f"{path} is not a whole archive. {AGAIN} It is at {_CUB_ADDRESS}") from error
 
 
-def _annotations(file: Path) -> list[tuple[str, int]]:
+def _annotations(file: Path) -> list[tuple[str, int, Box]]:
     with missing_extra("benchmarks", f"Reading {file}"):
         import scipy.io
     if file.stat().st_size > MAX_ANNOTATION_BYTES:
@@ -100,6 +122,13 @@ def _annotations(file: Path) -> list[tuple[str, int]]:
     except Exception as error:  # a damaged MATLAB file can fail in any way
         raise FewstepError(f"{file} is not a whole MATLAB file. {AGAIN}") from error
     try:
-        return [(str(row["fname"].item()), int(row["class"].item())) for row in record["annotations"].ravel()]
+        return [
+            (str(row["fname"].item()), int(row["class"].item()), _box(row)) for row in record["annotations"].ravel()
+        ]
     except (KeyError, IndexError, ValueError, TypeError) as error:
-        raise wrong(file, "annotations with the fields class and fname", "something else") from error
+        raise wrong(file, "annotations with a box and the fields class and fname", "something else") from error
+
+
+def _box(row: Any) -> Box:
+    left, top, right, bottom = (int(row[f"bbox_{name}"].item()) for name in ("x1", "y1", "x2", "y2"))
+    return left, top, right, bottom

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from fewstep.data.table_files import open_table
 from fewstep.errors import FewstepError
 
 TITLE = "mini-ImageNet"
+SWAPPED: dict[Split, Split] = {"val": "test", "test": "val"}
 _METAOPTNET = "miniImageNet_category_split_{}.pickle"
 _SIBLINGS = "Its train_phase_val and train_phase_test files hold more images of the training classes, and are not used."
 _TABLE_START = re.compile(rb"\W*filename\W+label\W+([\w.-]+)\W+n\d{8}\b", re.IGNORECASE)
@@ -48,6 +49,14 @@ def read_caches(folder: Path, wanted: Collection[Split]) -> Contents:
     if (longer := folder / "mini-imagenet-cache-validation.pkl").is_file():
         files["val"] = longer
     return contents.by_split(TITLE, files, wanted, _cache)
+
+
+def holds_swapped(split: Mapping[Split, Sequence[str]]) -> bool:
+    """Until April 2018, Ren et al.'s script wrote the val cache from test.csv, and the test cache from val.csv."""
+    published = published_split("mini-imagenet")
+    return any(split[part] for part in SWAPPED) and all(
+        set(split[part]) <= set(published[other]) for part, other in SWAPPED.items()
+    )
 
 
 def read_metaoptnet(folder: Path, wanted: Collection[Split]) -> Contents:

@@ -4,6 +4,7 @@ import math
 import pickletools
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
@@ -17,12 +18,27 @@ from fewstep.data.pickles import text
 from fewstep.data.stream import SPLITS, Split
 from fewstep.errors import FewstepError
 
+MAX_NAME_BYTES = 2**22
 _PNG = b"\x89PNG\r\n\x1a\n"
 
 
 def class_name(split: Split, name: str) -> str:
     """A name such as "crane" can mean one class in one split and another in the next."""
     return f"tiered-imagenet/{split}/{name}"
+
+
+def read_synsets(folder: Path, split: Split) -> dict[str, str]:
+    """By class name, from the two lists that the authors' archive has beside its images. "crane" names two."""
+    files = [folder / "class_names.txt", folder / "synsets.txt"]
+    if not all(file.is_file() for file in files):
+        return {}
+    if large := [file for file in files if file.stat().st_size > MAX_NAME_BYTES]:
+        raise wrong(large[0], f"at most {MAX_NAME_BYTES >> 20} MiB", "more")
+    names, synsets = ([line.strip() for line in file.read_text("latin1").strip().splitlines()] for file in files)
+    if len(names) != len(synsets):
+        raise wrong(files[1], f"{len(names):,} lines, as {files[0].name} does", f"{len(synsets):,}")
+    counts = Counter(names)
+    return {class_name(split, name): synset for name, synset in zip(names, synsets, strict=True) if counts[name] == 1}
 
 
 def read(folder: Path, wanted: Collection[Split]) -> Contents:
@@ -44,10 +60,11 @@ def _packed(file: Path, split: Split) -> Packed:
     named = dict(enumerate(words)) if len(set(words)) == len(words) else {}
     names = {number: class_name(split, named.get(number, f"{number:03}")) for number in set(numbers)}
     labels = [names[number] for number in numbers]
+    synsets = read_synsets(file.parent, split)
     if file.suffix != ".npz":
-        return Packed(file, labels, partial(_encoded, file))
+        return Packed(file, labels, partial(_encoded, file), synsets)
     step = -1 if key == "label_specific" else 1  # the authors' own arrays are in OpenCV's order: blue, green, red
-    return Packed(file, labels, lambda: (image[..., ::step] if image.ndim == 3 else image for image in _arrays(file)))
+    return Packed(file, labels, lambda: (x[..., ::step] if x.ndim == 3 else x for x in _arrays(file)), synsets)
 
 
 def _encoded(file: Path) -> Iterator[bytes]:

@@ -1,16 +1,18 @@
-"""Torchmeta's HDF5 copies of mini-ImageNet, tiered-ImageNet, CUB and Omniglot."""
+"""Torchmeta's HDF5 copies of mini- and tiered-ImageNet, CUB and Omniglot, and those of Cars that GAP's authors make."""
 
 import contextlib
 import json
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fewstep.data import omniglot
-from fewstep.data.benchmarks import contents, tiered_imagenet
+from fewstep.data.benchmarks import contents, fine_grained, tiered_imagenet
 from fewstep.data.benchmarks.contents import AGAIN, MAX_IMAGES, Contents, Packed, Picture, wrong
 from fewstep.data.stream import SPLITS, Split
 from fewstep.errors import FewstepError, missing_extra
@@ -21,7 +23,9 @@ _WHOLE = "data.hdf5"
 
 def read(folder: Path, wanted: Collection[Split]) -> Contents:
     files = {split: folder / f"{split}_data.hdf5" for split in SPLITS}
-    return contents.by_split("Torchmeta's copy", files, wanted, _packed)
+    found = contents.by_split("Torchmeta's copy", files, wanted, _packed)
+    names = [name for part in found.split.values() for name in part]
+    return replace(found, zoom=fine_grained.BIRD_ZOOM) if len(fine_grained.bird_indices(names)) == len(names) else found
 
 
 def holds_omniglot(folder: Path) -> bool:
@@ -56,7 +60,7 @@ def _packed(path: Path, split: Split) -> Packed:
                 raise wrong(path, f"at most {MAX_IMAGES:,} images", "more")
             tiered = "label_general" in images.attrs
             labels += [tiered_imagenet.class_name(split, name) if tiered else name] * len(images)
-    return Packed(path, labels, partial(_pictures, path, places))
+    return Packed(path, labels, partial(_pictures, path, places), tiered_imagenet.read_synsets(path.parent, split))
 
 
 def _labels(path: Path) -> list[str]:
@@ -74,8 +78,17 @@ def _pictures(path: Path, places: Sequence[str], invert: bool = False) -> Iterat
         for place in places:
             images = file[place]
             for start in range(0, len(images), 64):
-                for image in images[start : start + 64]:
+                for image in _as_bytes(images[start : start + 64], path):
                     yield image.tobytes() if image.ndim == 1 else 255 - image if invert else image
+
+
+def _as_bytes(images: NDArray[Any], path: Path) -> NDArray[Any]:
+    """GAP's authors store Cars' pixels, from 0 to 255, as float32."""
+    if images.dtype != np.float32:
+        return images
+    if not np.array_equal(images, images.round().clip(0, 255)):
+        raise wrong(path, "pixels that are whole numbers from 0 to 255", "other numbers")
+    return images.astype(np.uint8)
 
 
 def _images(file: Any, place: str, path: Path) -> Any:
@@ -90,7 +103,7 @@ def _images(file: Any, place: str, path: Path) -> Any:
     if not isinstance(found, h5py.Dataset) or found.external or found.is_virtual:
         raise wrong(path, f"the images of a class at {place}", "none there")
     if found.ndim != 1 or h5py.check_vlen_dtype(found.dtype) != np.uint8 or not len(found):
-        contents.check_pixels(found.dtype, found.shape or (), path)
+        contents.check_pixels(np.uint8 if found.dtype == np.float32 else found.dtype, found.shape or (), path)
     return found
 
 

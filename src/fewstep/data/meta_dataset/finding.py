@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from fewstep.data import cifar, folders, omniglot
@@ -14,6 +15,7 @@ from fewstep.data.sources import SUFFIXES
 from fewstep.data.stream import SPLITS
 from fewstep.data.table_files import is_table
 from fewstep.errors import FewstepError
+from fewstep.resizing import CORNERS, Resize
 
 _PARTS_OF_ONE = {"train", "val", "valid", "validation", "test", *omniglot.CHECKSUMS}
 
@@ -35,27 +37,28 @@ def list_sources(path: Path) -> dict[str, Path]:
     return {each.name: each for each in inside} or {path.resolve().name: path}
 
 
-def read_source(path: Path, size: int, channels: int) -> Source:
+def read_source(path: Path, size: int, channels: int, resize: Resize | None = CORNERS) -> Source:
     """Image files and records are decoded as episodes draw them. Arrays are resized once, into the cache."""
     if holds_records(path):
         return read_records(path)
     if reader := finding.find(path):
         if finding.holds_omniglot(path):
-            return _omniglot(_decoded(path, size, channels).classes)
-        found = reader(SPLITS)
-        return (
-            Source(found.images, found.split) if isinstance(found.images, Mapping) else _decoded(path, size, channels)
-        )
+            source = _decoded(path, size, channels, resize)
+            return replace(_omniglot(source.classes), decoded=source.decoded)
+        found = reader(SPLITS) if resize is None else finding.read_by_classes(reader, SPLITS)
+        if not isinstance(found.images, Mapping):
+            return _decoded(path, size, channels, resize)
+        return Source(found.images, found.split)
     if folder := omniglot.find(path):
         return _omniglot(omniglot.list_characters(folder))
     if is_table(path) or cifar.find(path):
-        return _decoded(path, size, channels)
+        return _decoded(path, size, channels, resize)
     classes, assigned = folders.list_classes(path)
     named = cifar.of_folders({tuple(name.split("/")): files for name, files in classes.items()})
     split = published_split("cifar-fs")
     if not assigned and named.keys() == {name for part in split.values() for name in part}:
         return Source(named, split)
-    return Source(classes, assigned or finding.split_of_classes(classes, path) or {})
+    return Source(classes, assigned or finding.split_of_classes(classes, path, resize is None) or {})
 
 
 def _is_class(folder: Path) -> bool:
@@ -64,10 +67,10 @@ def _is_class(folder: Path) -> bool:
         return any(entry.name.lower().endswith(SUFFIXES) for entry in scan) and not finding.subfolders(folder)
 
 
-def _decoded(path: Path, size: int, channels: int) -> Source:
-    images = ImageSet.read(path, size=size, channels=channels)
+def _decoded(path: Path, size: int, channels: int, resize: Resize | None) -> Source:
+    images = ImageSet.read(path, size=size, channels=channels, resize=resize)
     classes = {name: images._values[rows.start : rows.stop] for name, rows in images._rows.items()}
-    return Source(classes, images.split if images._split_is_given else {})
+    return Source(classes, images.split if images._split_is_given else {}, decoded=images)
 
 
 def _omniglot(characters: Mapping[str, Images]) -> Source:

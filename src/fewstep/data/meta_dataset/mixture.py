@@ -1,7 +1,7 @@
 """Several sources as one set of classes, each named source/class."""
 
 import functools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 
 from fewstep.data.class_tasks import Pool
 from fewstep.data.groups import Groups, deal
+from fewstep.data.identities import Identities
 from fewstep.data.meta_dataset.source import Source
 from fewstep.data.stream import SPLIT_WORDS, SPLITS, Split
 from fewstep.errors import FewstepError
+from fewstep.resizing import Resize
 
 KEPT_BYTES = 2**28  # of decoded images, in memory
 
@@ -32,14 +34,17 @@ class Mixture(Groups):
         channels: int,
         split_seed: int,
         held_out: int,
+        resize: Resize | None,
     ) -> None:
-        splits: dict[str, Mapping[Split, Iterable[str]]] = {}
+        splits: dict[str, Mapping[Split, Sequence[str]]] = {}
         for name, source in sources.items():
             own = {part: list(names) for part, names in source.split.items()}
             if name in training:
                 splits[name] = deal(source.classes, own, split_seed, held_out)
             else:
                 splits[name] = own if "test" in own else {"test": sorted(source.classes)}
+        if resize is not None:  # a run of format version 1 has none, and pooled its split folders
+            sources = {name: source.for_split(splits[name]) for name, source in sources.items()}
         self.seen = {name for name in training if splits[name]["train"]}
         # The others' validation classes serve only where those that train have none, as with ilsvrc_2012_v2.
         validating = self.seen if any(splits[name]["val"] for name in self.seen) else sources.keys()
@@ -52,11 +57,17 @@ class Mixture(Groups):
             },
         )
         self.sources = dict(sources)
+        self._kept: Mapping[str, NDArray[np.int64]] = {}  # the places in use, of a class that has lost some images
+        self._synsets = {
+            f"{name}/{each}": synset
+            for name, source in sources.items()
+            for each, synset in (source.decoded._synsets if source.decoded else {}).items()
+        }
 
         @functools.lru_cache(KEPT_BYTES // (channels * size**2 + 500))
         def pixels(name: str, index: int) -> NDArray[np.uint8]:
             source, _, own = name.partition("/")
-            return sources[source].pixels(own, index, size, channels)
+            return sources[source].pixels(own, index, size, channels, resize)
 
         self._pixels = pixels
 
@@ -65,7 +76,8 @@ class Mixture(Groups):
 
     def images(self, wanted: Iterable[tuple[str, int]]) -> torch.Tensor:
         """(images, channels, size, size) from 0 to 1, for pairs of a class and a place in it."""
-        return torch.from_numpy(np.stack([self._pixels(name, int(index)) for name, index in wanted])).float() / 255
+        places = ((name, self._kept[name][index] if name in self._kept else index) for name, index in wanted)
+        return torch.from_numpy(np.stack([self._pixels(name, int(index)) for name, index in places])).float() / 255
 
     def by_source(self, split: Split) -> dict[str, list[str]]:
         """The classes of the split, for each source that has some."""
@@ -87,6 +99,13 @@ class Mixture(Groups):
             source, _, own = name.partition("/")
             self._hashes[name] = self.sources[source].fingerprint(own)
         return self._hashes
+
+    def _identities(self, name: str) -> Identities:
+        source, _, own = name.partition("/")
+        return self.sources[source].identities(own)
+
+    def _keep(self, kept: Mapping[str, NDArray[np.int64]]) -> None:
+        self._kept = {**self._kept, **kept}
 
 
 def source_of(name: str) -> str:

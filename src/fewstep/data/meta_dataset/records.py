@@ -30,6 +30,11 @@ class Records(Sequence[ImageFile]):
     def __len__(self) -> int:
         return self._count
 
+    @property
+    def stamp(self) -> str:
+        """Changes when the file does."""
+        return on_disk(str(self._path), ()).stamp
+
     def __getitem__(self, index: Any) -> Any:
         index = range(self._count)[index]
         with self._path.open("rb") as file:
@@ -49,8 +54,7 @@ class Records(Sequence[ImageFile]):
     def _offsets(self) -> NDArray[np.int64]:
         if self._count < _WORTH_CACHING:
             return self._scan()
-        key = (on_disk(str(self._path), ()).stamp, self._count)
-        return cached_array("records", key, self._count, lambda: iter([self._scan()]))
+        return cached_array("records", (self.stamp, self._count), self._count, lambda: iter([self._scan()]))
 
     def _scan(self) -> NDArray[np.int64]:
         offsets, size = [0], self._path.stat().st_size

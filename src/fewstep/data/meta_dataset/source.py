@@ -1,18 +1,24 @@
 """One source of episodes: its classes, their split, and the groups that an episode keeps within."""
 
+import functools
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
-from PIL import Image
 
 from fewstep.data.decoding import decode
+from fewstep.data.folders import without_held_out
+from fewstep.data.groups import ranges
+from fewstep.data.identities import Identities, identify_files, identify_once, thumbnail
+from fewstep.data.images import ImageSet
+from fewstep.data.meta_dataset.records import Records
 from fewstep.data.sources import ImageFile
 from fewstep.data.stream import Split
+from fewstep.resizing import CORNERS, Resize
+
+MAX_IDENTIFIED = 2500  # records of one class. Quick Draw has 50 million in all
 
 Images = Sequence[ImageFile] | NDArray[np.uint8]  # files to decode, or (images, channels, size, size)
 
@@ -26,6 +32,7 @@ class Source:
         groups: Omniglot's alphabets, or the leaves under each inner node of ImageNet's graph.
         whole_groups: an episode takes all the classes of its group, as far as they fit.
         invert: the files are dark on light, and Meta-Dataset has them light on dark.
+        decoded: where the classes are arrays, the set that they are from.
     """
 
     classes: Mapping[str, Images]
@@ -33,11 +40,19 @@ class Source:
     groups: Sequence[Sequence[str]] = ()
     whole_groups: bool = False
     invert: bool = False
+    decoded: ImageSet | None = None
 
-    def pixels(self, name: str, index: int, size: int, channels: int) -> NDArray[np.uint8]:
+    def pixels(
+        self, name: str, index: int, size: int, channels: int, resize: Resize | None = CORNERS
+    ) -> NDArray[np.uint8]:
         image = self.classes[name][index]
-        pixels = decode(image, size, channels, _bilinear) if isinstance(image, ImageFile) else np.array(image)
+        pixels = decode(image, size, channels, resize or CORNERS) if isinstance(image, ImageFile) else np.array(image)
         return 255 - pixels if self.invert else pixels
+
+    def for_split(self, split: Mapping[Split, Sequence[str]]) -> "Source":
+        """Its training classes lose the images that lie in a val or test folder."""
+        listed = {name: files for name, files in self.classes.items() if isinstance(files, list)}
+        return replace(self, classes={**self.classes, **without_held_out(listed, split)})
 
     def fingerprint(self, name: str) -> str:
         """Of the class's size and its first image, since a source may be too large to read."""
@@ -45,11 +60,17 @@ class Source:
         contents = first.read() if isinstance(first, ImageFile) else first.tobytes()
         return hashlib.sha256(b"%d %b" % (len(self.classes[name]), contents)).hexdigest()[:16]
 
+    def identities(self, name: str) -> Identities:
+        images = self.classes[name]
+        if self.decoded is not None:
+            return self.decoded._identities(name)
+        if not isinstance(images, Records):
+            return self._identified[name]
+        count = min(len(images), MAX_IDENTIFIED)
+        return identify_once((images.stamp, count), count, lambda: (thumbnail(images[at]) for at in range(count)))
 
-def _bilinear(image: Image.Image, size: int, channels: int) -> NDArray[np.uint8]:
-    """As Meta-Dataset resizes: corner to corner, and without smoothing."""
-    pixels = np.atleast_3d(np.array(image.convert("L" if channels == 1 else "RGB")))
-    x = torch.from_numpy(pixels).permute(2, 0, 1)
-    if x.shape[1:] != (size, size):
-        x = F.interpolate(x[None].float(), (size, size), mode="bilinear", align_corners=True)[0].round_().byte()
-    return x.contiguous().numpy()
+    @functools.cached_property
+    def _identified(self) -> dict[str, Identities]:
+        identities = identify_files([file for files in self.classes.values() for file in files])
+        rows = ranges({name: len(files) for name, files in self.classes.items()})
+        return {name: identities[each.start : each.stop] for name, each in rows.items()}
