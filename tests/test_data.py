@@ -153,7 +153,7 @@ def test_images_are_decoded_once_and_again_when_they_change(folder, monkeypatch)
 
 def test_too_few_images_or_classes(folder):
     images = ImageSet.read(folder)
-    with pytest.raises(fewstep.FewstepError, match=r"6-way tasks need 6 .* validation split has 5 .*Lower --ways"):
+    with pytest.raises(fewstep.FewstepError, match=r"6-way tasks need 6 .* validation split has 5 .*Lower `ways`"):
         images.tasks("val", ways=6)
     name = images.split["train"][2]
     (folder / name / "0.png").unlink()

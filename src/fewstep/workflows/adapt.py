@@ -143,7 +143,7 @@ def _inputs(run: Run, layout: Layout, image_size: int | None) -> Inputs:
         raise FewstepError(
             f"{run.folder} was trained at {config.image_size} px, and keeps to it. Leave out {option('image_size')}."
         )
-    return images_of_run(config)
+    return images_of_run(config, layout)
 
 
 def _read_support(inputs: Inputs, examples: Any, labels: Iterable[Any] | None, target: str) -> Support:

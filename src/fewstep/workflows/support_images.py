@@ -18,6 +18,7 @@ from fewstep.errors import FewstepError
 from fewstep.models.hub import Backbone
 from fewstep.resizing import CORNERS, SQUARE
 from fewstep.workflows.config import Config
+from fewstep.workflows.datasets import Layout
 from fewstep.workflows.support import Support, without_copies
 
 _THUMBNAILS = Images(32, 3, invert=False, resize=SQUARE)  # for finding near copies, whatever the model sees
@@ -27,8 +28,10 @@ def images_of_backbone(backbone: Backbone, size: int) -> Images:
     return Images(size, 3, invert=False, resize=backbone.resize)
 
 
-def images_of_run(config: Config) -> Images:
-    return Images(config.image_size, config.channels, config.invert, CORNERS if config.varying else None)
+def images_of_run(config: Config, layout: Layout) -> Images:
+    """A Meta-Dataset run of format version 1 has no record of its resizing, which was always the same."""
+    resize = layout.resize or (CORNERS if config.varying else None)
+    return Images(config.image_size, config.channels, config.invert, resize)
 
 
 def read_images(inputs: Images, examples: Any, labels: Iterable[Any] | None, target: str) -> Support:
