@@ -45,5 +45,6 @@ def _inputs(run: Run) -> dict[str, object]:
     return {
         "their data or its split": run.split() if (run.folder / SPLIT).exists() else None,
         "how they read the table": layout.schema,
+        "how they resize images": layout.resize,
         "their environment": layout.spaces,
     }

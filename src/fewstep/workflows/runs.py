@@ -20,6 +20,7 @@ from fewstep.models.actions import Spaces
 from fewstep.models.blueprint import Start, under
 from fewstep.models.hub import Backbone
 from fewstep.models.pretrained_net import Architecture
+from fewstep.resizing import Resize
 from fewstep.training import checkpoints
 from fewstep.training.checkpoints import BEST, FORMAT_VERSION, LATEST, METRICS
 from fewstep.training.keeper import check_best_kept, resumable
@@ -73,6 +74,7 @@ class Run:
     engine: str | None  # the path taken, once a step has been made
     superseded: tuple[Superseded, ...] = ()
     origin: str | None = None  # the checksum of the pretrained or `--init` weights that it started from
+    format_version: int = FORMAT_VERSION  # as it was read
 
     def save(self) -> None:
         record = {
@@ -129,20 +131,24 @@ class Run:
     def layout(self, checkpoint: checkpoints.Checkpoint | None = None) -> Layout:
         """A pretrained backbone's weights come from the run's own checkpoint, so the hub is not needed again."""
         classes = len(self.split()["train"]) if METHODS[self.config.method].family == "classical" else 0
-        if self.config.dataset != "table" and not self.config.pretrained and not self.config.reinforcement:
+        built_in_on_images = not (self.config.dataset == "table" or self.config.pretrained or self.config.reinforcement)
+        if self.config.dataset == "sinusoid" or (self.format_version == 1 and built_in_on_images):
             return Layout(classes, start=self.start())
-        record = _read_json(self.folder / LAYOUT)
+        record, start = _read_json(self.folder / LAYOUT), self.start()
         try:
             if self.config.reinforcement:
                 return Layout(spaces=Spaces.from_record(record["spaces"]))
+            if self.config.dataset == "table":
+                return Layout(classes, schema=Schema.from_record(record["schema"]), start=start)
+            resize = Resize.from_record(record.get("resize"))
             if not self.config.pretrained:
-                return Layout(classes, schema=Schema.from_record(record["schema"]), start=self.start())
+                return Layout(classes, start=start, resize=resize)
             architecture = Architecture(**record["architecture"])
-        except (KeyError, TypeError, AttributeError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise FewstepError(f"{self.folder / LAYOUT} is damaged ({error}). Restore a copy.") from error
         which: Which = "best" if (self.folder / BEST).exists() else "latest"  # both hold the frozen weights
         tensors = (checkpoint or checkpoints.load(self.checkpoint(which))).tensors["learner"]
-        return Layout(classes, backbone=Backbone(architecture, under("model.body.", tensors)))
+        return Layout(classes, backbone=Backbone(architecture, under("model.body.", tensors)), resize=resize)
 
     def start(self) -> Start | None:
         """What `--init` brought, less the weights."""
@@ -207,7 +213,7 @@ def open_run(folder: Path) -> Run:
         superseded = tuple(Superseded(**each) for each in record.get("superseded", ()))
     except (FewstepError, TypeError) as error:
         raise FewstepError(f"{folder / CONFIG} is damaged ({str(error).split('. ')[0]}). Restore a copy.") from error
-    return Run(folder, config, record.get("engine"), superseded, record.get("origin"))
+    return Run(folder, config, record.get("engine"), superseded, record.get("origin"), record["format_version"])
 
 
 def stretches(config: Config) -> bool:
@@ -279,17 +285,22 @@ def begin_run(folder: Path, data: Data) -> Run:
         run = dataclasses.replace(existing, config=data.config, superseded=existing.superseded_by(data.config))
         if stretches(data.config) and data.config.iterations > existing.config.iterations:
             log.info("The %s schedule is stretched to the new length, and the results say so.", data.config.schedule)
-    run.save()
+    if existing is None:
+        run.save()  # first, so that the folder is a run wherever a kill falls
     if split is not None:
         _write_json(folder / SPLIT, split)
     if data.start:
         _write_json(folder / START, data.start.record())
-    if schema := data.layout.schema:
-        _write_json(folder / LAYOUT, {"schema": dataclasses.asdict(schema)})
-    elif data.backbone:
-        _write_json(folder / LAYOUT, {"architecture": dataclasses.asdict(data.backbone.architecture)})
-    elif data.spaces:
-        _write_json(folder / LAYOUT, {"spaces": dataclasses.asdict(data.spaces)})
+    if data.config.dataset != "sinusoid":
+        architecture = data.backbone and data.backbone.architecture
+        parts = {
+            "schema": data.layout.schema,
+            "architecture": architecture,
+            "spaces": data.spaces,
+            "resize": data.resize,
+        }
+        _write_json(folder / LAYOUT, {name: dataclasses.asdict(part) for name, part in parts.items() if part})
+    run.save()  # a run of version 1 has all the files of this version before it says that it is one
     return run
 
 
