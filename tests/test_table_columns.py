@@ -14,7 +14,7 @@ from sklearn.linear_model import Ridge
 
 from fewstep import FewstepError
 from fewstep.analysis import baselines
-from fewstep.data import dates, table_files, table_set, tables
+from fewstep.data import dates, table_files, table_set, tables, targets
 from fewstep.data.schema import Encoder
 from fewstep.data.table_files import open_table
 from fewstep.data.table_set import Roles, TableSet, holds_numbers
@@ -144,6 +144,11 @@ def test_a_mistyped_level_is_named(read, caplog):
     assert "row 1 (line 2), column 'x': 'night.' is rare" in caplog.text
 
 
+def test_single_characters_are_classes_of_their_own_among_images():
+    usual = targets.usual_spellings(["a", "A", "²", "2", "2", "２"], "")
+    assert usual == {"a": "a", "A": "A", "²": "²", "2": "2", "２": "2"}
+
+
 def test_spellings_of_one_name_are_one_group_level_or_class(read):
     composed, apart = "Zoë", unicodedata.normalize("NFD", "Zoë")
     clean = ["ann", "ann", "ann", "bo", "cy d", "cy d", "cy d", composed, composed, "7", "7", "7"]
@@ -234,7 +239,7 @@ def test_the_limits_come_before_the_rows_are_read(tmp_path, monkeypatch):
 def test_the_pooled_baseline_is_scikit_learns_ridge_at_every_penalty(shape):
     random = np.random.default_rng(0)
     x, labels = random.normal(size=shape), np.arange(shape[0]) % 3
-    for y, targets in ((labels + 0.5, labels + 0.5), (labels, np.eye(3)[labels])):
+    for y, wanted in ((labels + 0.5, labels + 0.5), (labels, np.eye(3)[labels])):
         for penalty, rule in zip(baselines.PENALTIES, baselines._ridge_path(*map(torch.tensor, (x, y))), strict=True):
-            expected = Ridge(penalty * x.var(0).sum()).fit(x, targets).predict(x + 1)
+            expected = Ridge(penalty * x.var(0).sum()).fit(x, wanted).predict(x + 1)
             assert rule(torch.tensor(x + 1)).numpy() == pytest.approx(expected, abs=1e-8)

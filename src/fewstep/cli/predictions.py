@@ -9,7 +9,6 @@ import numpy as np
 
 from fewstep.adapted.model import Model, Prediction
 from fewstep.adapted.policy import Policy
-from fewstep.analysis.cross_validation import FEWEST_LABELS, FEWEST_VALUES
 from fewstep.data.schema import digits
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
@@ -61,23 +60,21 @@ def summary_text(summary: Mapping[str, Any]) -> str:
     of = f" of {summary['classes']} classes" if classifying else ""
     lines = [f"Adapted to {examples:,} example(s){of}, by {summary['method']} on {summary['backbone']}."]
     if summary["mean"] is None:
-        need = f"{FEWEST_LABELS}, in classes of two or more" if classifying else FEWEST_VALUES
-        lines.append(
-            f"There are too few examples for an estimate of {summary['metric'].replace('mse', 'MSE')}: it takes {need}."
-        )
-        lines += ["The probabilities are not calibrated."] * classifying
+        lines.append(summary["no_estimate"])
+        if classifying:
+            lines.append("The probabilities are not calibrated.")
     elif classifying:
         lines.append(
             f"Estimated accuracy: {summary['mean']:.0%} (95% interval {summary['low']:.0%} to {summary['high']:.0%}), "
             f"by cross-validation on {tested:,} examples. Guessing one class would get {summary['baseline']:.0%}."
         )
-        lines += [f"That leaves out {examples - tested} class(es) with a single example."] * (tested < examples)
         lines.append("The probabilities are calibrated on the same folds.")
     else:
         lines.append(
             f"Estimated MSE: {summary['mean']:.3g}, by cross-validation on {tested:,} rows. "
             f"Predicting their mean would get {summary['baseline']:.3g}."
         )
+    lines += summary["notes"]
     for suspect in summary["suspects"][:_MOST_SUSPECTS]:
         label, expected = suspect["label"], suspect["expected"]
         if classifying:

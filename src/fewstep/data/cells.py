@@ -71,7 +71,7 @@ def name_key(name: str) -> str:
 
 def same_name(cell: Cell, name: str) -> bool:
     """A typed 7 is the name "07" too, since that is what a data frame makes of it."""
-    if is_typed_number(cell) and _PLAIN.fullmatch(name):
+    if is_typed_number(cell) and is_plain(name):
         return cell == (float(name) if "." in name else int(name))
     return name_key(text(cell)) == name_key(name)
 
@@ -95,9 +95,14 @@ def is_typed_number(cell: Cell) -> TypeGuard[float]:
     return isinstance(cell, int | float) and not isinstance(cell, bool)
 
 
+def is_plain(cell: str) -> bool:
+    """Whether it is a number that has no unit and one reading, as most are."""
+    return _PLAIN.fullmatch(cell) is not None
+
+
 def is_number(cell: str) -> bool:
     """With or without a unit."""
-    if _PLAIN.fullmatch(cell):
+    if is_plain(cell):
         return True
     bare = _bare(cell)[0]
     return any(pattern.fullmatch(bare) for pattern in _NUMBERS.values())
@@ -131,7 +136,7 @@ def decimal_mark(cell: str) -> str | None:
 
 def number(cell: Cell, mark_nearby: Callable[[], str | None]) -> float:
     """`mark_nearby` gives the decimal mark of other cells, and is asked only if this one could be read in two ways."""
-    if isinstance(cell, str) and _PLAIN.fullmatch(cell):
+    if isinstance(cell, str) and is_plain(cell):
         return float(cell)
     if isinstance(cell, datetime.timedelta):
         return cell.total_seconds()

@@ -86,7 +86,9 @@ def unit_of(column: Cells) -> str:
     """The one unit of a column of numbers. Only a zero or an amount of money may leave it out."""
     examples: dict[str, str] = {}
     for cell in column.distinct:
-        if isinstance(cell, str) and cells.is_number(cell) and cell.strip("0.,"):
+        if not isinstance(cell, str) or ("" in examples and cells.is_plain(cell)):
+            continue
+        if cells.is_number(cell) and cell.strip("0.,"):
             examples.setdefault(cells.unit_key(cells.unit(cell)), cell)
     if len(examples) == 2 and any(cells.unit(cell) not in ("%", cells.suffix(cell)) for cell in examples.values()):
         examples.pop("", None)

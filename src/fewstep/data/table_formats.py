@@ -35,6 +35,8 @@ class Formats:
 
     def number(self, cell: Cell, column: int, unit: str) -> float:
         """NaN if it is missing. It may leave out the column's `unit`, but may not have another."""
+        if isinstance(cell, str) and cells.is_plain(cell):
+            return float(cell)
         if cells.is_missing(cell):
             return math.nan
         value = cells.number(cell, lambda: self._mark_for(str(cell), column))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from fewstep.data import cells
 from fewstep.data.cells import Cell
@@ -106,7 +106,7 @@ class Table:
                 f"{self.where(row)} has {len(row.values)} cell(s), and the header has {len(self.columns)}. Give it one "
                 "for each column, put quotes around a cell that holds the separator, or remove the row."
             )
-        if not cells.is_text(row.cells):
+        if not cells.is_text(cast(Sequence[str], row.values)):
             raise FewstepError(f"{self.where(row)} holds bytes that are not text. Save the table as CSV UTF-8.")
 
 

@@ -31,11 +31,12 @@ def usual_spellings(names: Iterable[str], where: str, *, images: bool = True, co
     keys, spellings = {}, defaultdict[str, Counter[str]](Counter)
     for name, count in Counter(names).items():
         composed = unicodedata.normalize("NFC", name)
-        keys[name] = composed if images and len(composed) == 1 else cells.name_key(name)
+        character = images and len(composed) == 1 and not composed.isdecimal()
+        keys[name] = composed if character else cells.name_key(name)
         spellings[keys[name]][composed if compose else name] += count
     ranked = {key: sorted(each, key=lambda name: (-each[name], name)) for key, each in spellings.items()}
     merged = sorted(each for each in ranked.values() if each[1:])
-    if letters := [each for each in merged if len(each[0]) == len(each[1]) == 1]:
+    if letters := [each for each in merged if len(each[0]) == len(each[1]) == 1 and each[0].isalpha()]:
         raise FewstepError(
             f"{where} has both {letters[0][0]!r} and {letters[0][1]!r}. If they are one, spell them alike. If not, "
             "give them names that differ in more than letter case."
