@@ -137,7 +137,9 @@ def test_an_untraceable_model_takes_the_plain_path_and_says_so_once(name, graphs
     trainer = fewstep.Trainer(learner, [classification((4, 6)), classification((4, 6), support=3)], batch_size=1)
     trainer.fit(4)
     assert (trainer.engine, graphs) == ("plain", [])
-    assert [record.message.count("cannot be traced") for record in caplog.records if record.name == "fewstep"] == [1]
+    assert [record.message.count("Taking the plain path") for record in caplog.records if record.name == "fewstep"] == [
+        1
+    ]
 
 
 def test_closures_over_the_model_are_traced(graphs, float64):
@@ -149,15 +151,6 @@ def test_closures_over_the_model_are_traced(graphs, float64):
     learner, episode = fewstep.MAML(model, loss, steps=1), classification((4, 6))
     ((_, *gradients),) = Engine(learner, "compiled").results([episode], batch_of(1))
     assert_close(torch.cat([gradient.flatten() for gradient in gradients]), meta_gradient(learner, episode))
-
-
-def test_parameters_in_a_plain_list_are_warned_of_and_not_traced(graphs):
-    model = zoo.Wrapped(lambda m, x: F.linear(x.mean(1), *m.both), 5, layer=nn.Linear(6, 5))
-    model.both = list(model.layer.parameters())
-    with pytest.warns(UserWarning, match="plain list"):
-        learner = fewstep.MAML(model, steps=1)
-    with pytest.raises(fewstep.FewstepError, match="reference of its own"):
-        next(Engine(learner, "compiled").results([classification((4, 6))], batch_of(1)))
 
 
 def test_a_changed_tensor_attribute_is_noticed(graphs, float64):
@@ -223,8 +216,10 @@ def test_one_tensor_as_support_and_query_is_two_inputs(graphs, float64):
 
 
 def test_a_resumed_run_keeps_to_its_path(graphs, tmp_path, monkeypatch):
+    tasks = [regression()]
+
     def resume(folder, iterations, **options):
-        trainer = fewstep.Trainer(fewstep.MAML(nn.Linear(3, 1), F.mse_loss, 1), [regression()], **options)
+        trainer = fewstep.Trainer(fewstep.MAML(nn.Linear(3, 1), F.mse_loss, 1), tasks, **options)
         trainer.fit(iterations, out=tmp_path / folder)
         return trainer.engine
 

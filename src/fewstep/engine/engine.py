@@ -9,15 +9,17 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
+from fewstep import randomness
 from fewstep.data.episode import Episode
 from fewstep.engine.compiling import compile_program, has_convolutions, runs_directly
 from fewstep.engine.failures import CannotCompileError
+from fewstep.engine.guard import Guard
 from fewstep.engine.mapping import Mapper
 from fewstep.engine.native.library import available
 from fewstep.engine.plain import is_watched, task_gradient
 from fewstep.engine.precision import Precision, warn_if_slower
 from fewstep.engine.program import Program
-from fewstep.engine.tracing import modes, settings
+from fewstep.engine.tracing import modes
 from fewstep.errors import FewstepError, check_choice, check_count
 from fewstep.learners.base import Learner
 from fewstep.learners.batch import Batch
@@ -28,7 +30,6 @@ log = logging.getLogger("fewstep")
 EngineChoice = Literal["auto", "compiled", "plain"]
 
 MAX_SHAPES = 3  # each costs a compilation, so later shapes of episode are not traced
-MAX_COMPILATIONS = 8  # reached only by a learner whose attributes keep changing
 
 
 class Engine:
@@ -53,12 +54,16 @@ class Engine:
             raise FewstepError(f"The precision bf16 is for a float32 model, not {weight.dtype}. Call model.float().")
         self.path: str | None = None if choice == "auto" else choice
         self._learner = learner
-        self._modules = list(learner.modules())
+        self._insists = choice == "compiled"
         self._chunk_size = chunk_size
         self.half = precision == "bf16"
         self._resumed = False
+        self.changes = 0  # counts the steps at which the learner's layers or settings may have changed
         self._shapes: list[str] = []  # those that are compiled, in order of arrival
-        self._programs: dict[Hashable, Program | None] = {}
+        self._guard = Guard[Program | None](learner)
+        self._hooked = False
+        self._has_compiled = False
+        self._obstacle: CannotCompileError | None = None  # why the first batch was not compiled
         self._mapper = Mapper(learner, self.half, chunk_size)
         self._noticed = False
         if self.half and weight.is_cpu:
@@ -67,17 +72,9 @@ class Engine:
 
     def results(self, episodes: Sequence[Episode], batch: Batch) -> Iterator[Sequence[Tensor]]:
         """[loss, *gradients] for one part of the episodes after another. Their sum is the episodes'."""
-        if self.path is None and not self._learner._compiles_by_default:
-            self.path = None if runs_directly(self._learner) and not is_watched(self._learner) else "plain"
-        if self._learner._tasks_interact:
-            yield self._in_lockstep(episodes, batch)
-            return
-        groups = defaultdict(list)
-        for index, episode in enumerate(episodes):
-            groups[self._shape(episode)].append(index)
-        for shape, members in groups.items():
-            group, streams = [episodes[i] for i in members], [batch.streams[i] for i in members]
-            yield from self._of_one_shape(shape, group, streams, alone=len(groups) == 1)
+        if self.path == "plain" or not self._guard.check():
+            self._on_change()
+        return self._results(episodes, batch)
 
     def state_dict(self) -> dict[str, Any]:
         return {"path": self.path, "shapes": self._shapes}
@@ -89,12 +86,40 @@ class Engine:
                 raise FewstepError(f"This run took the {state['path']} path and keeps to it. Choose the engine 'auto'.")
             self.path, self._shapes, self._resumed = state["path"], list(state["shapes"]), True
 
+    def _on_change(self) -> None:
+        self.changes += 1
+        self._learner._check_model()
+        self._hooked = self.path != "plain" and not self._insists and is_watched(self._learner)
+        if self.path is None and not self._learner._compiles_by_default:
+            self.path = None if runs_directly(self._learner) and not self._hooked else "plain"
+
+    def _results(self, episodes: Sequence[Episode], batch: Batch) -> Iterator[Sequence[Tensor]]:
+        self._obstacle = None
+        if self._hooked:
+            self._give_up(CannotCompileError("the model has hooks, which expect to see each pass"), None)
+        if self._learner._tasks_interact:
+            yield self._in_lockstep(episodes, batch)
+        else:
+            groups = defaultdict(list)
+            for index, episode in enumerate(episodes):
+                groups[self._shape(episode)].append(index)
+            for shape, members in groups.items():
+                group, streams = [episodes[i] for i in members], [batch.streams[i] for i in members]
+                yield from self._of_one_shape(shape, group, streams, alone=len(groups) == 1)
+        # Only now, because a mistake in the model or the data stops a trace too, and has then raised as itself.
+        if self._obstacle is not None:
+            self.path = "plain"
+            log.warning("Taking the plain path, which is slower, because %s.", self._obstacle)
+
+    def _is_eager(self) -> bool:
+        return self.path == "plain" or self._hooked or self._obstacle is not None
+
     def _of_one_shape(
         self, shape: Hashable, episodes: list[Episode], streams: list[Stream], alone: bool
     ) -> Iterator[Sequence[Tensor]]:
-        tensors, done = self._tensors(), 0
+        tensors, done = self._guard.tensors, 0
         # Groups of a mixed batch vary in number, so they go task by task and share one program per shape.
-        while program := self._program(shape, episodes if alone else episodes[:1], tensors):
+        while program := self._program(shape, episodes if alone else episodes[:1]):
             try:
                 for result in program.results(tensors, episodes[done:], streams[done:]):
                     done += program.plan.width
@@ -109,20 +134,21 @@ class Engine:
             self._chunk_size = max(n for n in range(1, program.plan.width) if program.plan.width % n == 0)
             log.warning("The device ran out of memory. Going on with %d task(s) at once.", self._chunk_size)
             del program
-            self._programs.clear()
+            self._guard = Guard(self._learner)
+            self._guard.check()
         for episode, stream in zip(episodes[done:], streams[done:], strict=True):
             yield self._untraced([episode], Batch(1, [stream]))
 
     def _in_lockstep(self, episodes: Sequence[Episode], batch: Batch) -> Sequence[Tensor]:
-        if self.path == "plain":
+        if self._is_eager():
             return self._untraced(episodes, batch)
 
         def mapper(function: Any, rows: Any, streams: Sequence[Stream]) -> list[Any]:
             if (results := self._mapper(function, rows, streams)) is not None:
-                self.path = "compiled"
+                self.path, self._has_compiled = "compiled", True
                 return results
-            if self._mapper.failure is not None and self.path != "plain":
-                self._give_up(self._mapper.failure, episodes[0], required=True)
+            if self._mapper.failure is not None:
+                self._give_up(self._mapper.failure, episodes[0])
             with modes(self.half, forms=False):
                 return batch.each(function, rows)
 
@@ -137,50 +163,45 @@ class Engine:
         shape, classes = tuple([(tensor.shape, tensor.dtype) for tensor in episode]), self._learner._classes(episode)
         return shape if classes is None else (*shape, classes)
 
-    def _tensors(self) -> list[Tensor]:
-        """`tensors_of(learner).values()` at a tenth of the cost, which shows beside a compiled step."""
-        parameters = (tensor for module in self._modules for tensor in module._parameters.values())
-        buffers = (tensor for module in self._modules for tensor in module._buffers.values())
-        return list({id(tensor): tensor for tensor in (*parameters, *buffers) if tensor is not None}.values())
-
-    def _program(self, shape: Hashable, episodes: Sequence[Episode], tensors: Sequence[Tensor]) -> Program | None:
-        if self.path == "plain":
+    def _program(self, shape: Hashable, episodes: Sequence[Episode]) -> Program | None:
+        if self._is_eager():
             return None
-        layout = [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors]
-        key = (shape, len(episodes), id(self._learner.loss), *layout, *settings(self._modules))
-        if key in self._programs:
-            return self._programs[key]
-        name = repr((shape, len(episodes)))
-        if name not in self._shapes and len(self._shapes) >= MAX_SHAPES:
+        if (key := (shape, len(episodes))) in self._guard.traced:
+            return self._guard.traced[key]
+        if (name := repr(key)) not in self._shapes and len(self._shapes) >= MAX_SHAPES:
             self._notice(f"Episodes come in many sizes. The first {MAX_SHAPES} are compiled")
             return None
-        if len(self._programs) >= MAX_COMPILATIONS:
-            self._notice(f"The learner's attributes keep changing. The first {MAX_COMPILATIONS} settings are compiled")
+        if not self._guard.is_settled():
+            self._notice(
+                "A Python value that the step reads has changed. Steps are compiled while such values stay the same"
+            )
             return None
         try:
-            self._programs[key] = compile_program(self._learner, episodes, self.half, self._chunk_size)
+            with self._guard.tracing():
+                program = compile_program(self._learner, episodes, self.half, self._chunk_size)
         except CannotCompileError as error:
-            self._give_up(error, episodes[0], required=name in self._shapes or not self._shapes)
-            self._programs[key] = None
+            self._give_up(error, episodes[0] if name in self._shapes or not self._shapes else None)
+            if self._obstacle is None:
+                self._guard.keep(key, None)
             return None
-        self.path = "compiled"
+        self._guard.keep(key, program)
+        self.path, self._has_compiled = "compiled", True
         if name not in self._shapes:
             self._shapes.append(name)
-        return self._programs[key]
+        return program
 
-    def _give_up(self, error: CannotCompileError, episode: Episode, required: bool) -> None:
-        # A mistake in the model or the data stops a trace too. Let it raise as itself, in eager mode.
-        with torch.random.fork_rng():
-            self._learner._predictions(episode, [1])
+    def _give_up(self, error: CannotCompileError, required: Episode | None) -> None:
+        """`required` is an episode that has to be compiled, if that path was chosen."""
         if self.path is None:
-            self.path = "plain"
-            log.warning("Taking the plain path, which is slower, because %s.", error)
-        elif required and not self._programs:
+            self._obstacle = error
+        elif required is not None and not self._has_compiled:
+            with randomness.set_apart(required.support_x.device):  # a mistake in the model raises as itself
+                self._learner._predictions(required, [1])
             wish = "This run took the compiled path and keeps to it" if self._resumed else "engine is 'compiled'"
             remedy = "start a new run" if self._resumed else "choose the engine 'auto' or 'plain'"
             raise FewstepError(f"{wish}, but {error}. Mend that, or {remedy}.") from error
         else:
-            self._notice(f"Some episodes cannot be compiled, because {error}. What can be is compiled")
+            self._notice(f"Some steps cannot be compiled, because {error}. What can be is compiled")
 
     def _notice(self, what: str) -> None:
         if not self._noticed:

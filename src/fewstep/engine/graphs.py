@@ -31,9 +31,17 @@ def draws(graph: GraphModule) -> bool:
     return any(map(is_random, graph.graph.nodes))
 
 
-def writes_inputs(graph: GraphModule) -> bool:
-    """Whether the model updates a buffer in place."""
-    given = {memory for node in inputs_of(graph) for memory in _memory(node)}
+def writes_inputs(graph: GraphModule, first: int | None = None) -> bool:
+    """Whether the model updates a buffer in place: any input, or one of the `first`."""
+    return _writes(graph, inputs_of(graph)[:first])
+
+
+def writes_constants(graph: GraphModule) -> bool:
+    return _writes(graph, list(graph.graph.find_nodes(op="get_attr")))
+
+
+def _writes(graph: GraphModule, targets: Sequence[Node]) -> bool:
+    given = {memory for node in targets for memory in _memory(node)}
     return any(given & _written(node) for node in graph.graph.nodes)
 
 

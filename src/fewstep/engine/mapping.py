@@ -14,12 +14,13 @@ from torch.utils._pytree import tree_flatten
 from fewstep.engine.batching import Plan, batchable, plan
 from fewstep.engine.compiling import runs_directly
 from fewstep.engine.failures import CannotCompileError
+from fewstep.engine.graphs import writes_inputs
+from fewstep.engine.guard import Guard
 from fewstep.engine.native import memory
 from fewstep.engine.running import Runnable, direct, on_threads
-from fewstep.engine.tracing import AnyStep, Trace, quietly, settings, trace
+from fewstep.engine.tracing import AnyStep, Trace, quietly, trace
 from fewstep.learners.base import Learner
 from fewstep.learners.batch import Rows
-from fewstep.learners.functional import tensors_of
 from fewstep.randomness import Stream
 
 log = logging.getLogger("fewstep")
@@ -45,17 +46,16 @@ class Mapper:
         self.failure: CannotCompileError | None = None
         self._learner, self._half, self._chunk_size = learner, half, chunk_size
         weakref.finalize(self, memory.release)
-        self._modules = list(learner.modules())
-        self._known: dict[Hashable, _Mapped | None] = {}
+        self._guard = Guard[_Mapped | None](learner)
 
     def __call__(self, function: Callable[..., Any], rows: Rows, streams: Sequence[Stream]) -> list[Any] | None:
         flat = [tree_flatten([None if type(value) is int else value for value in row]) for row in rows]
         shapes = {tuple((v.shape, v.dtype) if isinstance(v, Tensor) else v for v in leaves) for leaves, _ in flat}
         if self.failure or len(shapes) > 1:
             return None
-        tensors = list(tensors_of(self._learner).values())
-        own = (id(self._learner.loss), tensors[0].dtype, tensors[0].device, *settings(self._modules))
-        if (mapped := self._find((function, *shapes, len(rows), *own), function, rows)) is None:
+        self._guard.check()
+        tensors = self._guard.tensors
+        if (mapped := self._find((function, *shapes, len(rows)), function, rows)) is None:
             return None
         inputs = [[leaf for leaf in leaves if isinstance(leaf, Tensor)] for leaves, _ in flat]
         results = self._batched(mapped, tensors, inputs) if mapped.plan.width > 1 else None
@@ -65,19 +65,24 @@ class Mapper:
         return [mapped.trace.result(result) for result in results]
 
     def _find(self, key: Hashable, function: Callable[..., Any], rows: Rows) -> _Mapped | None:
-        steps = tuple(value for value in rows[0] if type(value) is int)
+        steps, known = tuple(value for value in rows[0] if type(value) is int), self._guard.traced
         for name in dict.fromkeys([(key, ()), (key, steps)]):  # first for every step, and then for this one
-            if name not in self._known and len(self._known) < MAX_TRACES:
+            if name not in known and len(known) < MAX_TRACES and self._guard.is_settled():
                 row = rows[0] if name[1] else [AnyStep() if type(value) is int else value for value in rows[0]]
                 try:
-                    self._known[name] = self._prepare(trace(self._learner, function, row, self._half), len(rows))
+                    with self._guard.tracing():
+                        traced = trace(self._learner, function, row, self._half)
+                    self._guard.keep(name, self._prepare(traced, len(rows)))
                 except CannotCompileError as error:
-                    self._known[name], self.failure = None, error if name[1] == steps else None
-            if (mapped := self._known.get(name)) is not None:
+                    self._guard.keep(name, None)
+                    self.failure = error if name[1] == steps else None
+            if (mapped := known.get(name)) is not None:
                 return mapped
         return None
 
     def _prepare(self, traced: Trace, tasks: int) -> _Mapped:
+        if writes_inputs(traced.graph, len(self._guard.tensors)):
+            raise CannotCompileError("a step writes to a buffer that the tasks would share")
         device = next(self._learner.parameters()).device
         chosen = plan([traced.graph], tasks, device, runs_directly(self._learner), self._chunk_size)
         return _Mapped(traced, direct(traced.graph), chosen)

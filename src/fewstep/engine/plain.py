@@ -30,5 +30,6 @@ def task_gradient(learner: Learner, *episodes: Episode, batch: Batch | None = No
 def is_watched(learner: nn.Module) -> bool:
     """Whether hooks expect to see each pass, which a trace would show them once."""
     kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    hooks = (hook for module in learner.modules() for kind in kinds for hook in getattr(module, kind).values())
+    hooks = [hook for module in learner.modules() for kind in kinds for hook in getattr(module, kind).values()]
+    hooks += [hook for kind in kinds for hook in getattr(nn.modules.module, f"_global{kind}").values()]
     return not all(isinstance(hook, Scaling) for hook in hooks)

@@ -2,9 +2,9 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 from fewstep.data.episode import Episode, checked
 from fewstep.engine.compiling import runs_directly
@@ -15,24 +15,39 @@ from fewstep.engine.tracing import modes
 from fewstep.learners.base import Learner
 from fewstep.learners.batch import Batch
 
-Predict = Callable[[Sequence[Episode], Batch], list[list[Tensor]]]
+T = TypeVar("T")
 
 CHUNK_TASKS = 25  # fewer in all do not pay for a trace
 CHUNK_BYTES = 2**26
 
 
+class _NotTracedError(Exception):
+    pass
+
+
 def predictions(
-    learner: Learner, tasks: Iterable[Episode], predict: Predict, fast: bool
-) -> Iterator[tuple[Episode, list[Tensor]]]:
+    learner: Learner, tasks: Iterable[Episode], predict: Callable[[Sequence[Episode], Batch], list[T]], fast: bool
+) -> Iterator[T]:
+    """Tasks step together only through a trace, which shows that they share no state. Otherwise they take turns."""
     mapper, native = None, False
+
+    def traced(*arguments: Any) -> list[Any]:
+        if mapper is None or (results := mapper(*arguments)) is None:
+            raise _NotTracedError
+        return results
+
     for chunk, full in _chunks(learner, tasks):
-        if mapper is None and full and fast and not is_watched(learner):
+        if mapper is None and full and fast and not is_watched(learner) and not learner._overrides("adapt"):
             mapper, native = Mapper(learner), runs_directly(learner) and available()
-        # Tasks of several shapes are not traced, and still get the kernels.
-        mixed = native and len({tuple(tensor.shape for tensor in episode) for episode in chunk}) > 1
-        with modes(half=False, forms=True, fusing=False) if mixed else contextlib.nullcontext():
-            results = predict(chunk, Batch(len(chunk), mapper=None if mixed else mapper))
-        yield from zip(chunk, results, strict=True)
+        mixed, results = len({tuple(tensor.shape for tensor in episode) for episode in chunk}) > 1, None
+        if mapper is not None and mapper.failure is None and not mixed:
+            with contextlib.suppress(_NotTracedError):
+                results = predict(chunk, Batch(len(chunk), mapper=traced))
+        if results is None:
+            # Tasks of several shapes are not traced, and still get the kernels.
+            with modes(half=False, forms=native and mixed, fusing=False):
+                results = [predict([episode], Batch(1))[0] for episode in chunk]
+        yield from results
 
 
 def _chunks(learner: Learner, tasks: Iterable[Episode]) -> Iterator[tuple[list[Episode], bool]]:

@@ -5,29 +5,26 @@
 
 import contextlib
 import logging
-import os
 import pickle
 import random
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
+from torch import Tensor
 from torch.fx import GraphModule
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from fewstep.engine.failures import DATA_DEPENDENT, CannotCompileError, UntraceableError
 from fewstep.engine.forms import FasterForms
-from fewstep.engine.graphs import pruned
+from fewstep.engine.graphs import pruned, writes_constants
+from fewstep.engine.guard import without_side_effects
 from fewstep.engine.precision import HalfProducts
 from fewstep.learners.base import Learner
-from fewstep.learners.functional import holding, loose_values, tensors_of
-
-_SETTING_TYPES = frozenset({bool, int, float, str, np.float32, np.float64, np.int64, Tensor})
+from fewstep.learners.functional import holding, tensors_of
 
 
 @dataclass(frozen=True)
@@ -50,12 +47,6 @@ class AnyStep:
         raise UntraceableError("it depends on the step")
 
     __bool__ = __eq__ = __ne__ = __hash__ = __index__ = __format__ = __str__ = _used
-
-
-def settings(modules: Iterable[nn.Module]) -> list[Hashable]:
-    """The plain attributes that a trace would take for constants, such as `training`, `steps` or a dropout rate."""
-    values = [value for module in modules for value in vars(module).values() if type(value) in _SETTING_TYPES]
-    return [(id(value), value._version) if type(value) is Tensor else value for value in values]
 
 
 @contextlib.contextmanager
@@ -103,8 +94,10 @@ def _trace(
                 for name, own in tensors.items()
             }
         given = tree_unflatten([next(rest) if isinstance(leaf, Tensor) else leaf for leaf in leaves], layout)
-        with holding(learner, held), forms:
+        with holding(learner, held), forms, noting():
             results, shape = tree_flatten(function(*given))
+            if any(held.get(name) is not tensor for name, tensor in tensors_of(learner).items()):
+                raise UntraceableError("a pass replaces one of its buffers")
         if not all(result is None or isinstance(result, Tensor) for result in results):
             raise UntraceableError("it returns something other than tensors")
         found[:] = shape, [result is None for result in results]
@@ -114,12 +107,14 @@ def _trace(
     examples = [
         torch.empty_like(leaf, memory_format=torch.contiguous_format) for leaf in leaves if isinstance(leaf, Tensor)
     ]
-    with _without_side_effects(learner):
+    with _without_python_draws(), without_side_effects(learner) as noting:
         graph = record(traced, [*(tensor.detach() for tensor in tensors.values()), *examples])
     constants = [getattr(graph, node.target) for node in graph.graph.find_nodes(op="get_attr")]
     own = {tensor.untyped_storage().data_ptr() for tensor in tensors.values() if tensor.numel()}
     if any(isinstance(value, Tensor) and value.untyped_storage().data_ptr() in own for value in constants):
         raise UntraceableError("it reaches a parameter or a buffer by a reference of its own, such as a plain list")
+    if writes_constants(graph):
+        raise UntraceableError("it writes to a tensor that is neither a parameter nor a buffer")
     graph = pruned(graph)
     values = (node.meta.get("val") for node in graph.graph.nodes)
     if any(free_unbacked_symbols(v) for v in values if isinstance(v, Tensor | torch.SymInt | torch.SymFloat)):
@@ -134,26 +129,15 @@ def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModul
 
 
 @contextlib.contextmanager
-def _without_side_effects(learner: Learner) -> Iterator[None]:
-    """A compiled program would not repeat what a pass does in Python. Undo any such thing, and refuse the trace."""
-    modules = list(learner.modules())
-    generators, before = (random.getstate(), np.random.get_state()), settings(modules)
-    stores: list[Any] = [vars(module) for module in modules]
-    stores += [v for module in modules for v in vars(module).values() if type(v) in (list, dict)]
-    contents = [store.copy() for store in stores]
+def _without_python_draws() -> Iterator[None]:
+    generators = random.getstate(), np.random.get_state()
     try:
         yield
         if pickle.dumps(generators) != pickle.dumps((random.getstate(), np.random.get_state())):
             raise UntraceableError("it draws random numbers from Python or NumPy")
-        kept = (v for module in modules if not isinstance(module, nn.RNNBase) for v in loose_values(module))
-        if any(map(is_fake, kept)) or settings(modules) != before:
-            raise UntraceableError("its forward pass changes its own attributes")
     finally:
         random.setstate(generators[0])
         np.random.set_state(generators[1])
-        for store, old in zip(stores, contents, strict=True):
-            store.clear()
-            (store.extend if isinstance(store, list) else store.update)(old)
 
 
 def cause(error: Exception) -> str:
@@ -161,7 +145,8 @@ def cause(error: Exception) -> str:
         return str(error)
     if "DataDependent" in type(error).__name__ or "DynamicOutputShape" in type(error).__name__:
         return DATA_DEPENDENT
-    return f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0][:200].rstrip('.')}"
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200].rstrip('.')}"
 
 
 @contextlib.contextmanager

@@ -1,0 +1,101 @@
+"""Noticing that the Python state which a trace took for constant has changed."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from typing import Generic, TypeVar
+
+from torch import Tensor, nn
+
+from fewstep.engine.failures import CannotCompileError, UntraceableError
+from fewstep.engine.reads import Reads, noting
+from fewstep.engine.snapshot import Snapshot
+from fewstep.learners.functional import tensors_of
+
+T = TypeVar("T")
+
+PATIENCE = 4  # the nth change is traced once PATIENCE**n checks have found it
+
+_reads: ContextVar[Reads | None] = ContextVar("reads", default=None)
+
+
+class Guard(Generic[T]):
+    """Keeps what was traced apart by the state that it was traced in.
+
+    Attributes:
+        traced: what was kept for the state that `check` last found.
+        tensors: the learner's parameters and buffers.
+    """
+
+    def __init__(self, learner: nn.Module) -> None:
+        self.traced: dict[Hashable, T] = {}
+        self._age = 0  # how many checks have found this state
+        self._states = 0  # how many have been traced
+        self.tensors: list[Tensor] = []
+        self._learner = learner
+        self._reads: Reads = {}
+        self._snapshot: Snapshot | None = None
+        self._description: Hashable = None
+        self._earlier: dict[Hashable, dict[Hashable, T]] = {}
+
+    def check(self) -> bool:
+        """Find the present state. Returns whether nothing at all has been touched since the last check."""
+        untouched = self._snapshot is not None and self._snapshot.holds()
+        if not untouched:
+            before = self._description
+            with contextlib.suppress(UntraceableError):  # a trace will say why
+                self._describe()
+            if self._description != before:
+                if self.traced:
+                    self._earlier[before] = self.traced
+                self.traced, self._age = self._earlier.pop(self._description, {}), 0
+        self._age += 1
+        return untouched
+
+    def is_settled(self) -> bool:
+        """Whether this state is worth a trace. A value that changes at every step must not compile at every step."""
+        return bool(self.traced) or not self._states or self._age > PATIENCE**self._states
+
+    def keep(self, key: Hashable, value: T) -> None:
+        self._states += not self.traced
+        self.traced[key] = value
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """From here on, also watch what the traces that are made inside have read."""
+        token = _reads.set(self._reads)
+        try:
+            yield
+        finally:
+            _reads.reset(token)
+            try:
+                self._describe()
+            except UntraceableError as error:
+                self.traced.clear()
+                raise CannotCompileError(f"the model cannot be traced: {error}") from error
+
+    def _describe(self) -> None:
+        self._snapshot, self.tensors = None, list(tensors_of(self._learner).values())
+        try:
+            self._snapshot = Snapshot(self._learner, self._reads.values())
+        except UntraceableError as error:
+            self._description = str(error)
+            raise
+        self._description = tuple(self._snapshot.description)
+
+
+@contextlib.contextmanager
+def without_side_effects(learner: nn.Module) -> Iterator[Callable[[], contextlib.AbstractContextManager[None]]]:
+    """A compiled program would not repeat what a pass does in Python. Undo any such thing, and refuse the trace.
+
+    It gives a context to put around the pass itself, which notes the user's functions as they run.
+    """
+    reads = {} if (given := _reads.get()) is None else given
+    snapshot = Snapshot(learner, reads.values(), caches=False)
+    try:
+        yield functools.partial(noting, reads, snapshot.extend)
+        if not snapshot.holds():
+            raise UntraceableError("a pass changes Python values, such as the model's own attributes")
+    finally:
+        snapshot.restore()
