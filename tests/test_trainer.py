@@ -237,16 +237,17 @@ def test_a_second_writer_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("trainer", "message"),
     [
-        (lambda: plain(make_learner(), [regression()], batch_size=2), "batch_size = 4, not 2"),
-        (lambda: plain(make_learner(lr=0.5), [regression()]), "inner_lr = 0.05, not 0.5"),
-        (lambda: plain(make_learner(inputs=2), [regression(2)]), r"model.0.weight is \(5, 3\) there"),
+        (lambda tasks: plain(make_learner(), tasks, batch_size=2), "batch_size = 4, not 2"),
+        (lambda tasks: plain(make_learner(lr=0.5), tasks), "inner_lr = 0.05, not 0.5"),
+        (lambda tasks: plain(make_learner(inputs=2), tasks), r"model.0.weight is \(5, 3\) there"),
     ],
 )
 def test_another_setup_cannot_resume(trainer, message, tmp_path):
-    plain(make_learner(), [regression()]).fit(2, out=tmp_path)
+    tasks = [regression()]
+    plain(make_learner(), tasks).fit(2, out=tmp_path)
     before = (tmp_path / "latest.safetensors").read_bytes()
     with pytest.raises(fewstep.FewstepError, match=message):
-        trainer().fit(4, out=tmp_path)
+        trainer(tasks).fit(4, out=tmp_path)
     assert (tmp_path / "latest.safetensors").read_bytes() == before
 
 
@@ -262,10 +263,12 @@ def test_a_trainer_with_progress_of_its_own_does_not_take_over_a_folder(tmp_path
 
 
 def test_tied_weights_are_checkpointed(tmp_path):
+    tasks = [classification((3,))]
+
     def trainer():
         model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
         model[1].weight = model[0].weight
-        return plain(fewstep.MAML(model), [classification((3,))])
+        return plain(fewstep.MAML(model), tasks)
 
     first, second = trainer(), trainer()
     first.fit(2, out=tmp_path), second.fit(2, out=tmp_path)

@@ -20,12 +20,20 @@ class Episode(NamedTuple):
         return Episode(*(tensor.to(device) for tensor in self))
 
 
+class Stacked(Episode):
+    """Several tasks along a first dimension, as a DataLoader makes of episodes."""
+
+    __slots__ = ()
+
+
 def checked(episode: object) -> Episode:
     """The episode, or any four tensors in its order, once they are known to make a task."""
     if not isinstance(episode, tuple | list) or len(episode) != 4:
         raise FewstepError(
             f"A task must be a fewstep.Episode(support_x, support_y, query_x, query_y), not a {type(episode).__name__}."
         )
+    if isinstance(episode, Stacked):
+        raise FewstepError("This is a DataLoader's stack of tasks, and not one task. Give it batch_size=None.")
     check_examples("support", episode[0], episode[1])
     check_examples("query", episode[2], episode[3])
     return episode if isinstance(episode, Episode) else Episode(*episode)

@@ -1,20 +1,40 @@
 """Labelled examples from arrays or a `torch.utils.data.Dataset`."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sized
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from fewstep.data.class_tasks import ClassBatches
+from fewstep import randomness
+from fewstep.data.class_tasks import ClassBatches, Pool
 from fewstep.data.groups import Groups, deal
 from fewstep.data.stream import Split, TaskStream
 from fewstep.errors import FewstepError
 
+REREAD = 64  # examples, to see whether they change
+
+
+@dataclass(frozen=True)
+class _DatasetPool(Pool):
+    dataset: Any
+    indices: NDArray[np.int64]  # in the data set, of each row
+
+    def draw(self, random: np.random.Generator, classes: NDArray[np.int64], queries: int, shots: int) -> torch.Tensor:
+        with randomness.Stream(torch.device("cpu"), int(random.integers(2**32))).active():
+            return super().draw(random, classes, queries, shots)
+
+    def take(self, rows: NDArray[np.int64]) -> torch.Tensor:
+        return _stacked(self.dataset[int(index)][0] for index in self.indices[rows.ravel()]).unflatten(0, rows.shape)
+
 
 class ExampleSet(Groups):
     """Examples of one shape with any hashable labels, held in memory.
+
+    A `Dataset` with a random transform is read afresh for each task, under a seed that the task decides.
 
     Args:
         x: an array of examples, or with no `labels` a `Dataset` or any iterable of (example, label).
@@ -30,24 +50,31 @@ class ExampleSet(Groups):
         self, x: Any, labels: Iterable[Hashable] | None = None, *, split_seed: int = 0, held_out: int = 5
     ) -> None:
         classes = defaultdict(list)
-        for example, label in zip(*pairs(x, labels), strict=True):
-            classes[label].append(example)
+        generators = _generators()
+        examples, given = pairs(x, labels)
+        drew = _generators() != generators
+        for index, label in enumerate(given):
+            classes[label].append(index)
         by_text = {repr(label): label for label in classes}
         if len(by_text) < len(classes):
             raise FewstepError("Some labels print alike but are not equal, as NaN does. Give each class one label.")
         split = {
             part: [by_text[text] for text in texts] for part, texts in deal(by_text, {}, split_seed, held_out).items()
         }
-        super().__init__({label: len(examples) for label, examples in classes.items()}, split)
-        try:
-            values = torch.stack([torch.as_tensor(example) for examples in classes.values() for example in examples])
-        except (TypeError, ValueError, RuntimeError) as error:
+        super().__init__({label: len(indices) for label, indices in classes.items()}, split)
+        self._indices = np.array([index for indices in classes.values() for index in indices])
+        self._values = _stacked(examples[index] for index in self._indices).numpy(force=True)
+        self._source = x if labels is None and _is_indexed(x) and (drew or _varies(x, examples)) else None
+        if drew and self._source is None and isinstance(x, torch.utils.data.Dataset):
             raise FewstepError(
-                f"The examples must be arrays or tensors of numbers, all of one shape ({error})."
-            ) from None
-        self._values = (values.to(torch.get_default_dtype()) if values.is_floating_point() else values).numpy(
-            force=True
-        )
+                "This IterableDataset draws random numbers and is read only once, which would freeze a random "
+                "transform. Give a Dataset with __len__ and __getitem__, or list(dataset) to keep one draw."
+            )
+
+    def _pool(self, split: Split) -> Pool:
+        if self._source is None:
+            return super()._pool(split)
+        return _DatasetPool(self._values, self._rows_of(split), self._source, self._indices)
 
     def tasks(
         self, split: Split, *, ways: int = 5, shots: int = 1, queries: int = 15, seed: int = 0, uneven: bool = False
@@ -65,8 +92,7 @@ class ExampleSet(Groups):
 def pairs(x: Any, labels: Iterable[Any] | None) -> tuple[list[Any], list[Any]]:
     """The examples, and their labels as plain Python values."""
     if labels is None:
-        indexed = isinstance(x, torch.utils.data.Dataset) and not isinstance(x, torch.utils.data.IterableDataset)
-        items = [x[index] for index in range(len(x))] if indexed else list(x)
+        items = [x[index] for index in range(len(x))] if _is_indexed(x) else list(x)
         if not all(isinstance(item, tuple | list) and len(item) == 2 for item in items):
             raise FewstepError("Without labels, each item must be a pair (example, label).")
         x, labels = [example for example, _ in items], [label for _, label in items]
@@ -78,3 +104,28 @@ def pairs(x: Any, labels: Iterable[Any] | None) -> tuple[list[Any], list[Any]]:
     if odd := [label for label in plain if not isinstance(label, Hashable)]:
         raise FewstepError(f"A label must be hashable, such as a text or a number, not {odd[0]!r}.")
     return examples, plain
+
+
+def _is_indexed(x: object) -> bool:
+    is_dataset = isinstance(x, torch.utils.data.Dataset) or not isinstance(x, Iterable)
+    return is_dataset and isinstance(x, Sized) and not isinstance(x, torch.utils.data.IterableDataset)
+
+
+def _stacked(examples: Iterable[Any]) -> torch.Tensor:
+    try:
+        values = torch.stack([torch.as_tensor(example) for example in examples])
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise FewstepError(f"The examples must be arrays or tensors of numbers, all of one shape ({error}).") from None
+    return values.to(torch.get_default_dtype()) if values.is_floating_point() else values
+
+
+def _generators() -> object:
+    tensors, others = randomness.capture(torch.device("cpu"))
+    return tensors["cpu"].tolist(), others
+
+
+def _varies(dataset: Any, examples: list[Any]) -> bool:
+    """Whether a second reading differs, as it does under a transform with a generator of its own."""
+    places = np.linspace(0, len(examples) - 1, REREAD).astype(int).tolist()
+    first, second = _stacked(examples[place] for place in places), _stacked(dataset[place][0] for place in places)
+    return not np.array_equal(first.numpy(force=True), second.numpy(force=True), equal_nan=True)

@@ -3,29 +3,39 @@
 import abc
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from fewstep.data.episode import Episode, checked
+from fewstep.devices import exact_cudnn
 from fewstep.errors import FewstepError
 from fewstep.learners.batch import Batch, Rows
 from fewstep.learners.features import Forward
 from fewstep.learners.functional import batch_norms, evaluating, holding, tensors_of
 from fewstep.learners.kernels import differentiable_kernels
+from fewstep.learners.losses import checked_loss, explaining_shapes
 from fewstep.learners.normalization import BatchStatistics, Normalization, Statistics, queries_use_support
+from fewstep.learners.predictor import Predictor
 from fewstep.learners.wrapping import check_model
 from fewstep.preconditioners.base import Tensors as Tensors
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+Judge = Callable[[Any, Episode], Any]  # of a task's predictions, called while the model holds its adapted weights
 Optimizer = Literal["adam", "sgd"]
+
+
+def _as_they_are(predictions: Any, episode: Episode) -> Any:
+    return predictions
 
 
 class Learner(nn.Module, abc.ABC):
     """A model together with a way to adapt it."""
 
     _outer: tuple[Optimizer, float] = ("adam", 1e-3)  # the trainer's default optimiser and rate
+    _clip: float | None = 10.0  # and its largest norm of the meta-gradient
     _compiles_by_default = False  # a first-order pass spends its time in PyTorch's own kernels already
     _tasks_interact = False  # a batch is computed whole, by `_batch_loss`
     _labels_are_global = False  # a label names the same class in every training episode
@@ -48,10 +58,10 @@ class Learner(nn.Module, abc.ABC):
         """A separate module that predicts for this task. The learner is unchanged."""
 
     @abc.abstractmethod
-    def _predict_each(
-        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch
-    ) -> list[list[Tensor]]:
-        """What `adapt(..., steps=k)(query_x)` gives for each task and each k, without building predictors."""
+    def _judge_each(
+        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, judge: Judge
+    ) -> list[list[Any]]:
+        """`_predict_each` for fewstep's own `adapt`, without building predictors."""
 
     @abc.abstractmethod
     def _settings(self) -> dict[str, object]:
@@ -63,6 +73,37 @@ class Learner(nn.Module, abc.ABC):
 
     def forward(self, episode: Episode) -> Tensor:
         return self.meta_loss(episode)
+
+    def _predict_each(
+        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, judge: Judge = _as_they_are
+    ) -> list[list[Any]]:
+        """What `adapt(..., steps=k)(query_x)` gives for each task and each k, or what `judge` makes of that."""
+        self._check_model()
+        if not self._overrides("adapt"):
+            return self._judge_each(episodes, steps, batch, judge)
+        return [[self._judge_predictor(episode, count, judge) for count in steps] for episode in episodes]
+
+    def _judge_predictor(self, episode: Episode, steps: int | None, judge: Judge) -> Any:
+        with torch.inference_mode(False), torch.enable_grad():
+            predictor = self.adapt(*episode[:2], **({} if steps is None else {"steps": steps}))
+        adapted = tensors_of(predictor.model) if isinstance(predictor, Predictor) else {}
+        with torch.no_grad():
+            predictions = predictor(episode.query_x.clone())
+            with holding(self.model, tensors_of(self.model) | adapted):
+                return judge(predictions, episode)
+
+    def _overrides(self, method: str) -> bool:
+        """Whether a subclass or the user has replaced this method, so that no short cut may stand for it."""
+        module = getattr(getattr(self, method), "__module__", None) or ""
+        return method in vars(self) or not module.startswith("fewstep.")
+
+    def _check_model(self) -> None:
+        """Refuse a model that has changed since it was wrapped, in a way that the learner cannot follow."""
+
+    def _tested_loss(self, episode: Episode) -> Tensor:
+        """The query loss after adapting as in testing."""
+        ((loss,),) = self._judge_each([episode], [None], Batch(1), lambda guess, task: self._loss(guess, task.query_y))
+        return loss
 
     def _predictions(self, episode: Episode, steps: Sequence[int | None]) -> list[Tensor]:
         return self._predict_each([checked(episode)], steps, Batch(1))[0]
@@ -107,23 +148,26 @@ class Learner(nn.Module, abc.ABC):
         how: Forward = nn.Module.__call__,
         fused: bool = False,
     ) -> tuple[Tensor, Statistics]:
-        x = x.clone()  # the model may start with an in-place layer, and the examples are used again
-        with holding(self.model, tensors):
-            if not self._steers_batch_norm():
-                return how(self.model, x), {}
-            with BatchStatistics(tensors, given, fused) as statistics:
-                return how(self.model, x), statistics.seen
+        x, testing = x.clone(), not torch.is_grad_enabled()  # the model may start with an in-place layer
+        steering = BatchStatistics(tensors, given, fused) if self._steers_batch_norm() else None
+        # A model may take derivatives of its own, in testing too. The weights then need none, so nothing else is kept.
+        with (
+            holding(self.model, tensors),
+            torch.enable_grad(),
+            explaining_shapes(x),
+            steering or contextlib.nullcontext(),
+        ):
+            outputs = how(self.model, x)
+        return _detached(outputs) if testing else outputs, {} if steering is None else steering.seen
 
     def _steers_batch_norm(self) -> bool:
         return self.normalization != "running" and bool(batch_norms(self.model))
 
     def _loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
-        loss = self.loss(predictions, targets)
-        if loss.numel() != 1:
-            raise FewstepError(
-                f"The loss must be one number, not a tensor of shape {tuple(loss.shape)}. Take its mean."
-            )
-        return loss.reshape(())
+        testing = not torch.is_grad_enabled()
+        with torch.enable_grad():  # a loss may take derivatives too
+            loss = checked_loss(self.loss, predictions, targets)
+        return loss.detach() if testing else loss
 
     def _scratch(self) -> Tensors:
         """The model's tensors, copied so that a forward pass may write on them. Frozen weights are not copied."""
@@ -139,8 +183,13 @@ class Learner(nn.Module, abc.ABC):
             torch.no_grad(),
             evaluating(self.modules()),
             differentiable_kernels(self.model),
+            exact_cudnn(),
         ):
             yield
+
+
+def _detached(outputs: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.detach() if tensor.requires_grad else tensor, outputs)
 
 
 def plain_settings(prefix: str, part: nn.Module | None) -> dict[str, object]:

@@ -12,10 +12,11 @@ from fewstep.data.episode import Episode, checked
 from fewstep.data.labels import class_count, holds_values
 from fewstep.errors import FewstepError, check_rate
 from fewstep.heads.base import Head
-from fewstep.heads.prototypes import Prototypes
+from fewstep.heads.ridge import Ridge
 from fewstep.learners.base import Loss
 from fewstep.learners.fitting import FittingLearner
 from fewstep.learners.functional import batch_norms, evaluating, holding, tensors_of
+from fewstep.learners.losses import explaining_shapes
 from fewstep.learners.normalization import Normalization
 from fewstep.learners.selection import output_modules
 from fewstep.measures import _TooFewError, r_hv
@@ -34,7 +35,7 @@ class Classical(FittingLearner):
         loss: maps (logits, labels) to one number.
         regularizer: such as `measures.quadruple_fc` or `measures.quadruple_hv`.
         coefficient: the regulariser's weight.
-        head: from `fewstep.heads`, by default prototypes. It is not trained.
+        head: from `fewstep.heads`, by default ridge regression on normalised features. It is not trained.
         normalization: where BatchNorm takes its statistics from in testing. Training is ordinary BatchNorm.
 
     Reference: Goldblum et al. 2020, "Unraveling Meta-Learning: Understanding Feature Representations for Few-Shot
@@ -53,7 +54,8 @@ class Classical(FittingLearner):
         head: Head | None = None,
         normalization: Normalization = "running",
     ) -> None:
-        super().__init__(model, loss, normalization, Prototypes() if head is None else copy.deepcopy(head))
+        head = Ridge(penalty=0.1, normalize=True) if head is None else copy.deepcopy(head)
+        super().__init__(model, loss, normalization, head)
         check_rate("coefficient", coefficient)
         if id(regularizer) == id(r_hv) or not (regularizer is None or callable(regularizer)):
             raise FewstepError(
@@ -79,6 +81,7 @@ class Classical(FittingLearner):
         with (
             holding(self.model, tensors_of(self.model) if learning else self._scratch()),
             evaluating([] if learning else batch_norms(self.model)),
+            explaining_shapes(x),
         ):
             features, logits = forward(self.model, x)
         if holds_values(labels) and class_count(labels) > logits.shape[-1]:

@@ -1,12 +1,13 @@
 """What the learners share that adapt by fitting a head to fixed features."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
 from fewstep.data.episode import Episode, check_examples
 from fewstep.heads.base import Head, check_head
-from fewstep.learners.base import Learner, Loss, plain_settings
+from fewstep.learners.base import Judge, Learner, Loss, plain_settings
 from fewstep.learners.batch import Batch
 from fewstep.learners.features import Extractor
 from fewstep.learners.normalization import Normalization
@@ -35,13 +36,13 @@ class FittingLearner(Learner):
             rule = self.head._fit(features, support_y)
             return HeadPredictor(self.model, tensors, statistics, self.normalization, extractor, rule)
 
-    def _predict_each(
-        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch
-    ) -> list[list[Tensor]]:
+    def _judge_each(
+        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, judge: Judge
+    ) -> list[list[Any]]:
         features = self._features_of_each(self._extractor(), [(e.support_x, e.query_x) for e in episodes], batch)
         with self._testing():
             return [
-                [self.head(support, episode.support_y, query)] * len(steps)
+                [judge(self.head(support, episode.support_y, query), episode)] * len(steps)
                 for (support, query), episode in zip(features, episodes, strict=True)
             ]
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 from types import CellType, FunctionType
 from typing import Any, TypeVar
@@ -10,7 +11,13 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fewstep.errors import FewstepError
+
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+_PLAIN = (list, tuple, dict)
+_REGISTERS = ("_parameters", "_buffers", "_modules")
+_MAX_SEARCHED = 1024  # a longer list is data, such as a vocabulary
 
 
 def batch_norms(model: nn.Module) -> list[nn.Module]:
@@ -24,22 +31,46 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
 
 @contextlib.contextmanager
 def holding(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
-    """Put `tensors` in the place of the model's own, under every name that those have, and then put them back."""
+    """Put `tensors` in the place of the model's own, under every name and in plain lists, and then put them back."""
     standing_in = {id(own): tensors[name] for name, own in tensors_of(model).items()}
-    slots: list[tuple[Any, str, Tensor]] = [
-        (store, key, own)
-        for module in model.modules()
-        for store in (module._parameters, module._buffers)
-        for key, own in store.items()
-        if own is not None
-    ]
-    for store, key, own in slots:
-        store[key] = standing_in[id(own)]
+    slots: list[tuple[Any, str, Any, Any]] = []
+    buffers: list[tuple[nn.Module, str, Tensor]] = []
+    for module in model.modules():
+        for store in (module._parameters, module._buffers):
+            slots += [(store, key, own, standing_in[id(own)]) for key, own in store.items() if own is not None]
+        buffers += [(module, key, standing_in[id(own)]) for key, own in module._buffers.items() if own is not None]
+        for key, own in vars(module).items():
+            if type(own) in _PLAIN and key not in _REGISTERS and (other := _replaced(own, standing_in)) is not own:
+                slots += [] if key == "_flat_weights" else [(vars(module), key, own, other)]  # an RNN renews this
+    for store, key, _, other in slots:
+        store[key] = other
     try:
         yield
+        for module, key, held in buffers:
+            if module.training and getattr(module._buffers.get(key), "shape", None) == held.shape:
+                _check_in_place(module, key, held)
     finally:
-        for store, key, own in slots:
+        for store, key, own, _ in slots:
             store[key] = own
+
+
+def _check_in_place(module: nn.Module, key: str, held: Tensor) -> None:
+    if module._buffers[key] is not held:
+        raise FewstepError(
+            f"{type(module).__name__} assigns a new tensor to its buffer {key!r}, which would be lost with the task's "
+            f"weights. Change it in place, as in self.{key}.copy_(value)."
+        )
+
+
+def _replaced(value: Any, standing_in: Mapping[int, Tensor], depth: int = 3) -> Any:
+    """A copy of nested lists, tuples and dicts with other tensors in it, or the value itself if it holds none."""
+    if type(value) not in _PLAIN or not depth or len(value) > _MAX_SEARCHED:
+        return standing_in.get(id(value), value)
+    old = list(value.values()) if isinstance(value, dict) else value
+    new = [_replaced(member, standing_in, depth - 1) for member in old]
+    if all(map(operator.is_, old, new)):
+        return value
+    return dict(zip(value, new, strict=True)) if isinstance(value, dict) else type(value)(new)
 
 
 @contextlib.contextmanager
@@ -56,12 +87,18 @@ def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def loose_values(module: nn.Module) -> Iterator[Any]:
-    """A module's hooks and plain attributes, and the members of those that are lists, tuples or dicts."""
+    """A module's hooks and plain attributes, and the members of those that are nested lists, tuples or dicts."""
     for name, value in vars(module).items():
-        if name not in ("_parameters", "_buffers", "_modules"):
-            yield from (
-                value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-            )
+        if name not in _REGISTERS:
+            yield from _members(value)
+
+
+def _members(value: Any, depth: int = 3) -> Iterator[Any]:
+    if isinstance(value, _PLAIN) and depth:
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _members(member, depth - 1)
+    else:
+        yield value
 
 
 def copy_with(model: ModuleT, tensors: Mapping[str, Tensor]) -> ModuleT:

@@ -53,7 +53,7 @@ class HeadLearner(FittingLearner):
         if holds_values(support_y):
             self._classes(episode)
         if not torch.is_grad_enabled():
-            return self._loss(self._predictions(episode, [None])[0], query_y)
+            return self._tested_loss(episode)
         tensors, extractor = tensors_of(self.model) if self.training else self._scratch(), self._extractor()
         if self.normalization == "running" and support_x.shape[1:] == query_x.shape[1:]:
             features = self._run(tensors, torch.cat([support_x, query_x]), how=extractor)[0]

@@ -21,7 +21,7 @@ from fewstep.learners.normalization import Normalization, Statistics
 from fewstep.learners.predictor import HeadPredictor
 from fewstep.learners.selection import Patterns
 from fewstep.learners.stepping import SteppingLearner, Support
-from fewstep.learners.wrapping import adapted_names, attach
+from fewstep.learners.wrapping import adapted_names, attach, check_attached
 from fewstep.preconditioners.base import Preconditioner, Step, descended
 
 
@@ -81,15 +81,21 @@ class MAML(SteppingLearner):
 
     def meta_loss(self, episode: Episode) -> Tensor:
         episode = checked(episode)
+        self._check_model()
         if holds_values(episode.support_y):
             self._classes(episode)
         if not torch.is_grad_enabled():
-            return self._loss(self._predictions(episode, [None])[0], episode.query_y)
+            return self._tested_loss(episode)
         with self._training():
             state = self._begin(episode)
             for step in range(self.steps):
                 state = self._advance(episode, state, step)
             return self._end(episode, state)
+
+    def _check_model(self) -> None:
+        super()._check_model()
+        if self.preconditioner is not None:
+            check_attached(self.preconditioner, self.model)
 
     @contextlib.contextmanager
     def _training(self) -> Iterator[None]:
@@ -100,7 +106,7 @@ class MAML(SteppingLearner):
         """A task's state before its first step. The steps keep its names and shapes."""
         tensors = tensors_of(self.model) if self.training else self._scratch()
         features = None if self.head is None else self._support_features(tensors, episode.support_x)
-        # Views, so that the inner gradients see neither the head's start nor a loss that closes over the weights.
+        # Views, so that the inner gradients do not see the head's start.
         views = {name: w.view_as(w) if w.requires_grad else w for name, w in tensors.items()}
         return self._started(views, features, episode.support_y)
 
@@ -159,7 +165,7 @@ class MAML(SteppingLearner):
         weights = {name: tensors[name] for name in names}
         weights = {name: w if meta and w.requires_grad else w.detach().requires_grad_() for name, w in weights.items()}
         with torch.enable_grad():
-            loss = self._loss(self._outputs(tensors | weights, x, fused=not meta), y)
+            loss = self._support_loss(tensors | weights, x, y, fused=not meta)
             if not loss.requires_grad:
                 return {}
             second_order = meta and not self.first_order

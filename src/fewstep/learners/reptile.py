@@ -11,14 +11,15 @@ from torch import Tensor, nn
 
 from fewstep.data.episode import Episode, checked
 from fewstep.data.labels import interleaved
-from fewstep.errors import check_count, check_rate
+from fewstep.devices import to_float64
+from fewstep.errors import FewstepError, check_count, check_rate
 from fewstep.learners.base import Loss, Tensors
 from fewstep.learners.batch import Batch
 from fewstep.learners.functional import batch_norms, evaluating, tensors_of
 from fewstep.learners.kernels import differentiable_kernels
 from fewstep.learners.normalization import Normalization
 from fewstep.learners.stepping import SteppingLearner, Support
-from fewstep.learners.wrapping import adapted_names
+from fewstep.learners.wrapping import adapted_names, check_same_shape
 
 _BETA2, _EPSILON = 0.999, 1e-8
 
@@ -56,6 +57,7 @@ class Reptile(SteppingLearner):
     """
 
     _outer = "sgd", 1.0
+    _clip = None  # its gradient is a distance to travel
     _tasks_interact = True
     adam_steps: Tensor
 
@@ -84,12 +86,24 @@ class Reptile(SteppingLearner):
     def meta_loss(self, episode: Episode, *others: Episode) -> Tensor:
         """The mean over one or more tasks, which run in lockstep. Weight clustering needs a whole batch in one call."""
         episodes = [episode, *others]
+        self._check_model()
         if not torch.is_grad_enabled():
-            losses = [self._loss(self._predictions(each, [None])[0], checked(each).query_y) for each in episodes]
-            return torch.stack(losses).mean()
-        return self._batch_loss(episodes, Batch(len(episodes))) / len(episodes)
+            return torch.stack([self._tested_loss(checked(each)) for each in episodes]).mean()
+        return self._in_lockstep(episodes, Batch(len(episodes))) / len(episodes)
+
+    def _check_model(self) -> None:
+        super()._check_model()
+        for name, square in zip(self._adapted, self.adam_squares.buffers(), strict=True):
+            check_same_shape(self.model, name, square.shape)
 
     def _batch_loss(self, episodes: Sequence[Episode], batch: Batch) -> Tensor:
+        if not self._overrides("meta_loss"):
+            return self._in_lockstep(episodes, batch)
+        if batch.size > len(episodes):
+            raise FewstepError("Reptile with a meta_loss of your own needs the whole batch. Train in one process.")
+        return self.meta_loss(*episodes) * len(episodes)
+
+    def _in_lockstep(self, episodes: Sequence[Episode], batch: Batch) -> Tensor:
         episodes = [checked(episode) for episode in episodes]
         if self.clustering and batch.size == 1:
             warnings.warn(
@@ -120,7 +134,7 @@ class Reptile(SteppingLearner):
         examples = [_batches(x, y, self.inner_batch) for x, y in supports]
         for step in itertools.count(1):
             yield copies
-            debias = (1 - _BETA2 ** (self.adam_steps + step).double()).rsqrt()
+            debias = (1 - _BETA2 ** to_float64(self.adam_steps + step)).rsqrt()
             centre = self._centre(copies, batch) if clustered else {}
             rows = [(copy, *next(some), debias, centre) for copy, some in zip(copies, examples, strict=True)]
             copies = batch.each(self._step, rows)
@@ -135,7 +149,7 @@ class Reptile(SteppingLearner):
     def _step(self, copy: _Copy, x: Tensor, y: Tensor, debias: Tensor, centre: Tensors) -> _Copy:
         weights = {name: copy.tensors[name].detach().requires_grad_() for name in self._adapted}
         with torch.enable_grad():
-            loss = self._loss(self._run(copy.tensors | weights, x, fused=True)[0], y)
+            loss = self._support_loss(copy.tensors | weights, x, y, fused=True)
         if not loss.requires_grad:  # this task's examples reach none of the weights
             return copy
         own = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)

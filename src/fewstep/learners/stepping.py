@@ -2,24 +2,29 @@
 
 import abc
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
 from fewstep.data.episode import Episode, check_examples
 from fewstep.errors import check_count, check_rate
-from fewstep.learners.base import Learner, Loss, Tensors
+from fewstep.learners.base import Judge, Learner, Loss, Tensors
 from fewstep.learners.batch import Batch
 from fewstep.learners.features import Extractor
+from fewstep.learners.functional import holding
+from fewstep.learners.losses import check_no_own_reference
 from fewstep.learners.normalization import Normalization, Statistics, queries_use_support
 from fewstep.learners.predictor import Predictor
 from fewstep.learners.selection import output_modules
-from fewstep.learners.wrapping import warn_without_statistics
+from fewstep.learners.wrapping import check_same_names, warn_without_statistics
 
 Support = tuple[Tensor, Tensor]
 
 
 class SteppingLearner(Learner):
     """Takes `steps` steps at the rate `lr` on the support set."""
+
+    _adapted: list[str]
 
     def __init__(self, model: nn.Module, loss: Loss, steps: int, lr: float, normalization: Normalization) -> None:
         check_count("steps", steps, minimum=0)
@@ -28,6 +33,7 @@ class SteppingLearner(Learner):
         warn_without_statistics(model, normalization)
         self.steps = int(steps)
         self.lr = float(lr)
+        self._parameter_names = frozenset(name for name, _ in model.named_parameters())
 
     @abc.abstractmethod
     def _walk(self, supports: Sequence[Support], batch: Batch) -> Iterator[list[Tensors]]:
@@ -39,6 +45,7 @@ class SteppingLearner(Learner):
         `steps` overrides the number trained with, and may be 0. Dropout is off, so the result is deterministic.
         """
         check_examples("support", support_x, support_y)
+        self._check_model()
         with self._testing():
             ((tensors,),) = self._path([(support_x, support_y)], [steps], Batch(1))
             return self._predictor(tensors, self._statistics(tensors, support_x))
@@ -46,16 +53,22 @@ class SteppingLearner(Learner):
     def _predictor(self, tensors: Tensors, statistics: Statistics) -> nn.Module:
         return Predictor(self.model, tensors, statistics, self.normalization)
 
-    def _predict_each(
-        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch
-    ) -> list[list[Tensor]]:
-        wanted, predictions = self._counts(steps), {}
+    def _check_model(self) -> None:
+        check_same_names(self.model, self._parameter_names)
+
+    def _judge_each(
+        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, judge: Judge
+    ) -> list[list[Any]]:
+        wanted = self._counts(steps)
+        judged: list[dict[int, Any]] = [{} for _ in episodes]
         with self._testing():
             path = self._path([episode[:2] for episode in episodes], steps, batch)
             for count, adapted in zip(sorted(set(wanted)), path, strict=True):
                 rows = [(tensors, e.support_x, e.query_x) for tensors, e in zip(adapted, episodes, strict=True)]
-                predictions[count] = batch.each(self._predict, rows)
-        return [[predictions[count][task] for count in wanted] for task in range(len(episodes))]
+                for task, predictions in enumerate(batch.each(self._predict, rows)):
+                    with holding(self.model, adapted[task]):
+                        judged[task][count] = judge(predictions, episodes[task])
+        return [[task[count] for count in wanted] for task in judged]
 
     def _extractor(self) -> Extractor:
         return Extractor(output_modules(self.model))
@@ -82,7 +95,16 @@ class SteppingLearner(Learner):
         return self._run(tensors, x, given, fused=fused)[0]
 
     def _query_loss(self, tensors: Tensors, episode: Episode) -> Tensor:
-        return self._loss(self._predict(tensors, episode.support_x, episode.query_x), episode.query_y)
+        predictions = self._predict(tensors, episode.support_x, episode.query_x)
+        with holding(self.model, tensors):  # a penalty in the loss is on the adapted weights
+            return self._loss(predictions, episode.query_y)
+
+    def _support_loss(self, tensors: Tensors, x: Tensor, y: Tensor, fused: bool) -> Tensor:
+        predictions = self._outputs(tensors, x, fused=fused)
+        with holding(self.model, tensors):
+            loss = self._loss(predictions, y)
+        check_no_own_reference(loss, self.model, self._adapted, [*tensors.values(), x, y])
+        return loss
 
     def _statistics(self, tensors: Tensors, support_x: Tensor) -> Statistics:
         return self._run(tensors, support_x)[1] if self._steers_batch_norm() else {}

@@ -1,9 +1,11 @@
 """What is checked and chosen when a learner is put around a model."""
 
 import logging
+import operator
 import warnings
 from typing import get_args
 
+import torch
 from torch import nn
 
 from fewstep.errors import FewstepError, check_choice
@@ -26,13 +28,44 @@ def check_model(model: nn.Module, normalization: str) -> None:
             "normalization='running' needs stored statistics, but a BatchNorm layer has track_running_stats=False. "
             "Use normalization='support'."
         )
+    _check_registered(model)
+
+
+def _check_registered(model: nn.Module) -> None:
+    """PyTorch does not see what a plain list holds, so that would neither adapt nor train."""
+    registered = {id(weight) for weight in model.parameters()}
     for name, module in model.named_modules():
-        if not isinstance(module, nn.RNNBase) and any(isinstance(v, nn.Parameter) for v in loose_values(module)):
-            warnings.warn(
-                f"{name or 'The model'} keeps parameters in a plain list, tuple or dict. Used from there, they do not "
-                "adapt: use nn.ParameterList or nn.ParameterDict.",
-                stacklevel=5,
-            )
+        for value in () if isinstance(module, nn.RNNBase) else loose_values(module):
+            is_part = isinstance(value, nn.Module) and all(each is not model for each in value.modules())
+            weights = value.parameters() if is_part else [value] if isinstance(value, nn.Parameter) else []
+            if any(weight.requires_grad and id(weight) not in registered for weight in weights):
+                raise FewstepError(
+                    f"{name or 'The model'} keeps parameters or layers in a plain list, tuple or dict alone, where "
+                    "they cannot train. Use nn.ParameterList, nn.ModuleList or their dicts, or freeze them."
+                )
+
+
+def check_same_names(model: nn.Module, wrapped: frozenset[str]) -> None:
+    if changed := wrapped.symmetric_difference(name for name, _ in model.named_parameters()):
+        raise FewstepError(
+            f"The model has {'lost' if min(changed) in wrapped else 'gained'} the parameter {min(changed)!r} since it "
+            "was wrapped, which is when the adapted ones are chosen. Make a new learner around it."
+        )
+
+
+def check_same_shape(model: nn.Module, name: str, shape: torch.Size) -> None:
+    if (now := operator.attrgetter(name)(model).shape) != shape:
+        raise FewstepError(
+            f"The parameter {name!r} had the shape {tuple(shape)} when the model was wrapped, and now has "
+            f"{tuple(now)}. Make a new learner around the model."
+        )
+
+
+def check_attached(preconditioner: Preconditioner, model: nn.Module) -> None:
+    if preconditioner._shapes is None:
+        raise FewstepError("A preconditioner cannot be set on a learner afterwards. Give it to a new learner.")
+    for name, shape in preconditioner._shapes.items():
+        check_same_shape(model, name, shape)
 
 
 def warn_without_statistics(model: nn.Module, normalization: str) -> None:

@@ -36,6 +36,7 @@ class Preconditioner(nn.Module, abc.ABC):
         super().__init__()
         self.layers = nn.ModuleList()
         self._index: dict[str, int] = {}
+        self._shapes: dict[str, torch.Size] | None = None  # of the weights that it serves, once a learner has it
 
     @abc.abstractmethod
     def initial(self, weight: Tensor) -> dict[str, Tensor]:
@@ -75,6 +76,7 @@ class Preconditioner(nn.Module, abc.ABC):
             layers.append(nn.ParameterDict({key: nn.Parameter(value.clone()) for key, value in values.items()}))
         own.layers = layers
         own._index = {name: index for index, name in enumerate(weights)}
+        own._shapes = {name: weight.shape for name, weight in weights.items()}
         return own
 
 

@@ -1,24 +1,27 @@
 """Scoring a learner on held-out tasks."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence, Sized
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
 
 from fewstep.data.episode import Episode
+from fewstep.data.loaders import unstacked
 from fewstep.data.stream import TaskStream
-from fewstep.engine.predicting import Predict, predictions
+from fewstep.engine.predicting import predictions
 from fewstep.errors import FewstepError, check_choice, check_count
 from fewstep.heads.base import Head, check_head
 from fewstep.learners.base import Learner
 from fewstep.learners.batch import Batch
+from fewstep.learners.fitting import FittingLearner
 from fewstep.training.distributed.joining import aligned, join
 from fewstep.training.distributed.team import ALONE, Team
+from fewstep.training.metrics import Measured, agreed, measure, measure_head
+from fewstep.training.metrics import ScaledMSE as ScaledMSE
 
 DEFAULT_EPISODES = 600
 
@@ -57,14 +60,6 @@ class TaskScores:
         ci95 = 1.96 * values.std().item() / math.sqrt(count) if count > 1 else math.nan
         mean = values.mean().item()
         return Score(metric=self.metric, mean=mean, ci95=ci95, episodes=count, normalization=self.normalization)
-
-
-class ScaledMSE(nn.MSELoss):
-    """For targets that were divided by `scale`. Training sees them so, and a score is in their own units."""
-
-    def __init__(self, scale: float) -> None:
-        super().__init__()
-        self.scale = scale
 
 
 def evaluate(
@@ -114,64 +109,63 @@ def score_share(
     fast: bool = True,
 ) -> TaskScores:
     """Score this process's `take_share`, and give the scores of every process's in the tasks' own order."""
-    remaining = iter(share)
-    first = list(itertools.islice(remaining, 1))
-    own = []
-    if first or team.leads:  # the first process is dealt to first, so if it has none, that is an error
-        tasks = itertools.chain(first, remaining)
-        own = (
-            score_steps(learner, tasks, [steps], fast=fast)
-            if head is None
-            else score_heads(learner, tasks, [head], fast=fast)
-        )
-    parts = [part for each in team.gather(own) for part in each]
-    turns = itertools.zip_longest(*(part.values for part in parts))
-    return replace(parts[0], values=[value for turn in turns for value in turn if value is not None])
+    own = _by_steps(learner, share, [steps], fast) if head is None else _by_heads(learner, share, [head], fast)
+    turns = itertools.zip_longest(*team.gather(own))
+    return _scores(learner, [task for turn in turns for task in turn if task is not None])[0]
 
 
 def take(tasks: Iterable[Episode], episodes: int | None) -> Iterable[Episode]:
     if episodes is not None:
         check_count("episodes", episodes)
-    return (
-        tasks
-        if episodes is None and isinstance(tasks, Sized)
-        else itertools.islice(tasks, episodes or DEFAULT_EPISODES)
-    )
+    if episodes is None and isinstance(tasks, Sized):
+        return unstacked(tasks)
+    return itertools.islice(unstacked(tasks), episodes or DEFAULT_EPISODES)
 
 
 def score_steps(
     learner: Learner, episodes: Iterable[Episode], steps: Sequence[int | None], *, fast: bool = True
 ) -> list[TaskScores]:
     """Scores for each number of steps, from one adaptation per task."""
-    return _score(learner, episodes, lambda chunk, batch: learner._predict_each(chunk, steps, batch), fast)
+    return _scores(learner, _by_steps(learner, episodes, steps, fast))
 
 
 def score_heads(
     learner: Learner, episodes: Iterable[Episode], heads: Sequence[Head], *, fast: bool = True
 ) -> list[TaskScores]:
     """Scores for each fine-tuner, from one pass through the extractor per task."""
+    return _scores(learner, _by_heads(learner, episodes, heads, fast))
+
+
+def _by_steps(
+    learner: Learner, episodes: Iterable[Episode], steps: Sequence[int | None], fast: bool
+) -> list[list[Measured]]:
+    by_head = isinstance(learner, FittingLearner) and not learner._overrides("adapt")
+    judge = functools.partial(measure_head if by_head else measure, learner)
+    return list(
+        predictions(learner, episodes, lambda some, batch: learner._predict_each(some, steps, batch, judge), fast)
+    )
+
+
+def _by_heads(learner: Learner, episodes: Iterable[Episode], heads: Sequence[Head], fast: bool) -> list[list[Measured]]:
     for head in heads:
         check_head(head)
     extractor = learner._extractor()
 
     @torch.no_grad()
-    def predict(chunk: Sequence[Episode], batch: Batch) -> list[list[Tensor]]:
+    def judge(chunk: Sequence[Episode], batch: Batch) -> list[list[Measured]]:
         features = learner._features_of_each(extractor, [(e.support_x, e.query_x) for e in chunk], batch)
-        pairs = zip(features, chunk, strict=True)
-        return [[head(support, episode.support_y, query) for head in heads] for (support, query), episode in pairs]
+        return [
+            [measure_head(learner, head(support, episode.support_y, query), episode) for head in heads]
+            for (support, query), episode in zip(features, chunk, strict=True)
+        ]
 
-    return _score(learner, episodes, predict, fast)
+    return list(predictions(learner, episodes, judge, fast))
 
 
-def _score(learner: Learner, episodes: Iterable[Episode], predict: Predict, fast: bool) -> list[TaskScores]:
-    rows = []
-    for episode, guesses in predictions(learner, episodes, predict, fast):
-        measured = [_measure(learner, guess, episode.query_y) for guess in guesses]
-        metric = measured[0][0]
-        rows.append([value for _, value in measured])
-    if not rows:
+def _scores(learner: Learner, tasks: list[list[Measured]]) -> list[TaskScores]:
+    if not tasks:
         raise FewstepError("There are no tasks to evaluate on. A generator can be used once only: pass a list.")
-    return [TaskScores(metric, list(values), learner.normalization) for values in zip(*rows, strict=True)]
+    return [TaskScores(*agreed(list(column)), learner.normalization) for column in zip(*tasks, strict=True)]
 
 
 def metric_label(metric: str) -> str:
@@ -185,15 +179,3 @@ def better_sign(metric: str) -> int:
 
 def improves(metric: str, mean: float, best: float | None) -> bool:
     return math.isfinite(mean) and (best is None or better_sign(metric) * (mean - best) > 0)
-
-
-@torch.no_grad()
-def _measure(learner: Learner, predictions: Tensor, targets: Tensor) -> tuple[str, float]:
-    if isinstance(predictions, Tensor) and not targets.is_floating_point() and predictions.ndim == targets.ndim + 1:
-        # Classes are the second dimension, as for cross_entropy, unless only the last one fits.
-        classes = 1 if predictions.shape[2:] == targets.shape[1:] else -1
-        right = (predictions.argmax(classes) == targets) & predictions.isfinite().all(classes)
-        return "accuracy", right.sum().item() / max(1, int((targets >= 0).sum()))  # a negative label is padding
-    squared = learner.loss is F.mse_loss or (isinstance(learner.loss, nn.MSELoss) and learner.loss.reduction == "mean")
-    unit = learner.loss.scale**2 if isinstance(learner.loss, ScaledMSE) else 1
-    return "mse" if squared else "loss", unit * learner.loss(predictions, targets).item()

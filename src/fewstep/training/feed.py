@@ -1,14 +1,19 @@
 """Drawing batches from any iterable of episodes, and finding the same place again after a restart."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from fewstep.data.episode import Episode, checked
+from fewstep.data.loaders import unstacked
 from fewstep.data.stream import TaskStream
 from fewstep.errors import FewstepError
+from fewstep.training.identity import Numbers, of_tasks
+
+SAMPLED = 16  # tasks of a stream by which it is known again
 
 
 class Feed:
@@ -21,10 +26,12 @@ class Feed:
             )
         self._tasks = tasks
         self._as_episode = as_episode
-        self._episodes = self._endless()
+        self._episodes = self._endless({})
         self.position = 0
         self._passes = 0
         self._generator = ""  # the state of PyTorch's at the start of this pass
+        self._first_generator = ""  # and of the first pass
+        self._first: Any = None  # of all the tasks
 
     def draw(self, count: int) -> list[Episode]:
         batch = [self._as_episode(episode) for episode in itertools.islice(self._episodes, count)]
@@ -43,8 +50,26 @@ class Feed:
         start, self.position = self.position, self.position + count
         return [self._as_episode(self._tasks._task(start + place)) for place in share]
 
+    def first(self) -> Episode:
+        """Looking at it does not change what is drawn."""
+        if isinstance(self._tasks, TaskStream):
+            return self._as_episode(self._tasks._task(0))
+        if self._first is None:
+            self._episodes = itertools.chain(self.draw(1), self._episodes)
+            self.position -= 1
+        return self._as_episode(self._first)
+
+    def identity(self) -> Numbers:
+        """Of a whole list, of a stream's first tasks, and otherwise of the first task and of how many there are."""
+        if isinstance(self._tasks, TaskStream | list | tuple):
+            count = SAMPLED if isinstance(self._tasks, TaskStream) else None
+            return of_tasks(map(self._as_episode, itertools.islice(unstacked(self._tasks), count)))
+        source = self._tasks.dataset if isinstance(self._tasks, DataLoader) else self._tasks
+        return [len(source) if isinstance(source, Sized) else None, *of_tasks([self.first()])]
+
     def state_dict(self) -> dict[str, Any]:
-        return {"position": self.position, "passes": self._passes, "generator": self._generator}
+        generators = {"generator": self._generator, "first_generator": self._first_generator}
+        return {"position": self.position, "passes": self._passes, **generators}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Our own streams jump to the place. Any other iterable is replayed, which finds it if it is seeded."""
@@ -53,20 +78,24 @@ class Feed:
             self._episodes, self.position = self._tasks._starting_at(position), position
             self._passes, self._generator = state["passes"], state["generator"]
             return
-        self._episodes, self.position, self._passes = self._endless(replaying=state), 0, 0
+        generators = {1: state.get("first_generator", ""), state["passes"]: state["generator"]}
+        self._episodes, self.position, self._passes = self._endless(generators), 0, 0
+        self._first = None
         while self.position < position:
             self.draw(1)
 
-    def _endless(self, replaying: dict[str, Any] | None = None) -> Iterator[Episode]:
+    def _endless(self, generators: Mapping[int, str]) -> Iterator[Episode]:
+        """`generators` holds the state that PyTorch's had at the start of some passes, by their number."""
         empty = False
         while not empty:
             empty = True
             self._passes += 1
             # A DataLoader shuffles each pass by the global generator, which dropout has also been drawing on.
-            if replaying is not None and replaying["passes"] == self._passes and replaying["generator"]:
-                torch.set_rng_state(torch.frombuffer(bytearray.fromhex(replaying["generator"]), dtype=torch.uint8))
+            if saved := generators.get(self._passes):
+                torch.set_rng_state(torch.frombuffer(bytearray.fromhex(saved), dtype=torch.uint8))
             if not isinstance(self._tasks, list | tuple | TaskStream):
                 self._generator = torch.get_rng_state().numpy().tobytes().hex()
-            for episode in self._tasks:
-                empty = False
+                self._first_generator = self._generator if self._passes == 1 else self._first_generator
+            for episode in unstacked(self._tasks):
+                empty, self._first = False, episode if self._first is None else self._first
                 yield episode

@@ -1,7 +1,7 @@
 """The outer update: average the tasks' meta-gradients, clip, and take a step of Adam or SGD."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
@@ -45,18 +45,40 @@ class OuterOptimizer:
     """
 
     def __init__(self, learner: Learner, settings: OuterSettings) -> None:
-        self._weights: list[Tensor] = list(trainable(learner))
+        self.settings = settings
+        self._learner = learner
+        self._weights: list[Tensor] = []
+        self._state: dict[str, list[Tensor]] = {}
+        self._take_weights()
+
+    def follow(self, may_change: bool) -> None:
+        """Take up the parameters of a layer that was replaced. The others keep their moments."""
+        if any(weight.requires_grad == frozen for weight, frozen in self._frozen):
+            raise FewstepError("A parameter was frozen or unfrozen after the Trainer was made. Make a new Trainer.")
+        if list(map(_key, trainable(self._learner))) != self._keys:
+            if not may_change:
+                raise FewstepError("A layer was replaced after the Trainer was made. Make a new one in every process.")
+            self._take_weights()
+
+    def _take_weights(self) -> None:
+        learner, settings = self._learner, self.settings
+        known = {key: place for place, key in enumerate(self._keys)} if self._weights else {}
+        self._weights = list(trainable(learner))
         if not self._weights:
             raise FewstepError("The learner has nothing to train: all of its parameters are frozen.")
+        self._keys: list[Hashable] = list(map(_key, self._weights))
         self._names = [name for name, weight in learner.named_parameters() if weight.requires_grad]
         self._frozen = [(weight, not weight.requires_grad) for weight in learner.parameters()]
-        self._settings = settings
-        self._clip = settings.clip
         self._gradients = [torch.zeros_like(weight) for weight in self._weights]
         moments = ("exp_avg", "exp_avg_sq") if settings.optimizer == "adam" else ("momentum",)
-        self._state = {moment: [torch.zeros_like(weight) for weight in self._weights] for moment in moments}
+        state = {moment: [torch.zeros_like(weight) for weight in self._weights] for moment in moments}
         if settings.optimizer == "adam":
-            self._state["step"] = [torch.zeros((), dtype=torch.float32, device=w.device) for w in self._weights]
+            state["step"] = [torch.zeros((), dtype=torch.float32, device=w.device) for w in self._weights]
+        for moment, old in self._state.items():
+            state[moment] = [
+                old[known[k]] if k in known else new for k, new in zip(self._keys, state[moment], strict=True)
+            ]
+        self._state = state
         of_model = {id(weight) for weight in learner.model.parameters()}
         self._decaying = [
             i for i, weight in enumerate(self._weights) if settings.weight_decay and id(weight) in of_model
@@ -78,8 +100,6 @@ class OuterOptimizer:
 
         If anything is not finite, nothing changes. The device is read from once.
         """
-        if any(weight.requires_grad == frozen for weight, frozen in self._frozen):
-            raise FewstepError("A parameter was frozen or unfrozen after the Trainer was made. Make a new Trainer.")
         losses: list[Tensor] = []
         for loss, *gradients in results:
             with torch.no_grad():
@@ -91,7 +111,7 @@ class OuterOptimizer:
                 self._update_unread(measured, tasks, factor)
                 return self._read(measured, tasks)[0]
             mean_loss, norm = self._read(measured, tasks)
-            shrink = self._clip / norm if self._clip is not None and norm > self._clip else 1.0
+            shrink = clip / norm if (clip := self.settings.clip) is not None and norm > clip else 1.0
             torch._foreach_mul_(self._gradients, shrink / tasks)
             self._update(factor)
         return mean_loss
@@ -109,18 +129,18 @@ class OuterOptimizer:
         return mean_loss, norm
 
     def _update_unread(self, measured: Tensor, tasks: int, factor: float) -> None:
-        if self._clip is None:
+        if self.settings.clip is None:
             torch._foreach_mul_(self._gradients, 1 / tasks)
         else:
             norm = measured[: len(self._weights)].double().norm() / tasks
-            torch._foreach_mul_(self._gradients, ((self._clip / norm).clamp_max(1) / tasks).to(measured.dtype))
+            torch._foreach_mul_(self._gradients, ((self.settings.clip / norm).clamp_max(1) / tasks).to(measured.dtype))
         self._update(factor, skip=measured.isfinite().all().logical_not().float())
 
     def _update(self, factor: float, skip: Tensor | None = None) -> None:
         for index in self._decaying:
-            self._gradients[index].add_(self._weights[index], alpha=self._settings.weight_decay)
+            self._gradients[index].add_(self._weights[index], alpha=self.settings.weight_decay)
         for rate, columns in self._groups:
-            (self._adam if self._settings.optimizer == "adam" else self._sgd)(rate * factor, skip, *columns)
+            (self._adam if self.settings.optimizer == "adam" else self._sgd)(rate * factor, skip, *columns)
 
     def _adam(self, rate: float, skip: Tensor | None, *columns: list[Tensor]) -> None:
         weights, gradients, first, second, steps = columns
@@ -139,7 +159,7 @@ class OuterOptimizer:
 
     def _sgd(self, rate: float, skip: Tensor | None, *columns: list[Tensor]) -> None:
         weights, gradients, velocities = columns
-        momentum = self._settings.momentum
+        momentum = self.settings.momentum
         sgd(
             weights,
             gradients,
@@ -171,3 +191,7 @@ class OuterOptimizer:
             )
         for key, tensor in own.items():
             tensor.copy_(saved[key])
+
+
+def _key(weight: Tensor) -> Hashable:
+    return id(weight), weight.shape, weight.dtype, weight.device

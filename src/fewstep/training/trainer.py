@@ -1,22 +1,26 @@
 """The outer loop of supervised meta-learning."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from fewstep import randomness
-from fewstep.data.episode import Episode
+from fewstep.data.episode import Episode, checked
 from fewstep.data.placing import drawn_on
 from fewstep.data.stream import TaskStream
 from fewstep.data.transfer import upload
+from fewstep.devices import WITHOUT_FLOAT64, exact_cudnn
 from fewstep.engine.engine import Engine, EngineChoice
 from fewstep.engine.precision import Precision
 from fewstep.errors import DivergenceError, FewstepError, check_count
 from fewstep.learners.base import Learner, Optimizer
 from fewstep.learners.batch import Batch
+from fewstep.learners.functional import tensors_of
+from fewstep.training import identity
 from fewstep.training.checkpoints import Checkpoint
 from fewstep.training.distributed.joining import align, claim_card, join
 from fewstep.training.distributed.sharing import Sharing
@@ -40,13 +44,15 @@ class Trainer(Loop):
         lr: the outer rate of the model's weights. By default 1e-3, and 1 for Reptile.
         weight_decay: this multiple of the model's weights is added to their gradient, after clipping.
         preconditioner_lr: the outer rate of the preconditioner. By default `lr`.
-        clip: the largest norm of the whole meta-gradient.
+        clip: the largest norm of the whole meta-gradient, or None for no clipping. By default 10, and None for Reptile.
         schedule: maps the number of finished iterations to a factor on both rates.
         engine: "auto" compiles where that is faster, and says so once if it cannot. "compiled" and "plain" insist.
         chunk_size: the most tasks to compute at once. By default, as many as pay off and fit in memory.
         device: where to move the learner. Episodes follow it.
         distributed: share the work among torchrun's processes, each of which makes the same calls.
     """
+
+    _checks_identity = True
 
     def __init__(
         self,
@@ -60,7 +66,7 @@ class Trainer(Loop):
         preconditioner_lr: float | None = None,
         momentum: float = 0.0,
         weight_decay: float = 0.0,
-        clip: float | None = None,
+        clip: float | Literal["auto"] | None = "auto",
         schedule: Schedule | None = None,
         engine: EngineChoice = "auto",
         chunk_size: int | None = None,
@@ -79,22 +85,26 @@ class Trainer(Loop):
         if lr is None:
             lr = learner._outer[1] if optimizer == learner._outer[0] else Learner._outer[1]
         rates = lr, lr if preconditioner_lr is None else preconditioner_lr
-        outer = OuterSettings(optimizer, *rates, clip, momentum, weight_decay)
+        outer = OuterSettings(optimizer, *rates, learner._clip if clip == "auto" else clip, momentum, weight_decay)
         team = join() if distributed else ALONE
         with team.together():
             claim_card(team, device)
-            learner = learner if device is None else learner.to(usable_device(device))
+            learner = learner if device is None else _moved(learner, usable_device(device))
         self._optimizer = OuterOptimizer(learner, outer)
         self._engine = Engine(learner, engine, chunk_size, precision)
         self._fast = engine != "plain"
         self._batch_size = int(batch_size)
         self._schedule = schedule
-        self._has_buffers = next(learner.buffers(), None) is not None
+        self._clips_by_default = clip == "auto"
+        self._followed = 0  # the engine's count of changes when the optimiser last looked at the learner
+        self._buffers: list[torch.Tensor] = []
+        self._tasks = tasks
+        self._identity: dict[str, identity.Numbers] = {}  # from when it was first saved: a loss may be annealed since
+        self._validation: dict[str, identity.Numbers] = {}
         self._sharing = Sharing(team, learner, self._engine, self._batch_size) if team.size > 1 else None
-        # A schedule is a function, and cannot be compared with a checkpoint's.
         settings = {"batch_size": self._batch_size, **dataclasses.asdict(outer), **learner._settings()}
         super().__init__(learner, team, settings)
-        self._feed = Feed(tasks if self._device.type == "cpu" else drawn_on(self._device, tasks), learner._episode)
+        self._feed = self._new_feed()
         align(team, learner)
 
     @property
@@ -102,6 +112,7 @@ class Trainer(Loop):
         """The path taken, "compiled" or "plain". With "auto" it is None before the first step."""
         return self._engine.path
 
+    @exact_cudnn()
     def step(self) -> float:
         """Make one outer update, and return the batch's mean loss.
 
@@ -120,18 +131,21 @@ class Trainer(Loop):
             episodes = [Episode(*(upload(tensor, self._device) for tensor in episode)) for episode in episodes]
         factor = 1.0 if self._schedule is None else self._schedule(self._iteration)
         self.learner._reach(self._iteration)
-        before = [buffer.clone() for buffer in self.learner.buffers()] if self._has_buffers else []
         seed = torch.initial_seed()
         streams = [randomness.Stream(self._device, seed, self._iteration, task) for task in places]
+        results: Iterable[Sequence[torch.Tensor]] = ()
+        if self._sharing is None:
+            results = self._engine.results(episodes, Batch(len(episodes), streams))  # which computes nothing yet
+        if self._sharing is not None or self._followed != self._engine.changes:
+            self._optimizer.follow(may_change=self._sharing is None)
+            self._followed, self._buffers = self._engine.changes, list(self.learner.buffers())
+        before = [buffer.clone() for buffer in self._buffers]
         try:
-            results = (
-                self._engine.results(episodes, Batch(len(episodes), streams))
-                if self._sharing is None
-                else self._sharing.results(episodes, streams)
-            )
+            if self._sharing is not None:
+                results = self._sharing.results(episodes, streams)
             loss = self._optimizer.step(results, self._batch_size, factor)
         except DivergenceError as error:
-            for buffer, old in zip(self.learner.buffers(), before, strict=False):
+            for buffer, old in zip(self._buffers, before, strict=True):
                 buffer.detach().copy_(old)
             if not self._team.anyone(not all(tensor.isfinite().all() for episode in episodes for tensor in episode)):
                 advice = "Lower the inner or the outer rate, or clip the meta-gradient."
@@ -167,21 +181,64 @@ class Trainer(Loop):
             held_out = [] if validation is None else list(take_share(team, validation, validation_episodes))
             if validation is not None and not held_out and team.leads:
                 raise FewstepError("There are no validation tasks. A generator can be used once only: pass a list.")
+            self._validation = {}
+            if validation is not None and self._checks_identity and team.anyone(out is not None):
+                parts = team.gather(identity.of_tasks(map(checked, held_out), itertools.count(team.rank, team.size)))
+                steps = getattr(self.learner, "steps", None) if validation_steps is None else validation_steps
+                self._validation = {"validation": [steps, *map(sum, zip(*parts, strict=True))]}
 
         def validate() -> Score:
             return score_share(team, self.learner, held_out, validation_steps, fast=self._fast).summary()
 
         return self._fit(iterations, None if validation is None else validate, validate_every, out, callback)
 
+    def _new_feed(self) -> Feed:
+        on_cpu = self._device.type == "cpu"
+        return Feed(self._tasks if on_cpu else drawn_on(self._device, self._tasks), self.learner._episode)
+
+    def _identified(self) -> dict[str, identity.Numbers]:
+        if self._checks_identity and "loss" not in self._identity:
+            # A stream's pixels round differently when they are augmented on a card.
+            feed = Feed(self._tasks, self.learner._episode) if isinstance(self._tasks, TaskStream) else self._feed
+            self._identity |= {
+                "loss": identity.of_loss(self.learner, feed.first().to(self._device)),
+                "schedule": identity.of_schedule(self._schedule),
+                "tasks": feed.identity(),
+            }
+        self._identity |= self._validation
+        return self._identity
+
     def _saved(self) -> Saved:
-        state = {"tasks": self._feed.state_dict(), "engine": self._engine.state_dict()}
+        state = {"identity": self._identified(), "tasks": self._feed.state_dict(), "engine": self._engine.state_dict()}
         return {"optimizer": self._optimizer.state_dict()}, state
 
+    def _resume(self, saved: Checkpoint) -> None:
+        if self._clips_by_default and self._iteration == 0:  # a run keeps the default that it began with
+            clip = saved.state["settings"].get("clip", self._settings["clip"])
+            self._settings = {**self._settings, "clip": clip}
+            self._optimizer.settings = dataclasses.replace(self._optimizer.settings, clip=clip)
+        identity.check_same(saved.path.parent, saved.state.get("identity", {}), self._validation)
+        super()._resume(saved)
+
     def _restore(self, saved: Checkpoint) -> None:
+        recorded = saved.state.get("identity", {})
+        try:
+            self._feed.load_state_dict(saved.state["tasks"])
+            identity.check_same(saved.path.parent, recorded, self._identified())
+        except FewstepError:
+            self._feed, self._identity = self._new_feed(), {}
+            raise
+        self._identity |= recorded
         self._engine.load_state_dict(saved.state["engine"])
         saved.load_into(self.learner)
+        self._optimizer.follow(may_change=True)
         self._optimizer.load_state_dict(saved.tensors["optimizer"])
-        self._feed.load_state_dict(saved.state["tasks"])
+
+
+def _moved(learner: Learner, device: torch.device) -> Learner:
+    if device.type in WITHOUT_FLOAT64 and any(t.dtype == torch.float64 for t in tensors_of(learner).values()):
+        raise FewstepError(f"The device {device} has no float64. Call model.float(), or use another device.")
+    return learner.to(device)
 
 
 def usable_device(name: torch.device | str) -> torch.device:

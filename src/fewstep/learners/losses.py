@@ -1,0 +1,108 @@
+"""Calling the user's model and loss, and refusing what would give a wrong number without an error."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fewstep.errors import FewstepError
+
+_ELEMENTWISE_LOSSES = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.poisson_nll_loss, F.kl_div)
+_ARITHMETIC = (torch.sub, torch.mul, torch.div, Tensor.sub, Tensor.mul, Tensor.div, Tensor.__sub__, Tensor.__mul__)
+_ABOUT_SHAPES = re.compile(r"shape|size|dimension|\dD|channels|elements|out of bounds", re.IGNORECASE)
+
+
+class ShapeError(FewstepError, RuntimeError):
+    """PyTorch raises a RuntimeError for most of these, and a caller may be catching that."""
+
+
+def checked_loss(function: Callable[[Any, Tensor], Tensor], predictions: Any, targets: Tensor) -> Tensor:
+    comparing = isinstance(predictions, Tensor) and _may_broadcast(predictions.shape, targets.shape)
+    watching = _NoBroadcasting(predictions, targets) if comparing else contextlib.nullcontext()
+    with _explaining(functools.partial(_mismatch, predictions, targets)), watching:
+        loss = function(predictions, targets)
+    if not isinstance(loss, Tensor):
+        raise FewstepError(f"The loss must give a tensor with one number, not a {type(loss).__name__}.")
+    if loss.numel() != 1:
+        raise FewstepError(f"The loss must be one number, not a tensor of shape {tuple(loss.shape)}. Take its mean.")
+    return loss.reshape(())
+
+
+def explaining_shapes(x: Tensor) -> contextlib.AbstractContextManager[None]:
+    return _explaining(lambda: f"The model cannot take examples of shape {tuple(x.shape)}")
+
+
+def check_no_own_reference(loss: Tensor, model: nn.Module, adapted: Collection[str], given: Sequence[Tensor]) -> None:
+    """A reference that was taken before adapting leads to the old weight, which no inner step would change."""
+    seen: set[Any] = {tensor.grad_fn for tensor in given}
+    waiting = [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) in seen or node is None:
+            continue
+        seen.add(node)
+        waiting += [source for source, _ in node.next_functions]
+        if isinstance(weight := getattr(node, "variable", None), nn.Parameter) and not any(weight is t for t in given):
+            for name in (name for name, own in model.named_parameters() if own is weight and name in adapted):
+                raise FewstepError(
+                    f"The model or the loss uses {name!r} through a reference of its own, which leads to the weight "
+                    "from before adapting. Read it from the model at each call, or detach it to mean the old value."
+                )
+
+
+def _may_broadcast(one: torch.Size, other: torch.Size) -> bool:
+    sizes = zip(reversed(one), reversed(other), strict=False)
+    return one != other and all(a == b or 1 in (a, b) for a, b in sizes)
+
+
+def _mismatch(predictions: Any, targets: Tensor) -> str:
+    given = f"of shape {tuple(predictions.shape)}" if isinstance(predictions, Tensor) else "that are not one tensor"
+    return f"The loss cannot compare predictions {given} with targets of shape {tuple(targets.shape)}"
+
+
+@contextlib.contextmanager
+def _explaining(what: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, IndexError) as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        if (
+            type(error) in (RuntimeError, ValueError, IndexError)
+            and _ABOUT_SHAPES.search(cause)
+            and "alloc" not in cause
+        ):
+            raise ShapeError(f"{what()}: {cause}.") from error
+        raise
+
+
+class _NoBroadcasting(TorchFunctionMode):
+    """Predictions (n, 1) less targets (n,) are n × n differences, whose mean looks like a loss."""
+
+    def __init__(self, predictions: Tensor, targets: Tensor) -> None:
+        super().__init__()
+        self._predictions, self._targets = predictions, targets
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if len(args) >= 2 and isinstance(args[0], Tensor) and isinstance(args[1], Tensor):
+            one, other = args[:2]
+            # One target for several outputs can be meant, as in a quantile loss, but not by PyTorch's own losses.
+            theirs = func in _ARITHMETIC and {id(one), id(other)} == {id(self._predictions), id(self._targets)}
+            if (theirs and _size(one, other) > max(one.numel(), other.numel())) or (
+                func in _ELEMENTWISE_LOSSES and _size(one, other) > min(one.numel(), other.numel())
+            ):
+                raise ShapeError(
+                    f"{_mismatch(self._predictions, self._targets)}: it would repeat one to fit the other. "
+                    "Give them the same shape."
+                )
+        return func(*args, **(kwargs or {}))
+
+
+def _size(one: Tensor, other: Tensor) -> int:
+    return torch.broadcast_shapes(one.shape, other.shape).numel()
