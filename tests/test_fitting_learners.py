@@ -33,8 +33,8 @@ def test_classical_training_is_the_ordinary_loop(regularizer):
         nn.Sequential(body(), nn.Linear(8, 3)),
         [(torch.randn(9, 4), torch.arange(9) % 3) for _ in range(4)],
     )
-    learner = fewstep.Classical(copy.deepcopy(model), regularizer=regularizer, coefficient=0.3)
-    fewstep.Trainer(learner, batches, 1, optimizer="sgd", lr=0.1, momentum=0.9, weight_decay=0.01).fit(4)
+    learner = fewstep.Classical(copy.deepcopy(model), regularizer=regularizer, coefficient=0.3, head=Prototypes())
+    fewstep.Trainer(learner, batches, 1, optimizer="sgd", lr=0.1, momentum=0.9, weight_decay=0.01, clip=None).fit(4)
 
     def loss(x, y):
         features = model[0](x)
@@ -102,7 +102,8 @@ class Cosine(nn.Module):
 
 def test_the_output_layer_is_the_last_to_run():
     learner, (x, y, query, _) = fewstep.Classical(Backwards()), classification((4,))
-    assert_close(learner.adapt(x, y)(query), Prototypes()(learner.model.first(x), y, learner.model.first(query)))
+    default = fewstep.heads.Ridge(penalty=0.1, normalize=True)
+    assert_close(learner.adapt(x, y)(query), default(learner.model.first(x), y, learner.model.first(query)))
 
 
 def classical(outputs=3, **options):

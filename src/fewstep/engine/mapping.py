@@ -18,7 +18,7 @@ from fewstep.engine.graphs import writes_inputs
 from fewstep.engine.guard import Guard
 from fewstep.engine.native import memory
 from fewstep.engine.running import Runnable, direct, on_threads
-from fewstep.engine.tracing import AnyStep, Trace, quietly, trace
+from fewstep.engine.tracing import AnyStep, Trace, cause, quietly, trace
 from fewstep.learners.base import Learner
 from fewstep.learners.batch import Rows
 from fewstep.randomness import Stream
@@ -103,8 +103,8 @@ class Mapper:
                         None, *tensors, *given
                     )
                     results += zip(*(output.unbind() for output in outputs), strict=True)
-        except (RuntimeError, ValueError):  # an operator with no batching rule, or too little memory
-            log.debug("Tasks cannot be batched, and are computed one by one.", exc_info=True)
+        except (RuntimeError, ValueError) as error:  # an operator with no batching rule, or too little memory
+            log.warning("Computing the tasks one by one, which is slower, because batching failed: %s.", cause(error))
             mapped.plan = Plan()
             return None
         return results
