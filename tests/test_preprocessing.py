@@ -6,13 +6,15 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import write_classes
+from helpers import TINY, write_classes
 from PIL import Image
 from torch.testing import assert_close
 
 import fewstep
 from fewstep.models.hub import read_backbone
 from fewstep.resizing import Resize
+from fewstep.workflows.datasets import load_data
+from fewstep.workflows.runs import open_run
 
 PROCESSOR = "preprocessor_config.json"
 STATED = {
@@ -147,3 +149,32 @@ def test_a_gated_model_keeps_its_message(monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     with pytest.raises(fewstep.FewstepError, match=r"gated.*Your request is awaiting review"):
         read_backbone("some/model")
+
+
+@pytest.mark.parametrize("kind", ["pretrained", "meta-dataset"])
+def test_a_run_predicts_on_the_pixels_that_it_trained_on(kind, backbone, fewstep_cli, tmp_path):
+    data, run = tmp_path / "data", tmp_path / "run"
+    for number in range(24):
+        (data / f"class{number // 4}").mkdir(parents=True, exist_ok=True)
+        photo(60 + number, 45).save(data / f"class{number // 4}" / f"{number}.png")
+    image = photo(60, 45)
+    if kind == "pretrained":
+        flags = [
+            "--backbone",
+            backbone(STATED["crop"][1] | {"image_processor_type": "BitImageProcessor"}),
+            "--blocks",
+            0,
+        ]
+        expected = np.array(image)[6:38, 14:46].transpose(2, 0, 1)
+    else:
+        flags = ["meta-dataset", "--method", "protonet", "--backbone", "conv4", "--width", 4, "--image-size", 32]
+        x = torch.tensor(np.array(image)).permute(2, 0, 1)[None].float()
+        expected = torch.nn.functional.interpolate(x, 32, mode="bilinear", align_corners=True)[0].round().numpy()
+    status, _, err = fewstep_cli("train", *flags, "--data", data, "--ways", 2, *TINY, "--iterations", 1, "--out", run)
+    assert status == 0, err
+    opened = open_run(run)
+    groups = load_data(opened.config, opened.layout()).groups
+    trained = groups._values[0] if kind == "pretrained" else groups._pixels("data/class0", 0)
+    fewstep.adapt(run, data).save(tmp_path / "model")
+    assert np.array_equal(trained, expected)
+    assert np.array_equal(fewstep.load(tmp_path / "model")._inputs.pixels(image, ""), expected)
