@@ -97,6 +97,11 @@ def test_resuming_and_scoring_in_new_copies_give_the_same_numbers(tmp_path):
     assert new.mean == pytest.approx(rl.evaluate(whole, used, episodes=3).mean, rel=1e-12)
 
 
+def test_a_policy_scores_the_same_on_the_environment_without_its_wrapper():
+    learner = trained(tasks := small_tasks("gauge"), 1)
+    assert rl.evaluate(learner, tasks_of(Gauge), episodes=3) == rl.evaluate(learner, tasks, episodes=3)
+
+
 def test_an_outer_wrapper_reads_observations_under_the_policys_statistics():
     read = []
 

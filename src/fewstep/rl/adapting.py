@@ -40,6 +40,6 @@ def adapt(learner: MAML, tasks: Tasks, task: Any, *, steps: int | None = None, s
     weights = {name: nn.Parameter(adapted[name]) for name, _ in agent.path.network.named_parameters()}
     network = copy_with(agent.path.network, adapted | weights)
     if network.statistics is not None:
-        log.info("The policy holds NormalizeObservation's statistics. Give it observations from without that wrapper.")
+        log.info("The policy holds NormalizeObservation's statistics, so give it raw observations.")
     summary = {"metric": "return", "mean": steady, "by_steps": by_steps, "steps": int(steps)}
     return Policy(network.float(), summary | {"rollouts": tasks._rollouts})

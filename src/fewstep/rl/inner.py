@@ -1,5 +1,6 @@
 """MAML's inner loop, with new episodes in the place of a support set at every step."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -98,7 +99,7 @@ def _network(learner: MAML, tasks: Tasks) -> PolicyNetwork:
             "The environment has NormalizeObservation, and this policy holds no statistics for it. "
             "Remove the wrapper if the policy was trained without it. Otherwise train again."
         )
-    if network.spaces != tasks._simulator.spaces:
+    if network.spaces != dataclasses.replace(tasks._simulator.spaces, normalized=network.spaces.normalized):
         raise FewstepError(
             f"The policy is for {network.spaces}, and this environment has {tasks._simulator.spaces}. "
             "Give the environment that it was made for."
