@@ -98,7 +98,7 @@ def test_resuming_and_scoring_in_new_copies_give_the_same_numbers(tmp_path):
 
 
 def test_a_policy_scores_the_same_on_the_environment_without_its_wrapper():
-    learner = trained(tasks := small_tasks("gauge"), 1)
+    learner = trained(tasks := tasks_of(lambda: wrappers.NormalizeObservation(Gauge())), 1)
     assert rl.evaluate(learner, tasks_of(Gauge), episodes=3) == rl.evaluate(learner, tasks, episodes=3)
 
 
