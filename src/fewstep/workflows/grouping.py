@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fewstep.analysis.cross_validation import FEWEST_LABELS, FEWEST_VALUES, FITTED_ONLY, can_estimate, folds
 from fewstep.analysis.near_copies import group_near_copies
+from fewstep.workflows.leaks import trained_on_images, trained_on_rows
 from fewstep.workflows.runs import Run
 from fewstep.workflows.support import Support
 
@@ -21,10 +23,15 @@ class Grouping:
 
     @classmethod
     def of(cls, support: Support, y: Tensor, run: Run | None) -> "Grouping":
-        copies, trained_on = torch.arange(len(y)), torch.zeros(len(y), dtype=torch.bool)
+        copies, trained_on = torch.arange(len(y)), np.zeros(len(y), bool)
         if support.thumbnails is not None:
-            copies = group_near_copies(torch.from_numpy(support.thumbnails[support.kept]), y)
-        return cls(y, copies, trained_on)
+            thumbnails = support.thumbnails[support.kept]
+            copies = group_near_copies(torch.from_numpy(thumbnails), y)
+            if run is not None:
+                trained_on = trained_on_images(run, thumbnails)
+        elif run is not None and run.config.dataset == "table":
+            trained_on = trained_on_rows(run, support.values[support.kept], support.answers)
+        return cls(y, copies, torch.from_numpy(trained_on))
 
     @property
     def groups(self) -> Tensor:
