@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fewstep.analysis.comparison import CLOCKS, Comparison, Entry, Floats
+from fewstep.data.seen import LeftOut
 from fewstep.data.stream import SPLITS
 from fewstep.errors import DivergenceError, FewstepError
 from fewstep.files import first_bytes, is_bookkeeping, is_foreign, sole_writer, write_whole
+from fewstep.models.hub import read_backbone
 from fewstep.report.comparison import comparison_page
 from fewstep.rl.evaluation import scored
 from fewstep.training.checkpoints import finite_or_null
@@ -23,16 +25,26 @@ from fewstep.training.evaluation import TaskScores
 from fewstep.workflows.assembly import build_learner
 from fewstep.workflows.comparable import check_same_inputs, check_same_training
 from fewstep.workflows.config import Config
-from fewstep.workflows.datasets import load_data
+from fewstep.workflows.datasets import Data, load_data
 from fewstep.workflows.in_progress import OnStep
+from fewstep.workflows.leaks import caveats_of
 from fewstep.workflows.memory import check_memory
 from fewstep.workflows.methods import check_fine_tuner
 from fewstep.workflows.policies.environment import tasks_of
 from fewstep.workflows.policies.training import build_policy_trainer, last_step, train_policy
 from fewstep.workflows.resolving import resolve, warn_of_idle_settings
-from fewstep.workflows.runs import CONFIG, REPORT, Run, check_report_path, check_target, earlier_config, open_run
+from fewstep.workflows.runs import (
+    CONFIG,
+    REPORT,
+    Run,
+    check_report_path,
+    check_target,
+    earlier_config,
+    open_run,
+    origin_of,
+)
 from fewstep.workflows.scoring import OWN, test_scores
-from fewstep.workflows.train import train
+from fewstep.workflows.train import prepare, train
 
 log = logging.getLogger("fewstep")
 
@@ -46,6 +58,8 @@ _DIVERGED = "%s diverged, and the others go on. %s"
 
 class _Tested(NamedTuple):
     scores: TaskScores
+    caveats: Sequence[str]
+    left_out: LeftOut | None = None
     returns: Floats | None = None  # of a policy: by number of adaptation steps, and task
 
 
@@ -81,22 +95,21 @@ def compare(planned: Mapping[str, Sequence[Config]], folder: Path, fine_tuner: s
     begun = {config: run for config in configs if (run := check_target(_place(folder, config), config))}
     check_same_training({_place(folder, config): config for config in configs}, begun)
     check_same_inputs(list(begun.values()))
-    train_and_score = (_of_policies if first.reinforcement else _of_models)(planned, fine_tuner)
+    if first.reinforcement:
+        train_and_score = _of_policies(planned, fine_tuner)
+    else:
+        train_and_score = _of_models(configs, folder, begun, fine_tuner)
 
     scores: dict[Config, _Tested] = {}
     with sole_writer(folder):
-        runs: list[Run] = []
         for config in sorted(configs, key=lambda config: config not in begun):  # these refuse other data at once
             with watch(config, _place(folder, config)) as on_step:
                 scores[config] = train_and_score(config, _place(folder, config), on_step)
-            runs.append(open_run(_place(folder, config)))
-            check_same_inputs([runs[0], runs[-1]])
-        caveat = " ".join(dict.fromkeys(sentence for run in runs for sentence in run.caveats()))
         comparison = Comparison(
             metric=scores[first].scores.metric,
             seeds=[config.seed for config in planned[first.method]],
             entries=[_entry(folder, of_method, scores) for of_method in planned.values()],
-            conditions=_conditions(first, fine_tuner, caveat),
+            conditions=_conditions(first, fine_tuner, list(scores.values())),
             normalizations={method: scores[of_method[0]].scores.normalization for method, of_method in planned.items()},
         )
         settings = {method: of_method[0].in_effect() for method, of_method in planned.items()}
@@ -106,18 +119,28 @@ def compare(planned: Mapping[str, Sequence[Config]], folder: Path, fine_tuner: s
     return comparison
 
 
-def _of_models(planned: Mapping[str, Sequence[Config]], fine_tuner: str | None) -> _TrainAndScore:
-    loaded = load_data(next(iter(planned.values()))[0])  # no method's defaults change how the data is read
-    for config, *_ in planned.values():
-        data = replace(loaded, config=config)
+def _of_models(
+    configs: Sequence[Config], folder: Path, begun: Mapping[Config, Run], fine_tuner: str | None
+) -> _TrainAndScore:
+    loaded = _shared_data(configs[0], next(iter(begun.values()), None))
+    new = {config.method: config for config in configs if config not in begun}
+    tested, origins = set(), {run.origin for run in begun.values()}
+    for config in (*begun, *new.values()):  # in this order, since a run that exists gives the others its split
+        whole, _, data = prepare(config, _place(folder, config), replace(loaded, config=config))
+        tested.add(data.tested_on())
+        origins.add(None if config in begun else origin_of(whole))
         for split in SPLITS:
             data.tasks(split)
         build_learner(config, data.layout)
+    if len(tested) > 1 or len(origins - {None}) > 1:
+        what = "have the same test tasks" if len(tested) > 1 else "start from the same weights"
+        raise FewstepError(f"The runs in {folder} would not all {what}. Choose another --out, to train them alike.")
 
     def train_and_score(config: Config, place: Path, on_step: OnStep) -> _Tested:
-        data, way = replace(loaded, config=config), fine_tuner or OWN
+        whole, way = replace(loaded, config=config), fine_tuner or OWN
+        data = prepare(config, place, whole).unseen
         try:
-            train(config, place, on_step, data)
+            train(config, place, on_step, whole)
         except DivergenceError as error:
             log.warning(_DIVERGED, place, error)
             metric = "mse" if config.regression else "accuracy"
@@ -125,9 +148,21 @@ def _of_models(planned: Mapping[str, Sequence[Config]], fine_tuner: str | None) 
         else:
             run = open_run(place)
             scores = test_scores(run, run.learner("best", config.device)[0], data, [way])[way]
-        return _Tested(replace(scores, values=data.independent(scores.values)))
+        scores = replace(scores, values=data.independent(scores.values))
+        return _Tested(scores, caveats_of(open_run(place), data), data.left_out.get("test"))
 
     return train_and_score
+
+
+def _shared_data(config: Config, existing: Run | None) -> Data:
+    """No method's defaults change how the data is read. New runs read it as those that exist do."""
+    if existing is None:
+        return load_data(config)
+    layout = existing.layout()
+    if layout.backbone is not None:  # that run has trained its own copy of the weights
+        weights = read_backbone(config.backbone, config.image_size).weights
+        layout = replace(layout, backbone=replace(layout.backbone, weights=weights))
+    return load_data(config, layout)
 
 
 def _of_policies(planned: Mapping[str, Sequence[Config]], fine_tuner: str | None) -> _TrainAndScore:
@@ -143,7 +178,7 @@ def _of_policies(planned: Mapping[str, Sequence[Config]], fine_tuner: str | None
         except DivergenceError as error:
             log.warning(_DIVERGED, place, error)
             returns = np.full((last_step(config) + 1, config.test_episodes), math.nan)
-        return _Tested(scored(returns[config.test_steps]), returns)
+        return _Tested(scored(returns[config.test_steps]), open_run(place).caveats(), returns=returns)
 
     return train_and_score
 
@@ -192,7 +227,8 @@ def _floats(rows: Iterable[Sequence[float | None]]) -> Any:
     return np.array(list(rows), dtype=float)
 
 
-def _conditions(config: Config, fine_tuner: str | None, caveat: str | None) -> dict[str, Any]:
+def _conditions(config: Config, fine_tuner: str | None, tested: Sequence[_Tested]) -> dict[str, Any]:
+    caveat = " ".join(dict.fromkeys(sentence for each in tested for sentence in each.caveats))
     varying = dict.fromkeys(("ways", "shots", "queries")) if config.varying or config.reinforcement else {}
     policy = {"steps": config.test_steps, "rollouts": config.rollouts} if config.reinforcement else {}
     return {
@@ -204,5 +240,6 @@ def _conditions(config: Config, fine_tuner: str | None, caveat: str | None) -> d
         "fine_tuner": fine_tuner,
         **varying,
         **policy,
+        **({"left_out": left_out.record()} if (left_out := tested[0].left_out) else {}),
         **({"caveat": caveat} if caveat else {}),
     }

@@ -14,6 +14,7 @@ from fewstep.analysis import geometry
 from fewstep.analysis.diagnosis import Diagnosis, Geometry
 from fewstep.analysis.preconditioning import Preconditioning, preconditioning
 from fewstep.analysis.travel import travel
+from fewstep.data.seen import LeftOut
 from fewstep.engine.allocator import keep_freed_memory
 from fewstep.errors import FewstepError
 from fewstep.files import is_foreign
@@ -23,15 +24,18 @@ from fewstep.learners.stepping import SteppingLearner
 from fewstep.report.diagnosis import diagnosis_sections
 from fewstep.training.distributed.team import ALONE
 from fewstep.training.evaluation import score_share, take_share
+from fewstep.workflows.config import Config
 from fewstep.workflows.costs import costs_beside_maml
 from fewstep.workflows.datasets import Data, load_data
 from fewstep.workflows.evaluate import held_out_data, open_for_testing
+from fewstep.workflows.leaks import caveats_of
 from fewstep.workflows.methods import fine_tuners_for
 from fewstep.workflows.reporting import test_result, write_report
 from fewstep.workflows.runs import CONFIG, REPORT, Run, check_report_path
 from fewstep.workflows.scoring import OWN, test_scores, test_tasks
 
 MOST_CLASSES, MOST_PER_CLASS, MOST_EXAMPLES = 500, 200, 4000
+ON_OTHER_DATA = "diagnosis.html"
 TRAVEL_TASKS, PRECONDITIONER_TASKS = 100, 20
 _TEST_SETTINGS = ("data", "shots", "test_queries", "test_episodes", "max_ways", "max_support", "max_queries")
 
@@ -43,10 +47,12 @@ class Findings:
     conditions: str
     report: Path
     caveat: str
+    left_out: LeftOut | None
 
     def record(self) -> dict[str, Any]:
         records = [diagnosis.record() for diagnosis in self.diagnoses]
         record = records[0] if len(records) == 1 else {"runs": records, "cka": self.cka}
+        record |= {"left_out": self.left_out.record()} if self.left_out else {}
         return record | ({"caveat": self.caveat} if self.caveat else {})
 
 
@@ -55,17 +61,19 @@ def diagnose(
 ) -> Findings:
     """Measure one run, or two on the first one's test tasks, and add it all to the first one's report."""
     keep_freed_memory()
-    report = report or folders[0] / REPORT
-    if report.suffix.lower() not in (".html", ".htm"):
+    if report is not None and report.suffix.lower() not in (".html", ".htm"):
         raise FewstepError(f"The report is a web page, and {report} is not. Give --out a name that ends in .html.")
     first = open_for_testing(folders[0], changes)
-    _check_out(report, first)
     shared = {name: getattr(first.config, name) for name in _TEST_SETTINGS}
     runs = [first, *(open_for_testing(folder, {**changes, **shared}, like=first) for folder in folders[1:])]
     sets = [held_out_data(run, "test") for run in runs]
-    if len({None if data.groups is None else tuple(data.groups.split["test"]) for data in sets}) > 1:
+    own_data = _is_own(first, sets[0])
+    report = report or folders[0] / (REPORT if own_data else ON_OTHER_DATA)
+    _check_out(report, first)
+    if len({data.tested_on() for data in sets}) > 1:
         raise FewstepError(
-            f"{folders[0]} and {folders[1]} hold out different classes. Diagnose each alone, or give other --data."
+            f"{folders[0]} and {folders[1]} hold out different classes or examples. "
+            "Diagnose each alone, or give other --data."
         )
     costs = costs_beside_maml(replace(sets[0], groups=load_data(first.config, first.layout()).groups)) if cost else {}
     learners = [run.learner("best", run.config.device) for run in runs]
@@ -73,13 +81,20 @@ def diagnose(
     diagnoses, features = [diagnosis for diagnosis, _ in measured], [features for _, features in measured]
     diagnoses[0] = replace(diagnoses[0], costs=costs)
     cka = measures.cka(features[0], features[1]).item() if len(runs) == 2 else None
-    conditions = _conditions(runs, diagnoses[0])
+    said = [sentence for run, data in zip(runs, sets, strict=True) for sentence in caveats_of(run, data)]
+    caveat = " ".join(dict.fromkeys(said))
+    conditions = f"{_conditions(first.config, diagnoses[0], own_data)} {caveat}".strip()
     # The rest of the report stays that of the run's own test, whatever was changed for this one.
     own = open_for_testing(folders[0], {name: changes[name] for name in ("data", "device") if name in changes})
     (learner, iteration), data = learners[0], replace(sets[0], config=own.config)
     result = test_result(own, learner, iteration, data)
     write_report(report, own, learner, data, result, diagnosis_sections(diagnoses, cka, conditions))
-    return Findings(diagnoses, cka, conditions, report, _caveat(runs))
+    return Findings(diagnoses, cka, conditions, report, caveat, sets[0].left_out.get("test"))
+
+
+def _is_own(run: Run, data: Data) -> bool:
+    """A score on other data must not take the place of the run's own, at the top of its report."""
+    return data.groups is None or set(data.groups.split["test"]) <= run.split()["test"].keys()
 
 
 def _check_out(report: Path, run: Run) -> None:
@@ -130,12 +145,7 @@ def _examples(data: Data) -> tuple[Tensor, Tensor, list[str]]:
     return pool.take(torch.cat(rows).numpy()), labels, names
 
 
-def _caveat(runs: Sequence[Run]) -> str:
-    return " ".join(dict.fromkeys(sentence for run in runs for sentence in run.caveats()))
-
-
-def _conditions(runs: Sequence[Run], diagnosis: Diagnosis) -> str:
-    config, shape = runs[0].config, diagnosis.geometry
-    tasks = f"Scores are on {config.test_episodes} {config.task_shape} test tasks, with 95% intervals."
-    tasks += f" {caveat}" if (caveat := _caveat(runs)) else ""
+def _conditions(config: Config, diagnosis: Diagnosis, own_data: bool) -> str:
+    shape, source = diagnosis.geometry, "" if own_data else f" from {config.data}"
+    tasks = f"Scores are on {config.test_episodes} {config.task_shape} test tasks{source}, with 95% intervals."
     return tasks if shape is None else f"{shape.examples:,} images of {len(shape.classes)} held-out classes. {tasks}"
