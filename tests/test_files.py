@@ -10,6 +10,7 @@ from helpers import ROOT, contents
 
 import fewstep
 from fewstep import files
+from fewstep.adapted.overwriting import check_export_path, check_model_path
 from fewstep.errors import WriteError
 from fewstep.workflows.runs import open_run
 
@@ -63,6 +64,14 @@ def test_overwrite_replaces_a_model_even_a_damaged_one_and_nothing_else(tmp_path
         with pytest.raises(fewstep.FewstepError, match="is not an adapted model"):
             model.save(taken, overwrite=True)
     assert (path.read_text(), (tmp_path / "link").is_symlink()) == ("mine", True)
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.pt2"])
+def test_overwrite_knows_an_export(name, tmp_path):
+    fewstep.load(FIXTURES / "models-v1" / "table.fewstep").export(tmp_path / name)
+    check_export_path(tmp_path / name, overwrite=True)
+    with pytest.raises(fewstep.FewstepError, match="is not an adapted model"):
+        check_model_path(tmp_path / name, overwrite=True)
 
 
 def test_scores_do_not_replace_a_users_file(tmp_path):

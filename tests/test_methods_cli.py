@@ -102,7 +102,7 @@ def test_reptile_wc_with_no_coefficient_is_reptile(fewstep_cli, tmp_path):
 
 @pytest.mark.parametrize("method", ["protonet", "classical-fc", "reptile"])
 def test_a_class_with_one_image_is_named_before_training(method, fewstep_cli, tmp_path):
-    data = write_classes(write_classes(tmp_path / "data", NAMES), ["lonely"], images=1)
+    data = write_classes(write_classes(tmp_path / "data", NAMES), ["lonely"], images=1, size=20)
     status, _, err = fewstep_cli("train", "--data", data, "--method", method, "--out", tmp_path / "run", *SMALL)
     assert (status, "'lonely' has 1 image" in err, (tmp_path / "run").exists()) == (1, True, False)
 
@@ -127,6 +127,17 @@ def test_diagnose(trained, data, as_json, fewstep_cli, tmp_path):
     assert {"Learning curves", "The features in two dimensions", "Fine-tuners"} <= pictures(run).keys()
     assert "<b>" not in (run / "report.html").read_text(encoding="utf-8")
     assert f"{record['r_hv']:.3f}" in fewstep_cli("diagnose", run)[1]
+
+
+def test_a_diagnosis_on_other_data_leaves_the_runs_report(trained, fewstep_cli, tmp_path):
+    run = shutil.copytree(trained("ridge"), tmp_path / "run")
+    before, other = (run / "report.html").read_bytes(), write_classes(tmp_path / "other", "vwxyz", size=20)
+    for image in other.glob("*/*"):  # or they would be the run's own patterns
+        Image.open(image).rotate(90).save(image)
+    status, out, err = fewstep_cli("diagnose", run, "--data", other)
+    assert (status, f"test tasks from {other}" in out) == (0, True), err
+    assert out.endswith(f"report: {run / 'diagnosis.html'}\n")
+    assert (run / "report.html").read_bytes() == before
 
 
 def test_diagnose_two_runs(trained, as_json, fewstep_cli, tmp_path):

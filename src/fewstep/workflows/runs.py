@@ -5,6 +5,7 @@ import dataclasses
 import json
 import logging
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -180,7 +181,8 @@ class Run:
         """They only save time, so a folder that cannot be written, or a user's file of that name, is left alone."""
         path = self.folder / SCORES
         with contextlib.suppress(FewstepError, OSError):
-            if not is_foreign(path, lambda path: first_bytes(path).startswith(b'{"key": ')):
+            # Either ours, or so damaged that it has no letter or digit to lose.
+            if not is_foreign(path, lambda path: bool(re.match(rb'\{"key": |\W*\Z', first_bytes(path), re.ASCII))):
                 write_whole(path, json.dumps(record).encode())
 
     def learner(self, which: Which = "best", device: str = "cpu") -> tuple[Learner, int]:
