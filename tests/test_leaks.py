@@ -285,6 +285,14 @@ def test_rows_that_are_equal_by_chance_stay_and_a_copied_group_goes(answers, tmp
     assert (found.groups, found.examples) == ([copy], {})
 
 
+def test_most_of_a_group_is_a_copy_where_few_rows_are_equal_by_chance(tmp_path):
+    rows = surveys(0, 30, 20)
+    table = left_out_of(rows, tmp_path / "t.csv")[0]
+    source, copy = table.split["train"][0], table.split["test"][0]
+    rows = [row for row in rows if row[0] != copy] + [[copy, *row[1:]] for row in rows if row[0] == source][:15]
+    assert left_out_of(rows, tmp_path / "t.csv")[1].groups == [copy]
+
+
 def test_tasks_that_share_one_design_are_not_copies(tmp_path):
     random = np.random.default_rng(0)
     rows = [[f"p{n:02}", day, day % 2, 0.5 * day, "x", random.integers(2)] for n in range(40) for day in range(5)]

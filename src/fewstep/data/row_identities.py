@@ -21,7 +21,7 @@ _SURPRISE = math.log(1000)
 
 
 def identify_rows(schema: Schema, values: NDArray[Any], answers: Sequence[Any], sizes: Sequence[int]) -> Identities:
-    """`values` are as `schema.reader` gives them, in groups of `sizes`. `answers` are numbers or labels.
+    """`values` are as the columns' readers give them, in groups of `sizes`. `answers` are numbers or labels.
 
     The name of a row's task or class is no part of its identity, and nor is the order of a category's levels.
     """
@@ -51,13 +51,15 @@ def find_rows(rows: Identities, known: Identities) -> NDArray[np.int64]:
 def copied_groups(groups: Sequence[Identities], known: Identities, sizes: Sequence[int]) -> list[bool]:
     """Whether each group repeats one of the known groups, even if no single row of it is distinctive.
 
-    It must have all but one of that group's rows, or all but 2%, and far more of them than it has of other groups'.
+    They must share more rows than chance explains, judging by the rows shared with other groups: all but one or 2% of
+    them. Where most rows come in one group only, half of them is enough, if that is four times as many.
     """
     if len(sizes) < 2:
         return [False] * len(groups)
     owners = np.repeat(np.arange(len(sizes)), sizes)
     pairs, repeats = np.unique(np.column_stack([known[:, 0], owners]), axis=0, return_counts=True)
     known_digests, known_sizes = np.ascontiguousarray(pairs[:, 0]), np.array(sizes)
+    mostly_own = 2 * (np.unique(known_digests, return_counts=True)[1] == 1).sum() > len(known)
 
     def copied(group: Identities) -> bool:
         digests, counts = np.unique(group[:, 0], return_counts=True)
@@ -68,10 +70,11 @@ def copied_groups(groups: Sequence[Identities], known: Identities, sizes: Sequen
         totals = np.maximum(known_sizes, len(group))
         ranked = np.argsort(-shared / totals, kind="stable")
         best, rival = ranked[0], ranked[:3][-1]  # the second may be one more copy
-        if totals[best] - shared[best] > max(1, totals[best] / 50):
+        share, by_chance = shared[best] / totals[best], (shared[rival] + 1) / (totals[rival] + 2)
+        nearly_all = totals[best] - shared[best] <= max(1, totals[best] / 50)
+        if not nearly_all and not (mostly_own and share >= 0.5 and share >= 4 * by_chance):
             return False
-        by_chance = (shared[rival] + 1) / (totals[rival] + 2)
-        surprise = totals[best] * _divergence(shared[best] / totals[best], by_chance)
+        surprise = totals[best] * _divergence(share, by_chance)
         return bool(surprise > _SURPRISE + math.log(len(sizes)))
 
     return list(map(copied, groups))

@@ -63,7 +63,7 @@ def trained_on_images(run: Run, thumbnails: Iterable[NDArray[np.uint8]]) -> NDAr
 
 
 def trained_on_rows(run: Run, values: NDArray[Any], answers: Sequence[Any]) -> NDArray[np.bool_]:
-    """The same for rows, as the run's `schema.reader` gives them. A row that may be equal by chance does not count."""
+    """The same for rows, as the run's columns read them. A row that may be equal by chance does not count."""
     schema = run.layout().schema
     assert schema is not None
     return _trained_on(run, "row", identify_rows(schema, values, answers, [len(values)]))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fewstep.data.meta_dataset.finding import list_sources, read_source
 from fewstep.data.meta_dataset.mixture import Mixture, source_of
+from fewstep.data.meta_dataset.records import Records
 from fewstep.data.meta_dataset.sampler import Sampler
 from fewstep.data.meta_dataset.tasks import Augmentation, MixtureBatches, MixtureTasks
 from fewstep.data.stream import Split, TaskStream
@@ -67,4 +68,6 @@ def _mixture(
 ) -> Mixture:
     size, channels = config.image_size, config.channels
     sources = {name: read_source(paths[name], size, channels, resize) for name in sorted({*training, *tested})}
+    if any(isinstance(images, Records) for source in sources.values() for images in source.classes.values()):
+        log.info("Records are identified once, to keep those that train out of the tests. On ImageNet that is slow.")
     return Mixture(sources, training, size, channels, config.split_seed, config.ways, resize)
