@@ -25,7 +25,7 @@ def _is_four_tensors(item: object) -> bool:
 
 
 def _collate(episodes: Sequence[Episode], **_: object) -> Stacked:
-    return Stacked(*(default_collate(parts) for parts in zip(*episodes, strict=True)))
+    return Stacked(*(default_collate(list(parts)) for parts in zip(*episodes, strict=True)))
 
 
 # PyTorch's way to extend `default_collate`. A stack is then known for one even behind `iter` or `itertools.cycle`.

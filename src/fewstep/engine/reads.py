@@ -15,6 +15,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from fewstep.engine.failures import UntraceableError
 
@@ -25,9 +26,8 @@ _ASIDES = frozenset({"importlib", "_frozen_importlib", "logging", "warnings"})  
 
 HEAP_TYPE = 1 << 9  # the flag of a class that was not compiled into Python or an extension
 
-_BY_COMPUTED_NAME = frozenset(
-    {"getattr", "setattr", "vars", "__dict__", "attrgetter", "asdict", "astuple", "replace", "copy", "deepcopy"}
-)
+_BY_COMPUTED_NAME = frozenset({"getattr", "hasattr", "setattr", "vars", "dir", "__dict__", "attrgetter"})
+_BY_COMPUTED_NAME |= {"asdict", "astuple", "replace", "copy", "deepcopy"}
 _OUTSIDE_BUILTINS = frozenset({"open", "input", "eval", "exec", "globals", "__import__"})
 _OUTSIDE_NAMES = frozenset({"read_text", "read_bytes", "load", "loadtxt"})
 _OUTSIDE_NAMES |= {"default_rng", "RandomState", "Random", "SystemRandom", "manual_seed", "set_rng_state", "fork_rng"}
@@ -110,7 +110,7 @@ def _described(code: CodeType, namespace: dict[str, Any]) -> Function:
     imports = [each.argval for each in instructions if each.opname == "IMPORT_NAME"]
     imports += [f"{namespace.get('__package__')}.{name}".rstrip(".") for name in imports]  # if it is relative
     imports += ["os"] if "getenv" in code.co_names else []
-    texts = [value for value in code.co_consts if isinstance(value, str)]
+    texts = [value for value in tree_leaves(code.co_consts) if isinstance(value, str)]
     attributes = {*code.co_names, *texts, code.co_name, *(["environ"] if "getenv" in code.co_names else [])}
     return Function(namespace, tuple(dict.fromkeys(names)), tuple(imports), frozenset(attributes))
 

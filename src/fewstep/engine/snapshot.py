@@ -1,4 +1,4 @@
-"""The Python state that a trace takes for constant: finding it, comparing it, and putting it back.
+"""The Python state that a trace takes for constant: finding all of it.
 
 The search starts at the learner and at the globals of the user's functions that ran. It goes through containers and
 closures, and through the attributes that those functions or PyTorch's own classes name.
@@ -11,7 +11,6 @@ import datetime
 import enum
 import functools
 import gc
-import hashlib
 import itertools
 import logging
 import numbers
@@ -23,8 +22,8 @@ import sys
 import threading
 import types
 import weakref
-from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections import deque
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,10 +35,10 @@ from torch.utils._pytree import tree_leaves
 
 from fewstep.engine.failures import UntraceableError
 from fewstep.engine.reads import HEAP_TYPE, Function, is_library, is_library_class, mentioned_by_libraries
+from fewstep.engine.watching import Watch, layout_of
 from fewstep.learners.functional import tensors_of
 
 MAX_VALUES = 100_000
-MAX_COMPARED_BYTES = 2**22  # a graph holds a larger tensor by reference, and PyTorch's count of its changes is enough
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice, type(...), torch.Size})
 _VALUES = (
@@ -49,7 +48,7 @@ _VALUES = (
 _UNCHANGING = (
     *(enum.Enum, logging.Logger, torch.layout, torch.memory_format, type(threading.Lock()), type(threading.RLock())),
     *(types.CodeType, types.GenericAlias, types.UnionType, type(NotImplemented)),
-    *(torch._ops.OperatorBase, torch._ops.OpOverloadPacket, np.ufunc, operator.itemgetter, operator.attrgetter),
+    *(torch._ops.OperatorBase, torch._ops.OpOverloadPacket, np.ufunc, operator.itemgetter),
 )
 _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -62,7 +61,7 @@ _CONTAINERS = (dict, list, tuple, set, frozenset, deque, types.MappingProxyType)
 _OUTSIDE = frozenset({"time", "datetime", "secrets", "uuid", "posix", "nt", "subprocess", "socket"})
 _CACHED: type = type(functools.cache(int))
 
-_LAYOUT = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+_has_hooks = operator.attrgetter("_backward_hooks")
 
 
 class Snapshot:
@@ -75,22 +74,15 @@ class Snapshot:
     def __init__(self, learner: nn.Module, functions: Iterable[Function], *, caches: bool = True) -> None:
         self.tensors = list(tensors_of(learner).values())
         self.description: list[Hashable] = []
+        self._watch = Watch()
         self._caches = caches
         self._own = {id(tensor): place for place, tensor in enumerate(self.tensors)}
         self._seen: dict[int, tuple[int, object]] = {}  # it holds each object, so that no other gets the same id
         self._queue: deque[tuple[object, str]] = deque()  # each with the way to it, for messages
         self._path = ""
-        self._names: set[str] = set()
+        self._names = {"__call__", "__getattr__", "__getitem__"}  # Python calls these without naming them
         self._every_name = False
         self._unread: list[tuple[object, dict[str, Any], str]] = []  # attributes that no function has named so far
-        # What `holds` compares, in columns so that it runs no Python per value.
-        self._collections: list[Collection[Any]] = []
-        self._lengths: list[int] = []
-        self._members: list[object] = []
-        self._items: tuple[list[Any], list[str], list[object]] = ([], [], [])
-        self._attributes: tuple[list[Any], list[str], list[object]] = ([], [], [])
-        self._checks: list[Callable[[], bool]] = []
-        self._undoing: list[Callable[[], object]] = []
 
         self._device = self.tensors[0].device.type
         self._settings = self._torch_settings()
@@ -106,20 +98,10 @@ class Snapshot:
         self._search()
 
     def holds(self) -> bool:
-        """Whether every value is still the very one that was found. If not, an equal one may have taken its place."""
-        (stores, keys, items), (owners, names, attributes) = self._items, self._attributes
-        try:
-            return (
-                list(map(len, self._collections)) == self._lengths
-                and all(map(operator.is_, itertools.chain.from_iterable(self._collections), self._members))
-                and all(map(operator.is_, map(operator.getitem, stores, keys), items))
-                and all(map(operator.is_, map(getattr, owners, names), attributes))
-                and self._torch_settings() == self._settings
-                and not any(map(_has_hooks, self.tensors))
-                and all(map(operator.call, self._checks))
-            )
-        except (LookupError, AttributeError, ValueError):  # deleted
-            return False
+        """Whether nothing has been touched. If something has, the description may still be the same."""
+        return (
+            self._watch.holds() and self._torch_settings() == self._settings and not any(map(_has_hooks, self.tensors))
+        )
 
     def extend(self, function: Function) -> None:
         """Take in what a function can read, before it runs."""
@@ -131,11 +113,10 @@ class Snapshot:
             self._search()
 
     def restore(self) -> None:
-        for undo in reversed(self._undoing):
-            undo()
+        self._watch.restore()
 
     def _torch_settings(self) -> tuple[object, ...]:
-        layouts = [*map(_LAYOUT, self.tensors), *map(Tensor.stride, self.tensors)]
+        layouts = [*map(layout_of, self.tensors), *map(Tensor.stride, self.tensors)]
         return torch.get_default_dtype(), _is_autocasting(self._device), layouts
 
     def _add(self, function: Function) -> None:
@@ -145,10 +126,11 @@ class Snapshot:
         found = [(sys.modules[name], name) for name in function.imports if name in sys.modules]
         for name in function.globals:
             if name in namespace:
-                found.append((self._item(namespace, name, namespace[name]), name))
-                self._undoing.append(functools.partial(namespace.__setitem__, name, namespace[name]))
-            elif not hasattr(builtins, name):
-                self._checks.append(functools.partial(_lacks, namespace, name))
+                found.append((self._watch.item(namespace, name, namespace[name]), name))
+                self._watch.undoing.append(functools.partial(namespace.__setitem__, name, namespace[name]))
+            elif not callable(getattr(builtins, name, None)):
+                self._watch.checks.append(functools.partial(_lacks, namespace, name))
+                found.append((builtins, "builtins"))
         modules: set[int] = set()
         while found:  # of a library, only what this function itself names
             value, path = found.pop()
@@ -156,7 +138,7 @@ class Snapshot:
             if isinstance(value, types.ModuleType) and is_library(value.__name__) and id(value) not in modules:
                 modules.add(id(value))
                 for name in sorted(function.attributes & vars(value).keys()):
-                    found.append((self._item(vars(value), name, vars(value)[name]), f"{path}.{name}"))
+                    found.append((self._watch.item(vars(value), name, vars(value)[name]), f"{path}.{name}"))
 
     def _follow(self, values: Iterable[object], path: str | None = None) -> None:
         self._queue += zip(values, itertools.repeat(path or self._path))
@@ -177,10 +159,14 @@ class Snapshot:
     def _visit(self, value: Any) -> Hashable:
         """Watch an object, queue its parts, and describe the rest of it."""
         kind = type(value)
+        if id(value) in self._own:
+            return "own", self._own[id(value)]
         if issubclass(kind, Tensor):
-            return ("own", self._own[id(value)]) if id(value) in self._own else self._tensor(value)
+            if is_fake(value):
+                raise UntraceableError("it keeps a tensor from one pass for the next")
+            return _Same(value), self._watch.tensor(value)
         if issubclass(kind, np.ndarray) and not value.dtype.hasobject:
-            return self._array(value)
+            return _Same(value), self._watch.array(value)
         if issubclass(kind, _VALUES):
             return repr(value)
         if issubclass(kind, _UNCHANGING) or kind is object or kind.__module__ == "typing" or _is_global_random(value):
@@ -194,26 +180,19 @@ class Snapshot:
         return self._instance(value)
 
     def _instance(self, value: Any) -> Hashable:
-        self._attribute(value, "__class__")
+        self._follow([self._watch.attribute(value, "__class__")])
         if isinstance(store := getattr(value, "__dict__", None), dict):
-            self._attribute(value, "__dict__", follow=False)
-            self._undoing.append(functools.partial(_refill, store, store.copy()))
+            self._watch.attribute(value, "__dict__")
+            self._watch.restoring(store)
             self._take_attributes(value, self._namespace(value), first=True)
         for ancestor in type(value).__mro__:
             for name, member in vars(ancestor).items() if "__slots__" in vars(ancestor) else ():
                 if isinstance(member, types.MemberDescriptorType) and hasattr(value, name):
-                    self._attribute(value, name, undo=True)
+                    self._follow([self._watch.attribute(value, name, restored=True)])
         return "instance"
 
     def _container(self, value: Any) -> Hashable:
-        if isinstance(value, Mapping):  # a subclass may give copies in the place of views
-            base: Any = next(each for each in (OrderedDict, dict, types.MappingProxyType) if isinstance(value, each))
-            self._follow([*self._collection(base.keys(value)), *self._collection(base.values(value))])
-        else:
-            self._follow(value if isinstance(value, tuple | frozenset) else self._collection(value))
-        if isinstance(value, dict | list | set | deque):
-            contents = dict(value) if isinstance(value, dict) else list(value)
-            self._undoing.append(functools.partial(_refill, value, contents))
+        self._follow(self._watch.contents(value))
         if not is_library_class(type(value)):
             self._instance(value)
         return type(value).__name__, len(value)
@@ -229,7 +208,7 @@ class Snapshot:
             return self._function(value)
         elif kind is types.CellType:
             with contextlib.suppress(ValueError):  # an empty one
-                self._attribute(value, "cell_contents", undo=True)
+                self._follow([self._watch.attribute(value, "cell_contents", restored=True)])
             return "cell"
         elif parts := next((parts for base, parts in _PARTS.items() if isinstance(value, base)), None):
             self._follow([getattr(value, name) for name in parts])
@@ -237,16 +216,15 @@ class Snapshot:
         elif isinstance(value, types.SimpleNamespace | threading.local):
             return self._instance(value)
         elif kind is weakref.ref or kind is contextvars.ContextVar:
-            self._result(value if kind is weakref.ref else functools.partial(value.get, None))
+            self._follow([self._watch.result(value if kind is weakref.ref else functools.partial(value.get, None))])
         elif kind is _CACHED and not is_library(value.__module__):
             self._cache(value)
         elif callable(value) and hasattr(value, "__name__"):
             owner = getattr(value, "__self__", None)
             self._follow([owner if hasattr(type(owner), value.__name__) else None])
         elif not hasattr(kind, "__get__"):  # which is a field of a class
-            raise UntraceableError(
-                f"it reads a {kind.__name__} in {self._path.replace('._modules', '[…]')}, whose changes cannot be seen"
-            )
+            where = self._path.replace("._modules", "[…]")
+            raise UntraceableError(f"it reads a {kind.__name__} in {where}, whose changes cannot be seen")
         return _Same(value)
 
     def _class(self, kind: type) -> None:
@@ -254,49 +232,29 @@ class Snapshot:
         if not is_library_class(kind):
             self._take_attributes(kind, self._namespace(kind), first=True)
         elif "forward" in vars(kind):
-            self._follow([self._item(vars(kind), "forward", vars(kind)["forward"])])
+            self._follow([self._watch.item(vars(kind), "forward", vars(kind)["forward"])])
 
     def _function(self, function: types.FunctionType) -> Hashable:
         self._follow(function.__closure__ or ())
         if is_library(function.__globals__.get("__name__")):
             return _Same(function)
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
-            self._attribute(function, name)
+            self._follow([self._watch.attribute(function, name)])
         self._instance(function)
         return "function", id(function.__globals__)
 
     def _cache(self, cached: Any) -> None:
         """A trace may fill a cache, so its results are watched only afterwards."""
-        self._undoing.append(lambda: any(map(is_fake, tree_leaves(_held_by(cached)))) and cached.cache_clear())
+        self._watch.undoing.append(lambda: any(map(is_fake, tree_leaves(_held_by(cached)))) and cached.cache_clear())
         self._follow([cached.__wrapped__])
         if self._caches:
             held = _held_by(cached)
-            self._checks.append(lambda: {*map(id, _held_by(cached))} == {*map(id, held)})
+            self._watch.checks.append(lambda: {*map(id, _held_by(cached))} == {*map(id, held)})
             self._follow(held)
-
-    def _tensor(self, tensor: Tensor) -> Hashable:
-        if is_fake(tensor):
-            raise UntraceableError("it keeps a tensor from one pass for the next")
-        if tensor.layout != torch.strided or tensor.is_meta or tensor.nbytes > MAX_COMPARED_BYTES:
-            version = 0 if tensor.is_inference() else tensor._version
-            self._checks.append(lambda: tensor.is_inference() or tensor._version == version)
-            return _Same(tensor), version
-        old, content = tensor.detach().clone(), _bytes_of(tensor)
-        self._undoing.append(lambda: _bytes_of(tensor) == content or tensor.data.copy_(old))
-        self._checks.append(lambda: _bytes_of(tensor) == content)
-        return _Same(tensor), hashlib.sha256(content).digest()
-
-    def _array(self, array: np.ndarray[Any, Any]) -> Hashable:
-        if array.nbytes > 16 * MAX_COMPARED_BYTES:
-            raise UntraceableError(f"it reads a NumPy array of {array.nbytes >> 20} MB")
-        old = array.copy()
-        self._checks.append(lambda: array.shape == old.shape and array.tobytes() == old.tobytes())
-        self._undoing.append(lambda: array.flags.writeable and np.copyto(array, old))
-        return _Same(array), hashlib.sha256(old.tobytes()).digest()
 
     def _namespace(self, owner: object) -> dict[str, Any]:
         """A copy, since a trace puts its own tensors in a module before the user's functions run."""
-        self._collection(vars(owner).keys())
+        self._watch.members(vars(owner).keys())
         return dict(vars(owner))
 
     def _take_attributes(self, owner: object, unread: dict[str, Any], first: bool = False) -> None:
@@ -306,37 +264,11 @@ class Snapshot:
             computed = self._every_name and not name.startswith("__") and not (shared and _is_definition(value))
             if name in self._names or name in always or (computed and not name.startswith(("_flat_", "_abc_"))):
                 self.description.append(name)
-                self._follow([self._item(vars(owner), name, unread.pop(name))], f"{self._path}.{name}")
+                self._follow([self._watch.item(vars(owner), name, unread.pop(name))], f"{self._path}.{name}")
                 if shared:
-                    self._undoing.append(functools.partial(_put_back, owner, name, value))
+                    self._watch.undoing.append(functools.partial(_put_back, owner, name, value))
         if first:
             self._unread.append((owner, unread, self._path))
-
-    def _collection(self, members: Collection[Any]) -> list[object]:
-        found = list(members)
-        self._collections.append(members)
-        self._lengths.append(len(found))
-        self._members += found
-        return found
-
-    def _item(self, store: Mapping[str, Any], key: str, value: Any) -> Any:
-        for column, entry in zip(self._items, (store, key, value), strict=True):
-            column.append(entry)
-        return value
-
-    def _attribute(self, owner: object, name: str, *, follow: bool = True, undo: bool = False) -> None:
-        value = getattr(owner, name)
-        for column, entry in zip(self._attributes, (owner, name, value), strict=True):
-            column.append(entry)
-        if follow:
-            self._follow([value])
-        if undo:
-            self._undoing.append(functools.partial(object.__setattr__, owner, name, value))
-
-    def _result(self, call: Callable[[], object]) -> None:
-        value = call()
-        self._follow([value])
-        self._checks.append(lambda: call() is value)
 
 
 class _Same:
@@ -350,9 +282,6 @@ class _Same:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Same) and other.value is self.value
-
-
-_has_hooks = operator.attrgetter("_backward_hooks")
 
 
 def _global_hooks() -> list[object]:
@@ -385,25 +314,11 @@ def _is_definition(value: object) -> bool:
 
 def _is_global_random(value: object) -> bool:
     """A trace compares these two itself."""
-    return value is random._inst or value is np.random.mtrand._rand  # type: ignore[attr-defined]
+    return value is random._inst or value is np.random.mtrand._rand
 
 
 def _lacks(namespace: Mapping[str, Any], name: str) -> bool:
     return name not in namespace
-
-
-def _bytes_of(tensor: Tensor) -> bytes:
-    """PyTorch does not count a change that is made through `.data` or NumPy."""
-    flat = tensor.detach().cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
-    return repr(_LAYOUT(tensor)).encode() + flat.view(torch.uint8).numpy().tobytes()
-
-
-def _refill(container: Any, contents: Any) -> None:
-    now = [*container, *container.values()] if isinstance(container, dict) else list(container)
-    old = [*contents, *contents.values()] if isinstance(contents, dict) else contents
-    if len(now) != len(old) or not all(map(operator.is_, now, old)):
-        container.clear()
-        (container.extend if isinstance(container, list | deque) else container.update)(contents)
 
 
 def _put_back(owner: object, name: str, value: object) -> None:

@@ -85,7 +85,7 @@ class Learner(nn.Module, abc.ABC):
 
     def _judge_predictor(self, episode: Episode, steps: int | None, judge: Judge) -> Any:
         with torch.inference_mode(False), torch.enable_grad():
-            predictor = self.adapt(*episode[:2], **({} if steps is None else {"steps": steps}))
+            predictor = self.adapt(episode.support_x, episode.support_y, **({} if steps is None else {"steps": steps}))
         adapted = tensors_of(predictor.model) if isinstance(predictor, Predictor) else {}
         with torch.no_grad():
             predictions = predictor(episode.query_x.clone())

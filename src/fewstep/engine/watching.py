@@ -1,0 +1,133 @@
+"""Many Python values at once: checking quickly that none has changed, and putting them back."""
+
+import functools
+import hashlib
+import itertools
+import operator
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Hashable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fewstep.engine.failures import UntraceableError
+
+MAX_COMPARED_BYTES = 2**22  # a graph holds a larger tensor by reference, and PyTorch's count of its changes is enough
+MAX_ARRAY_BYTES = 2**26
+
+layout_of = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+
+
+class Watch:
+    """Values are kept in columns, so that `holds` runs no Python for each.
+
+    Attributes:
+        checks: more that must stay true.
+        undoing: more for `restore` to call.
+    """
+
+    def __init__(self) -> None:
+        self.checks: list[Callable[[], bool]] = []
+        self.undoing: list[Callable[[], object]] = []
+        self._collections: list[Collection[Any]] = []
+        self._lengths: list[int] = []
+        self._members: list[object] = []
+        self._items: tuple[list[Any], ...] = ([], [], [])
+        self._attributes: tuple[list[Any], ...] = ([], [], [])
+
+    def holds(self) -> bool:
+        """Whether every value is still the very one that was found. If not, an equal one may have taken its place."""
+        (stores, keys, items), (owners, names, attributes) = self._items, self._attributes
+        try:
+            return (
+                list(map(len, self._collections)) == self._lengths
+                and all(map(operator.is_, itertools.chain.from_iterable(self._collections), self._members))
+                and all(map(operator.is_, map(operator.getitem, stores, keys), items))
+                and all(map(operator.is_, map(getattr, owners, names), attributes))
+                and all(map(operator.call, self.checks))
+            )
+        except (LookupError, AttributeError, ValueError):  # deleted
+            return False
+
+    def restore(self) -> None:
+        for undo in reversed(self.undoing):
+            undo()
+
+    def members(self, collection: Collection[Any]) -> list[object]:
+        found = list(collection)
+        self._collections.append(collection)
+        self._lengths.append(len(found))
+        self._members += found
+        return found
+
+    def contents(self, container: Any) -> list[object]:
+        """A container's members, or a mapping's keys and then its values."""
+        self.restoring(container)
+        if isinstance(container, Mapping):  # a subclass may give copies in the place of views
+            base: Any = next(each for each in (OrderedDict, dict, MappingProxyType) if isinstance(container, each))
+            return [*self.members(base.keys(container)), *self.members(base.values(container))]
+        return list(container) if isinstance(container, tuple | frozenset) else self.members(container)
+
+    def restoring(self, container: object) -> None:
+        if isinstance(container, dict | list | set | deque):
+            contents = dict(container) if isinstance(container, dict) else list(container)
+            self.undoing.append(functools.partial(_refill, container, contents))
+
+    def item(self, store: Mapping[str, Any], key: str, value: Any) -> Any:
+        for column, entry in zip(self._items, (store, key, value), strict=True):
+            column.append(entry)
+        return value
+
+    def attribute(self, owner: object, name: str, *, restored: bool = False) -> Any:
+        value = getattr(owner, name)
+        for column, entry in zip(self._attributes, (owner, name, value), strict=True):
+            column.append(entry)
+        if restored:
+            self.undoing.append(functools.partial(object.__setattr__, owner, name, value))
+        return value
+
+    def result(self, call: Callable[[], object]) -> object:
+        value = call()
+        self.checks.append(lambda: call() is value)
+        return value
+
+    def tensor(self, tensor: Tensor) -> Hashable:
+        """Returns what stands for its content."""
+        if tensor.layout != torch.strided or tensor.is_meta or tensor.nbytes > MAX_COMPARED_BYTES:
+            version = 0 if tensor.is_inference() else tensor._version
+            self.checks.append(lambda: tensor.is_inference() or tensor._version == version)
+            return version
+        old, content = tensor.detach().clone(), _bytes_of(tensor)
+        self.checks.append(lambda: _bytes_of(tensor) == content)
+        self.undoing.append(lambda: _bytes_of(tensor) == content or tensor.data.copy_(old))
+        return hashlib.sha256(content).digest()
+
+    def array(self, array: NDArray[Any]) -> Hashable:
+        if array.nbytes > MAX_ARRAY_BYTES:
+            raise UntraceableError(f"it reads a NumPy array of {array.nbytes >> 20} MB")
+        old = array.copy()
+
+        def is_same() -> bool:
+            return array.shape == old.shape and array.tobytes() == old.tobytes()
+
+        self.checks.append(is_same)
+        self.undoing.append(lambda: None if is_same() else np.copyto(array, old))
+        return old.shape, hashlib.sha256(old.tobytes()).digest()
+
+
+def _bytes_of(tensor: Tensor) -> bytes:
+    """PyTorch does not count a change that is made through `.data` or NumPy."""
+    flat = tensor.detach().cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
+    return repr(layout_of(tensor)).encode() + flat.view(torch.uint8).numpy().tobytes()
+
+
+def _refill(container: Any, contents: Any) -> None:
+    now = [*container, *container.values()] if isinstance(container, dict) else list(container)
+    old = [*contents, *contents.values()] if isinstance(contents, dict) else contents
+    if len(now) != len(old) or not all(map(operator.is_, now, old)):
+        container.clear()
+        (container.extend if isinstance(container, list | deque) else container.update)(contents)
