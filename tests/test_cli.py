@@ -61,10 +61,10 @@ def test_train_and_evaluate_class_folders(fewstep_cli, tmp_path):
     assert fewstep_cli("evaluate", run, "--json")[1] == result
     assert "other images" in fewstep_cli(*arguments, "--data", moved, "--iterations", 6)[2]
     shutil.rmtree(moved / json.loads((run / "split.json").read_text())["test"].popitem()[0])
-    assert "using 13 of its classes" in fewstep_cli("evaluate", run)[2]
+    assert "using 12 of its classes" in fewstep_cli("evaluate", run)[2]  # new0 holds copies of a seen class
     for folder in list(moved.iterdir()):
         folder.rename(folder.with_name(f"renamed {folder.name}"))
-    assert "using 13 of its classes" in fewstep_cli("evaluate", run)[2]
+    assert "using 12 of its classes" in fewstep_cli("evaluate", run)[2]
 
 
 @pytest.mark.parametrize("recipe", ["sinusoid", "images"])

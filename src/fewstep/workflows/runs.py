@@ -276,19 +276,13 @@ def begin_run(folder: Path, data: Data) -> Run:
     if existing is None:
         for name in (LATEST, SPLIT, LAYOUT, START):
             remove(folder / name)
-    elif split is not None and split != existing.split():
-        what = "rows" if data.config.dataset == "table" else "images"
-        raise FewstepError(
-            f"{folder} was trained on other {what} than these. Give the same --data, or choose another --out."
-        )
-    if existing is None:
         run = Run(folder, data.config, None, origin=origin_of(data))
+        run.save()  # first, so that the folder is a run wherever a kill falls
     else:
+        _check_same_data(existing, data)
         run = dataclasses.replace(existing, config=data.config, superseded=existing.superseded_by(data.config))
         if stretches(data.config) and data.config.iterations > existing.config.iterations:
             log.info("The %s schedule is stretched to the new length, and the results say so.", data.config.schedule)
-    if existing is None:
-        run.save()  # first, so that the folder is a run wherever a kill falls
     if split is not None:
         _write_json(folder / SPLIT, split)
     if data.start:
@@ -307,11 +301,23 @@ def begin_run(folder: Path, data: Data) -> Run:
 
 
 def keep_split(run: Run, data: Data) -> None:
-    """Class folders that a run dealt by seed keep that split, although they may be a benchmark with its own."""
+    """Class folders that a run split by seed keep that split, although they may be a benchmark with its own.
+
+    Other data than the run's is refused.
+    """
     if isinstance(data.groups, ImageSet):
         recorded = run.split()
         if {name for part in SPLITS for name in recorded[part]} == data.groups._rows.keys():
             data.groups.split = {part: list(recorded[part]) for part in SPLITS}
+    _check_same_data(run, data)
+
+
+def _check_same_data(run: Run, data: Data) -> None:
+    if data.groups is not None and _split_of(data.groups) != run.split():
+        what = "rows" if data.config.dataset == "table" else "images"
+        raise FewstepError(
+            f"{run.folder} was trained on other {what} than these. Give the same --data, or choose another --out."
+        )
 
 
 def _split_of(groups: Groups) -> Split:
