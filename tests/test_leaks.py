@@ -16,7 +16,7 @@ from fewstep.data.decoding import prepare
 from fewstep.data.identities import find_images, identify
 from fewstep.data.seen import name_keys, overlap, seen_in
 from fewstep.data.table_set import Roles, TableSet
-from fewstep.workflows import leaks, train
+from fewstep.workflows import compare, diagnose, leaks, train
 from fewstep.workflows.datasets import load_data
 from fewstep.workflows.evaluate import held_out_data, open_for_testing
 from fewstep.workflows.resolving import resolve
@@ -115,6 +115,19 @@ def test_a_photo_in_two_splits_is_left_out_of_the_later(tmp_path, as_json, fewst
         from_python = ImageSet.read(data, size=16).tasks(split, ways=2, queries=2)
         for tasks in (trained.tasks(split), held_out(run, split).tasks(split), from_python):
             assert drawn(tasks) == {first + index for first in firsts for index in range(5)}
+
+
+def test_compare_and_diagnose_leave_out_what_evaluate_does(tmp_path, as_json, monkeypatch):
+    monkeypatch.setattr(compare, "comparison_page", lambda *arguments: "")
+    monkeypatch.setattr(diagnose, "write_report", lambda *arguments: None)
+    monkeypatch.setattr(diagnose, "diagnosis_sections", lambda *arguments: [])
+    data, run = write_split(tmp_path / "data"), tmp_path / "runs" / "protonet-seed0"
+    put(data / "test" / "ed", [0]), put(data / "test" / "copy", range(10, 15))
+    flags = ["--methods" if flag == "--method" else flag for flag in FLAGS]
+    compared = as_json("compare", "--data", data, *flags, "--seeds", 0, "--out", run.parent)
+    expected = {"classes": ["copy"], "examples": {"ed": 1}, "files": ["ed/0000.png"]}
+    assert compared["left_out"] == as_json("diagnose", run)["left_out"] == expected
+    assert compared["methods"][0]["mean"] == pytest.approx(as_json("evaluate", run)["mean"])
 
 
 def test_other_data_loses_what_the_run_has_seen(first, tmp_path):
