@@ -193,6 +193,15 @@ def test_a_mixture_loses_what_another_source_trains_on(tmp_path):
     }
 
 
+def test_a_mixture_that_resumes_on_a_replaced_photo_records_both(tmp_path, as_json):
+    data, run = write_split(tmp_path / "data"), tmp_path / "run"
+    command = ["meta-dataset", "--data", data, *QUICK, "--ways", 2, "--image-size", 16, "--out", run]
+    train_as_json(as_json, *command)
+    photo(40).save(data / "train" / "ann" / "0003.png")
+    assert train_as_json(as_json, *command, "--iterations", 2)["left_out"]["examples"] == {"data/ed": 1}
+    assert leaks.trained_on_images(open_run(run), [prepare(photo(3), 32, 3)]).all()
+
+
 @pytest.mark.parametrize(
     ("one", "other", "same"),
     [

@@ -98,7 +98,7 @@ def test_a_failed_download_is_not_kept(fault, mirror, tmp_path):
     (mirror / "images_evaluation.zip").write_text("<html>Rate limited</html>")
     if fault == "HTTPError":
         (mirror / "images_evaluation.zip").unlink()
-    with pytest.raises(fewstep.FewstepError, match=rf"images_evaluation\.zip .*{fault}.*--data"):
+    with pytest.raises(fewstep.FewstepError, match=rf"images_evaluation\.zip .*{fault}.*`path`"):
         ImageSet.omniglot()
     assert not (tmp_path / "cache" / "omniglot" / "images_evaluation.zip").exists()
 

@@ -1,6 +1,7 @@
 """A run's record of what it and the runs of its `--init` have seen, and its data without that."""
 
 import dataclasses
+import json
 import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -38,12 +39,16 @@ def has_record(run: Run) -> bool:
 
 
 def write_record(folder: Path, seen: Sequence[Seen]) -> None:
-    distinct = {(repr(_header(part)), part.identities.tobytes()): part for part in seen}.values()
-    if not distinct:
+    if not seen:
         remove(folder / SEEN)
         return
-    tensors = {str(number): torch.from_numpy(part.identities) for number, part in enumerate(distinct)}
-    write_whole(folder / SEEN, checkpoints.encode({"identities": tensors}, {"parts": list(map(_header, distinct))}))
+    tensors = {str(number): torch.from_numpy(part.identities) for number, part in enumerate(seen)}
+    write_whole(folder / SEEN, checkpoints.encode({"identities": tensors}, {"parts": list(map(_header, seen))}))
+
+
+def distinct(seen: Iterable[Seen]) -> list[Seen]:
+    """Runs on the same data have seen the same."""
+    return list({(json.dumps(_header(part)), part.identities.tobytes()): part for part in seen}.values())
 
 
 def seen_by(run: Run) -> list[Seen]:

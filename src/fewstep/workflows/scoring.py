@@ -7,6 +7,7 @@ import json
 from collections.abc import Sequence
 
 from fewstep.data.episode import Episode
+from fewstep.data.meta_dataset.mixture import Mixture
 from fewstep.learners.base import Learner
 from fewstep.training.distributed.team import ALONE, Team
 from fewstep.training.evaluation import TaskScores, score_heads, score_share, take_share
@@ -57,6 +58,8 @@ def _kept(run: Run, key: str, normalization: str) -> dict[str, TaskScores]:
 def _key(run: Run, data: Data) -> str:
     config, groups = data.config, data.groups
     classes = None if groups is None else [groups._fingerprints()[name] for name in groups.split["test"]]
+    if classes and isinstance(groups, Mixture):  # whose fingerprints hold only each class's first image
+        classes += [hashlib.sha256(groups._identities(name).tobytes()).hexdigest() for name in groups.split["test"]]
     tasks = (config.ways, config.shots, config.test_queries, config.test_episodes, classes)
     varying = (config.max_ways, config.max_support, config.max_queries, groups and groups.split["test"])
     own = (run.config.test_steps, run.config.normalization, run.config.head, run.config.inner_lr)

@@ -26,7 +26,7 @@ from fewstep.workflows.config import Config
 from fewstep.workflows.costs import estimated_seconds
 from fewstep.workflows.datasets import Data, load_data
 from fewstep.workflows.in_progress import OnStep, RunInProgress
-from fewstep.workflows.leaks import find_overlap, has_record, leave_out, seen_by, write_record
+from fewstep.workflows.leaks import distinct, find_overlap, has_record, leave_out, seen_by, write_record
 from fewstep.workflows.policies.training import policy_seconds, train_policy
 from fewstep.workflows.reporting import test_result, write_report
 from fewstep.workflows.result import Result
@@ -98,7 +98,7 @@ def estimate(config: Config) -> float:
 
 class Prepared(NamedTuple):
     whole: Data  # with the weights that training starts from, and the split that a resumed run has kept
-    seen: list[Seen] | None  # for the record of a new run
+    seen: list[Seen] | None  # what to record, unless the record stays as it is
     unseen: Data  # whose validation and test tasks hold nothing that the model has seen
 
 
@@ -120,8 +120,9 @@ def prepare(config: Config, folder: Path, loaded: Data | None = None, team: Team
     if data.groups is None:
         return Prepared(whole, seen if new else None, whole)
     data.groups.split = split
-    if new:
-        seen = [*seen, *seen_in(data.groups)]
+    if leaves_out:  # a mixture can resume with some other images, since it is known by each class's first
+        recorded, seen = seen, distinct([*seen, *seen_in(data.groups)])
+        new = new or len(seen) > len(recorded)
     found = [find_overlap(whole, "val", seen), find_overlap(whole, "test", seen)]
     unseen = leave_out(whole, found) if leaves_out else dataclasses.replace(whole, kept_in={"test": found[1]})
     return Prepared(whole, seen if new else None, unseen)
