@@ -111,13 +111,16 @@ def test_predict_names_bad_rows_and_exports_agree(run, fewstep_cli, tmp_path):
         (["--task", "machine", "--target", "shift", "--method", "proto-maml"], ["day", "night"]),
         (["--task", "machine", "--target", "shift"], ["day", "night"]),
         (["--task", "machine", "--target", "shift", "--method", "svm"], ["day", "night"]),
-        (["--target", "machine"], ["07", "08", "09"]),
-        (["--target", "machine", "--method", "maml"], ["07", "08", "09"]),
-        (["--target", "machine", "--method", "classical-hv"], ["07", "08", "09"]),
+        (["--target", "machine"], ["27", "28", "29"]),
+        (["--target", "machine", "--method", "maml"], ["27", "28", "29"]),
+        (["--target", "machine", "--method", "classical-hv"], ["27", "28", "29"]),
     ],
 )
 def test_each_kind_of_table_goes_through_every_command(flags, classes, table, as_json, fewstep_cli, tmp_path):
-    run, support = tmp_path / "run", write_table(tmp_path / "s.csv", NEW if "--task" in flags else machines(3, first=7))
+    run, support = (
+        tmp_path / "run",
+        write_table(tmp_path / "s.csv", NEW if "--task" in flags else machines(3, first=27)),
+    )
     status, out, _ = fewstep_cli("train", "--data", table, *flags, *TINY, "--out", run)
     assert (status, "ridge on the support set" in out) == (0, True)
     assert as_json("diagnose", run)["mean"] == as_json("evaluate", run)["mean"]
