@@ -107,6 +107,13 @@ def test_a_policy_that_is_not_a_function_of_one_observation_is_refused(layer):
         rl.Trainer(learner, tasks)
 
 
+def test_a_checkpoint_does_not_resume_under_a_subclasss_loss(tmp_path):
+    tasks = small_tasks()
+    rl.Trainer(learner_of(tasks), tasks, 1, engine="plain").fit(1, validation_episodes=1, out=tmp_path)
+    with pytest.raises(fewstep.FewstepError, match=r"not 'Penalised\.loss'"):
+        rl.Trainer(learner_of(tasks, CHANGES["loss"]), tasks, 1, engine="plain").fit(2, out=tmp_path)
+
+
 def test_a_random_inner_step_is_refused():
     class Noisy(fewstep.Preconditioner):
         def initial(self, weight):

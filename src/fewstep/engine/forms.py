@@ -199,9 +199,7 @@ class FasterForms(TorchFunctionMode):
     def _show(self, recipe: _Recipe, like: Tensor, channels_last: bool = False) -> Tensor:
         """The layout decides what a model may `view`, and where dropout's draws land."""
         value = recipe.value()
-        if (
-            not like.is_cpu
-        ):  # PyTorch's own convolution chose the layout: cuDNN in float64 and MIOpen drop channels-last
+        if not like.is_cpu:  # PyTorch's convolution chose it, and cuDNN in float64 and MIOpen drop channels-last
             return self._remember(value.to(like.dtype), value, recipe)
         layout = torch.channels_last if channels_last else suggest_memory_format(like)
         return self._remember(value.to(like.dtype).contiguous(memory_format=layout), value, recipe)

@@ -31,6 +31,7 @@ class Agent:
     def refresh(self) -> None:
         """Check the learner as it is now, and choose the path again if it has changed."""
         network = _network(self.learner, self.tasks)
+        self.learner._check_model()
         layout = [(name, weight.shape, weight.dtype) for name, weight in network.named_parameters()]
         if (state := (network, layout, obstacle(self.learner, network))) != self._chosen_for:
             self.path, self._chosen_for = path_for(self.learner, network, self._engine), state

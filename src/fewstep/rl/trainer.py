@@ -29,7 +29,12 @@ from fewstep.training.loop import Loop, Saved
 
 log = logging.getLogger("fewstep")
 
-_RECORDED_AS = {"loss": "ratio_loss", "log_loss": "loss"}  # the inner losses' names in a checkpoint
+# The inner losses' names in a checkpoint.
+_RECORDED_AS = {
+    "PolicyNetwork.loss": "ratio_loss",
+    "PolicyNetwork.ratio_loss": "ratio_loss",
+    "PolicyNetwork.log_loss": "loss",
+}
 
 
 class Trainer(Loop):
@@ -83,7 +88,7 @@ class Trainer(Loop):
             preconditioner_lr=preconditioner_lr,
         )
         settings = tasks._settings() | dataclasses.asdict(outer) | learner._settings()
-        settings |= {"seed": int(seed), "loss": _RECORDED_AS.get(learner.loss.__name__, learner.loss.__name__)}
+        settings |= {"seed": int(seed), "loss": _RECORDED_AS.get(_name(learner.loss), _name(learner.loss))}
         super().__init__(learner, join() if distributed else ALONE, settings)
         self._batch_size, self._seed = int(batch_size), int(seed)
         self._trpo = trpo.TRPO(self._agent, outer, self._team)
@@ -187,8 +192,8 @@ class Trainer(Loop):
         statistics.include(self._team.total([sum(sums, nothing)])[0])
 
     def _resume(self, saved: Checkpoint) -> None:
-        network, papers = self._agent.path.network, _RECORDED_AS["log_loss"]
-        if saved.state["settings"].get("loss", papers) == papers and self.learner.loss == network.loss:
+        network, papers = self._agent.path.network, _RECORDED_AS["PolicyNetwork.log_loss"]
+        if saved.state["settings"].get("loss", papers) == papers and _name(self.learner.loss) == "PolicyNetwork.loss":
             log.info("%s was trained with the network's log_loss, and keeps it.", saved.path.parent)
             self.learner.loss, self._settings = network.log_loss, {**self._settings, "loss": papers}
         if self._agent.tasks._differs_from(saved.state.get("environment")):
@@ -204,6 +209,10 @@ class Trainer(Loop):
     def _restore(self, saved: Checkpoint) -> None:
         saved.load_into(self.learner)
         self._trpo.state = saved.tensors["optimizer"]
+
+
+def _name(loss: object) -> str:
+    return getattr(loss, "__qualname__", type(loss).__name__)
 
 
 def _sums(statistics: ObservationStatistics, rollouts: Rollouts) -> Tensor:
