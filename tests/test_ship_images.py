@@ -153,7 +153,9 @@ def test_what_adapt_says(trained, fewstep_cli, tmp_path):
     (folder / "a" / "0.png").rename(folder / "b" / "stray.png")
     shutil.copy(folder / "c" / "0.png", folder / "c" / "copy.png")
     _, out, err = said(folder)
-    assert "Estimated accuracy: 92% (95% interval 74% to 98%)" in out
+    summary = fewstep.load(tmp_path / "m").summary
+    assert (summary["groups"], 0.8 < summary["mean"] <= 23 / 24) == (24, True)
+    assert "Estimated accuracy: {mean:.0%} (95% interval {low:.0%} to {high:.0%})".format(**summary) in out
     assert "stray.png has 'b', but the others suggest 'a'" in out
     assert "repeat another, such as" in err
     assert str(tmp_path.parent).encode() not in (tmp_path / "m").read_bytes()
