@@ -32,7 +32,7 @@ REPORT = "<!doctype html>\n<title>fewstep: GAP on sinusoids</title>"
         ({"out/.thesis.partial": "mine"}, "train --out out"),
         ({"notes": "mine"}, "adapt run rows.csv --out notes --overwrite"),
         ({}, "adapt run rows.csv --out run/best.safetensors --overwrite"),
-        ({"mine.onnx": "mine"}, "export table.fewstep --out mine.onnx --overwrite"),
+        ({"mine.onnx": "mine"}, "export table.fewstep --out mine.onnx"),
     ],
 )
 def test_no_command_replaces_a_file_that_it_did_not_write(mine, command, tmp_path, monkeypatch, fewstep_cli):
@@ -58,6 +58,9 @@ def test_overwrite_replaces_a_model_even_a_damaged_one_and_nothing_else(tmp_path
         model.save(path, overwrite=True)
         assert fewstep.load(path).summary == model.summary
     model.save(path, overwrite=True)
+    (tmp_path / "named.fewstep").write_text("unreadable")
+    model.save(tmp_path / "named.fewstep", overwrite=True)
+    assert fewstep.load(tmp_path / "named.fewstep").summary == model.summary
     path.write_text("mine")
     (tmp_path / "link").symlink_to("absent")
     for taken in (path, tmp_path / "link"):

@@ -183,6 +183,12 @@ def test_short_western_files_in_each_encoding(encoding, tmp_path):
             assert [table.columns, table.whole()[0].cells] == rows
 
 
+@pytest.mark.parametrize(("encoding", "word"), [("cp1251", "якорь"), ("cp932", "東京都"), ("gbk", "北京")])
+def test_another_script_is_not_read_as_western(encoding, word, tmp_path):
+    with pytest.raises(FewstepError, match="Save it as CSV UTF-8"):
+        open_table(write_table(tmp_path / "a.csv", [["site", "load"], [word, "1"]], encoding=encoding)).whole()
+
+
 def test_the_first_accent_may_come_late(tmp_path):
     for encoding in ("cp1252", "utf-8"):
         path = write_table(tmp_path / "a.csv", [["a", "b"], *[["x" * 1000, 1]] * 300, ["año", 2]], encoding=encoding)

@@ -1,4 +1,7 @@
-"""Telling fewstep's models and exports from other files, which `overwrite` must not replace."""
+"""Telling fewstep's models and exports from other files, which `overwrite` must not replace.
+
+It is meant for a model, so a slip in the path must not cost the user a table or a checkpoint.
+"""
 
 import mmap
 import zipfile
@@ -10,15 +13,17 @@ from fewstep.files import check_free, first_bytes, is_foreign
 
 
 def check_model_path(path: Path, overwrite: bool) -> None:
-    _check(path, overwrite, _is_model, "an adapted model")
+    _check(path, overwrite, _is_model, "an adapted model", (".fewstep",))
 
 
 def check_export_path(path: Path, overwrite: bool) -> None:
-    _check(path, overwrite, _is_export, "an export")
+    _check(path, overwrite, _is_export, "an export", (".onnx", ".pt2"))
 
 
-def _check(path: Path, overwrite: bool, recognise: Callable[[Path], bool], kind: str) -> None:
-    if not path.is_dir() and is_foreign(path, recognise):
+def _check(
+    path: Path, overwrite: bool, recognise: Callable[[Path], bool], kind: str, suffixes: tuple[str, ...]
+) -> None:
+    if not path.is_dir() and path.suffix.lower() not in suffixes and is_foreign(path, recognise):
         raise FewstepError(
             f"{path} exists, and is not {kind} made by fewstep, so not even {option('overwrite', 'overwrite=True')} "
             f"replaces it. Choose another {option('out', 'path')}, or delete the file."

@@ -26,6 +26,8 @@ _FIRST_ROWS = 60  # among which the header is
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 # With more code pages to choose from, a Western file that has few accents is often taken for another.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# No Western word has four accents in a row, and text in another script has little else if it is read as Western.
+_GARBLED = re.compile(r"([^\x00-\x7f])(?!\1{3})[^\x00-\x7f]{3}")
 _EXAMINED_BYTES = 2**27
 MAX_LINE = 2**22
 
@@ -111,6 +113,8 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
             while line := text.readline(MAX_LINE):
                 if len(line) == MAX_LINE:
                     raise FewstepError(f"{path} has a line of over {MAX_LINE:,} characters. Put each row on its own.")
+                if encoding == "Windows-1252" and _GARBLED.search(line):
+                    raise _not_text(path)
                 yield line
         except UnicodeError:
             raise _not_text(path) from None

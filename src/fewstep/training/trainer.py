@@ -112,13 +112,18 @@ class Trainer(Loop):
         """The path taken, "compiled" or "plain". With "auto" it is None before the first step."""
         return self._engine.path
 
-    @exact_cudnn()
     def step(self) -> float:
         """Make one outer update, and return the batch's mean loss.
 
         Raises:
             DivergenceError: the loss or the meta-gradient is not finite. The learner is left as it was.
         """
+        if self._device.type == "cpu" and self._engine.path == "compiled":  # so short that cuDNN's switches would show
+            return self._step()
+        with exact_cudnn():
+            return self._step()
+
+    def _step(self) -> float:
         if self._sharing is None:
             return self._update(self._feed.draw(self._batch_size), range(self._batch_size))
         with self._team.telling():
