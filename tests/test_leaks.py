@@ -1,5 +1,6 @@
 """What a run has seen stays out of its validation and test tasks."""
 
+import dataclasses
 import io
 import itertools
 import shutil
@@ -235,6 +236,9 @@ def test_a_run_without_a_record_keeps_its_test_and_guards_others(tmp_path, as_js
     put(data / "test" / "ed", [0])
     train_as_json(as_json, "--data", data, *FLAGS, "--out", run)
     (run / leaks.SEEN).unlink()
+    with pytest.raises(fewstep.FewstepError, match="is missing, and it keeps what the run has seen"):
+        leaks.seen_by(open_run(run))
+    dataclasses.replace(open_run(run), recorded=False).save()
     assert 0 in drawn(held_out(run).tasks("test"))
     assert "has seen some of them: 1 image(s) (ed/0000.png)" in as_json("evaluate", run)["caveat"]
     other = tmp_path / "other"
@@ -319,3 +323,18 @@ def test_tasks_that_share_one_design_are_not_copies(tmp_path):
     random = np.random.default_rng(0)
     rows = [[f"p{n:02}", day, day % 2, 0.5 * day, "x", random.integers(2)] for n in range(40) for day in range(5)]
     assert not left_out_of(rows, tmp_path / "t.csv")[1]
+
+
+def test_an_example_set_keeps_copies_and_spellings_on_one_side(caplog):
+    x, labels = np.random.default_rng(0).normal(size=(80, 3)), [f"class {row // 4}" for row in range(80)]
+    split = fewstep.data.ExampleSet(x, labels).split
+    trained, one, whole = (labels.index(name) for name in (split["train"][0], *split["test"][:2]))
+    x[one], x[whole : whole + 4] = x[trained], x[trained : trained + 4]
+    examples = fewstep.data.ExampleSet(x, labels)
+    tasks = itertools.islice(examples.tasks("test", ways=4, queries=2), 20)
+    tested = np.unique(np.concatenate([task.query_x for task in tasks]), axis=0)
+    assert (len(tested), np.isin(tested, x[trained : trained + 4].astype("float32")).any()) == (15, False)
+    assert "Leaving out 5 test example(s)" in caplog.text
+
+    spelt = fewstep.data.ExampleSet(x, [name.upper() if row % 2 else name for row, name in enumerate(labels)]).split
+    assert sum(len({name.lower() for name in part}) for part in spelt.values()) <= 20

@@ -84,3 +84,19 @@ def test_a_run_keeps_the_clipping_that_it_began_with(tmp_path):
     torch.manual_seed(0)
     fit(tmp_path, 1, tasks=large, optimizer="sgd", clip=None)
     assert_close(fit(tmp_path, 2, tasks=large, optimizer="sgd").learner.state_dict(), whole.learner.state_dict())
+
+
+def test_one_changed_example_of_a_data_set_is_noticed(tmp_path):
+    x, labels = torch.randn(1500, 1), torch.arange(1500) % 15
+
+    def train(iterations):
+        examples = fewstep.data.ExampleSet(x, labels)
+        trainer = fewstep.Trainer(
+            fewstep.MAML(nn.Linear(1, 5), steps=1), examples.tasks("train", queries=1), engine="plain"
+        )
+        trainer.fit(iterations, out=tmp_path)
+        return examples.split["train"][0]
+
+    x[train(1)] += 5
+    with pytest.raises(fewstep.FewstepError, match="other tasks"):
+        train(2)

@@ -30,6 +30,11 @@ class Pool:
         rows = list(self.rows.values())
         return self.take(np.stack([pick(random, rows[number], queries, shots) for number in classes]))
 
+    def totals(self) -> list[float]:
+        """A number for each class, which changes with any of its examples."""
+        parts = (np.nan_to_num(self.values[rows.start : rows.stop], posinf=0, neginf=0) for rows in self.rows.values())
+        return [np.abs(part).sum(dtype=np.float64).item() for part in parts]
+
     def take(self, rows: NDArray[np.int64]) -> torch.Tensor:
         return torch.from_numpy(self.values[rows])
 
@@ -65,6 +70,9 @@ class ClassTasks(TaskStream):
         x = self._pool.draw(random, classes, self.queries, self.shots)
         support, query = x[:, self.queries :].flatten(0, 1), x[:, : self.queries].flatten(0, 1)
         return Episode(support, labels.repeat_interleave(self.shots), query, labels.repeat_interleave(self.queries))
+
+    def _totals(self) -> list[float]:
+        return self._pool.totals()
 
     def _choose(self, random: np.random.Generator) -> tuple[NDArray[np.int64], torch.Tensor]:
         return random.choice(self._pool.classes, self._ways, replace=False), torch.arange(self._ways)

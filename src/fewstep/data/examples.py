@@ -1,7 +1,10 @@
 """Labelled examples from arrays or a `torch.utils.data.Dataset`."""
 
+import hashlib
+import logging
+import textwrap
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sized
+from collections.abc import Hashable, Iterable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +14,14 @@ from numpy.typing import NDArray
 
 from fewstep import randomness
 from fewstep.data.class_tasks import ClassBatches, Pool
+from fewstep.data.folders import class_key
 from fewstep.data.groups import Groups, deal
-from fewstep.data.stream import Split, TaskStream
+from fewstep.data.stream import SPLIT_WORDS, SPLITS, Split, TaskStream
 from fewstep.errors import FewstepError
 
+log = logging.getLogger("fewstep")
+
+FEW_VALUES = 64  # in one example
 REREAD = 64  # examples, to see whether they change
 
 
@@ -26,6 +33,9 @@ class _DatasetPool(Pool):
     def draw(self, random: np.random.Generator, classes: NDArray[np.int64], queries: int, shots: int) -> torch.Tensor:
         with randomness.Stream(torch.device("cpu"), int(random.integers(2**32))).active():
             return super().draw(random, classes, queries, shots)
+
+    def totals(self) -> list[float]:
+        return [len(rows) for rows in self.rows.values()]  # its values are one draw among many
 
     def take(self, rows: NDArray[np.int64]) -> torch.Tensor:
         return _stacked(self.dataset[int(index)][0] for index in self.indices[rows.ravel()]).unflatten(0, rows.shape)
@@ -43,13 +53,14 @@ class ExampleSet(Groups):
         held_out: the fewest classes in each of those two.
 
     Attributes:
-        split: the labels under "train", "val" and "test". No class is in two.
+        split: the labels under "train", "val" and "test". No class is in two. Labels such as "ann" and "Ann" are
+            in the same one, and an example that is in two is left out of the later.
     """
 
     def __init__(
         self, x: Any, labels: Iterable[Hashable] | None = None, *, split_seed: int = 0, held_out: int = 5
     ) -> None:
-        classes = defaultdict(list)
+        classes: dict[Hashable, list[int]] = defaultdict(list)
         generators = _generators()
         examples, given = pairs(x, labels)
         drew = _generators() != generators
@@ -58,12 +69,12 @@ class ExampleSet(Groups):
         by_text = {repr(label): label for label in classes}
         if len(by_text) < len(classes):
             raise FewstepError("Some labels print alike but are not equal, as NaN does. Give each class one label.")
-        split = {
-            part: [by_text[text] for text in texts] for part, texts in deal(by_text, {}, split_seed, held_out).items()
-        }
-        super().__init__({label: len(indices) for label, indices in classes.items()}, split)
-        self._indices = np.array([index for indices in classes.values() for index in indices])
-        self._values = _stacked(examples[index] for index in self._indices).numpy(force=True)
+        values, split = _stacked(examples).numpy(force=True), _dealt(by_text, split_seed, held_out)
+        kept = _unseen(values, classes, split)
+        split = {part: [label for label in names if label in kept] for part, names in split.items()}
+        super().__init__({label: len(indices) for label, indices in kept.items()}, split)
+        self._indices = np.array([index for indices in kept.values() for index in indices])
+        self._values = values[self._indices]
         self._source = x if labels is None and _is_indexed(x) and (drew or _varies(x, examples)) else None
         if drew and self._source is None and isinstance(x, torch.utils.data.Dataset):
             raise FewstepError(
@@ -104,6 +115,37 @@ def pairs(x: Any, labels: Iterable[Any] | None) -> tuple[list[Any], list[Any]]:
     if odd := [label for label in plain if not isinstance(label, Hashable)]:
         raise FewstepError(f"A label must be hashable, such as a text or a number, not {odd[0]!r}.")
     return examples, plain
+
+
+def _dealt(by_text: Mapping[str, Hashable], seed: int, held_out: int) -> dict[Split, list[Hashable]]:
+    """Spellings of one name go where the first of them goes."""
+    spellings = defaultdict(list)
+    for text, label in sorted(by_text.items()):
+        spellings[class_key(label) if isinstance(label, str) else label].append(text)
+    first = {texts[0]: texts for texts in spellings.values()}
+    dealt = deal(first, {}, seed, held_out)
+    return {part: [by_text[text] for name in names for text in first[name]] for part, names in dealt.items()}
+
+
+def _unseen(
+    values: NDArray[Any], classes: Mapping[Hashable, list[int]], split: Mapping[Split, list[Hashable]]
+) -> dict[Hashable, list[int]]:
+    """Each class without the examples of an earlier split, unless those are most of it. Then it goes whole."""
+    kept, seen = dict(classes), set[bytes]()
+    if values[0].size < FEW_VALUES and not (values % 1 > 0).any():  # a few whole numbers can be equal by chance
+        return kept
+    for part in SPLITS:
+        digests = {index: hashlib.sha256(values[index].tobytes()).digest() for c in split[part] for index in classes[c]}
+        for label in split[part]:
+            kept[label] = [index for index in classes[label] if digests[index] not in seen]
+            if 2 * len(kept[label]) < len(classes[label]):
+                del kept[label]
+        if fewer := [label for label in split[part] if kept.get(label) != classes[label]]:
+            count = sum(len(classes[label]) - len(kept.get(label, ())) for label in fewer)
+            text = "Leaving out %d %s example(s) of the classes %s, because an earlier split has the same examples."
+            log.warning(text, count, SPLIT_WORDS[part], textwrap.shorten(", ".join(map(repr, fewer)), 200))
+        seen.update(digests.values())
+    return kept
 
 
 def _is_indexed(x: object) -> bool:

@@ -33,6 +33,10 @@ class TaskStream(abc.ABC):
     @abc.abstractmethod
     def _task(self, index: int) -> Episode: ...
 
+    def _totals(self) -> list[float]:
+        """Numbers that change with the data that the tasks are drawn from."""
+        return []
+
     def _starting_at(self, index: int) -> Iterator[Episode]:
         return map(self._task, itertools.count(index))
 

@@ -13,7 +13,7 @@ from fewstep.data.stream import TaskStream
 from fewstep.errors import FewstepError
 from fewstep.training.identity import Numbers, of_tasks
 
-SAMPLED = 16  # tasks of a stream by which it is known again
+SAMPLED = 4  # tasks of a stream by which it is known again
 
 
 class Feed:
@@ -60,10 +60,11 @@ class Feed:
         return self._as_episode(self._first)
 
     def identity(self) -> Numbers:
-        """Of a whole list, of a stream's first tasks, and otherwise of the first task and of how many there are."""
-        if isinstance(self._tasks, TaskStream | list | tuple):
-            count = SAMPLED if isinstance(self._tasks, TaskStream) else None
-            return of_tasks(map(self._as_episode, itertools.islice(unstacked(self._tasks), count)))
+        """Of a list whole, of a stream's data and first tasks, and otherwise of the first task and the length."""
+        if isinstance(self._tasks, TaskStream):
+            return [*of_tasks(itertools.islice(self._tasks, SAMPLED)), *self._tasks._totals()]
+        if isinstance(self._tasks, list | tuple):
+            return of_tasks(map(self._as_episode, unstacked(self._tasks)))
         source = self._tasks.dataset if isinstance(self._tasks, DataLoader) else self._tasks
         return [len(source) if isinstance(source, Sized) else None, *of_tasks([self.first()])]
 

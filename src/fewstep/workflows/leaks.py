@@ -35,15 +35,21 @@ PRETRAINED_ON_IMAGENET = (
 
 def has_record(run: Run) -> bool:
     """A run of format version 1 has none."""
+    if run.recorded and not (run.folder / SEEN).exists():
+        raise FewstepError(
+            f"{run.folder / SEEN} is missing, and it keeps what the run has seen out of its tests. Restore a copy."
+        )
     return (run.folder / SEEN).exists()
 
 
-def write_record(folder: Path, seen: Sequence[Seen]) -> None:
+def write_record(run: Run, seen: Sequence[Seen]) -> Run:
     if not seen:
-        remove(folder / SEEN)
-        return
+        remove(run.folder / SEEN)
+        return run
     tensors = {str(number): torch.from_numpy(part.identities) for number, part in enumerate(seen)}
-    write_whole(folder / SEEN, checkpoints.encode({"identities": tensors}, {"parts": list(map(_header, seen))}))
+    write_whole(run.folder / SEEN, checkpoints.encode({"identities": tensors}, {"parts": list(map(_header, seen))}))
+    (run := dataclasses.replace(run, recorded=True)).save()
+    return run
 
 
 def distinct(seen: Iterable[Seen]) -> list[Seen]:
@@ -104,7 +110,7 @@ def caveats_of(run: Run, data: Data, split: Split = "test") -> list[str]:
         said.append(PRETRAINED_ON_IMAGENET.format(Path(run.config.backbone).name))
     if kept := data.kept_in.get(split):
         said.append(
-            f"A run without {SEEN}, such as one of format version 1, keeps its tasks. This one has seen some of "
+            f"A run of format version 1 keeps its tasks. This one has seen some of "
             f"them: {kept.listed()}. Train a new run for a score without those."
         )
     return said

@@ -76,6 +76,7 @@ class Run:
     superseded: tuple[Superseded, ...] = ()
     origin: str | None = None  # the checksum of the pretrained or `--init` weights that it started from
     format_version: int = FORMAT_VERSION  # as it was read
+    recorded: bool = False  # whether it has written a record of the examples that it has seen
 
     def save(self) -> None:
         record = {
@@ -85,6 +86,7 @@ class Run:
             "config": dataclasses.asdict(self.config),
             "superseded": [each._asdict() for each in self.superseded],
             "origin": self.origin,
+            "recorded": self.recorded,
         }
         _write_json(self.folder / CONFIG, record)
 
@@ -215,7 +217,8 @@ def open_run(folder: Path) -> Run:
         superseded = tuple(Superseded(**each) for each in record.get("superseded", ()))
     except (FewstepError, TypeError) as error:
         raise FewstepError(f"{folder / CONFIG} is damaged ({str(error).split('. ')[0]}). Restore a copy.") from error
-    return Run(folder, config, record.get("engine"), superseded, record.get("origin"), record["format_version"])
+    later = record.get("origin"), record["format_version"], record.get("recorded", False)
+    return Run(folder, config, record.get("engine"), superseded, *later)
 
 
 def stretches(config: Config) -> bool:

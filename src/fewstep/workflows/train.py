@@ -66,7 +66,7 @@ def train(
     with sole_writer(folder) if team.leads else contextlib.nullcontext():
         progress = RunInProgress(folder, whole, team, lambda: trainer.engine, on_step)
         if seen is not None:
-            team.from_leader(lambda: write_record(folder, seen))
+            progress.run = team.from_leader(lambda: write_record(progress.run, seen))
         torch.manual_seed(config.seed)
         try:
             trainer.fit(
