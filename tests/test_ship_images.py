@@ -21,13 +21,13 @@ ODD = ["01", "NA", "a, b", "=SUM(A1)", "<b>", "猫", "-1"]
 
 
 def write_shapes(folder):
-    """Three classes of eight images, which are no near copies: each has a patch of its class's colour."""
+    """Three classes of 16 images, which are no near copies: each has a patch of its class's colour."""
     random = np.random.default_rng(0)
     for place, name in enumerate("abc"):
         (folder / name).mkdir(parents=True)
-        for index in range(8):
+        for index in range(16):
             cells = random.integers(0, 256, (4, 4, 3), np.uint8)
-            cells[1:3, 1:3] = cells[0, 1:3] = 255 * np.eye(3)[place]
+            cells[:3, 1:3] = 255 * np.eye(3)[place]
             Image.fromarray(cells.repeat(4, 0).repeat(4, 1)).save(folder / name / f"{index}.png")
     return folder
 
@@ -144,7 +144,7 @@ def test_images_stream_from_the_cache_or_do_without_it(data, tmp_path, monkeypat
 def test_what_adapt_says(trained, fewstep_cli, tmp_path):
     def said(folder):
         return fewstep_cli(
-            "adapt", trained("protonet"), folder, "--method", "auto", "--out", tmp_path / "m", "--overwrite"
+            "adapt", trained("protonet"), folder, "--method", "discriminant", "--out", tmp_path / "m", "--overwrite"
         )
 
     assert "too few examples" in said(write_classes(tmp_path / "one", "abc", images=1))[1]
@@ -154,7 +154,7 @@ def test_what_adapt_says(trained, fewstep_cli, tmp_path):
     shutil.copy(folder / "c" / "0.png", folder / "c" / "copy.png")
     _, out, err = said(folder)
     summary = fewstep.load(tmp_path / "m").summary
-    assert (summary["groups"], 0.8 < summary["mean"] <= 23 / 24) == (24, True)
+    assert (summary["groups"], 0.8 < summary["mean"] < 1) == (48, True)
     assert "Estimated accuracy: {mean:.0%} (95% interval {low:.0%} to {high:.0%})".format(**summary) in out
     assert "stray.png has 'b', but the others suggest 'a'" in out
     assert "repeat another, such as" in err
