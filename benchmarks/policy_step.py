@@ -45,7 +45,7 @@ def race(rivals: Mapping[str, Callable[[], object]], rounds: int) -> None:
 def learner_for(tasks: rl.Tasks) -> fewstep.MAML:
     torch.manual_seed(0)
     network = tasks.network()
-    return fewstep.MAML(network, network.loss, 1, 0.1, preconditioner=fewstep.GAP(), preconditioned="body.2.weight")
+    return fewstep.MAML(network, network.log_loss, 1, 0.1, preconditioner=fewstep.GAP(), preconditioned="body.2.weight")
 
 
 def rollouts(name: str, gymnasium_id: str, rounds: int) -> None:
