@@ -161,7 +161,9 @@ def test_a_damaged_or_unwritable_cache_costs_only_a_build(tmp_path, monkeypatch)
     monkeypatch.setenv("FEWSTEP_CACHE", str(tmp_path))
     library.load.__wrapped__("fold", torch.float32)
     (kept,) = (tmp_path / "kernels").iterdir()
-    kept.write_bytes(kept.read_bytes()[:5000])
+    start = kept.read_bytes()[:5000]
+    kept.unlink()  # this process has it loaded, so it must not be cut in place
+    kept.write_bytes(start)
     assert library.load.__wrapped__("fold", torch.float32).fold_forward
     assert kept.stat().st_size > 5000
     monkeypatch.setenv("FEWSTEP_CACHE", str(kept))

@@ -17,13 +17,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_matches_plain, batch_of, classification, meta_gradient, regression
+from helpers import assert_matches_plain, batch_of, classification, meta_gradient, needs_compiler, regression
 from torch import nn
 from torch.testing import assert_close
 
 import fewstep
 from fewstep.engine import compiling, guard
 from fewstep.engine.engine import Engine
+from fewstep.engine.native import library
 
 SCALE = 1.0
 CALLS = 0
@@ -68,6 +69,7 @@ class Busy:
         self.nested = {"a": [types.SimpleNamespace(scale=1.0)]}
         self.slotted, self.queue, self.names = Slotted(), collections.deque([1.0]), {"a"}
         self.array, self.tensor = np.ones(1), torch.ones(1)
+        self.tensor.scale = 1.0
         self.partial = functools.partial(torch.mul, other=1.0)
         self.target = nn.Dropout(1.0)
         self.weak = weakref.ref(self.target)
@@ -81,7 +83,7 @@ class Busy:
     def __call__(self, guess, y):
         scale = self.computed * self.nested["a"][0].scale * self.slotted.scale * self.queue[-1] * len(self.names)
         scale *= float(self.array[0]) * self.closure() * settings.scale * variable.get() * cached()["scale"]
-        scale *= float(os.getenv("FEWSTEP_TEST_SCALE", "1")) * self.weak().p
+        scale *= float(os.getenv("FEWSTEP_TEST_SCALE", "1")) * self.weak().p * self.tensor.scale
         return helper(self.partial(F.mse_loss(Reversal.apply(guess), y))) * scale * self.tensor[0]
 
 
@@ -104,6 +106,7 @@ def changes(learner):
         "a class's attribute": setting(Busy, "shared", 2.0),
         "an attribute that hides the class's": setting(loss, "shared", 2.0),
         "a nested setting": setting(loss.nested["a"][0], "scale", 2.0),
+        "a tensor's attribute": setting(loss.tensor, "scale", 2.0),
         "a slot": setting(loss.slotted, "scale", 2.0),
         "a closure": setting(loss.closure.__closure__[0], "cell_contents", 2.0),
         "a module's global": setting(settings, "scale", 2.0),
@@ -245,6 +248,40 @@ def test_hooks_that_are_older_than_the_trainer_see_every_pass(graphs):
     assert len(passes) == 2 * 2 * 2
 
 
+@pytest.mark.parametrize(
+    "spared",
+    [
+        lambda bias: setattr(bias, "no_decay", True) or (lambda w: getattr(w, "no_decay", False)),
+        lambda bias: functools.partial(lambda spared, w: id(w) == spared, id(bias)),
+        lambda bias: {bias}.__contains__,
+        lambda bias: lambda w: isinstance(w, nn.Parameter) and w.ndim == 1,
+    ],
+)
+def test_a_penalty_may_recognise_parameters(spared, graphs):
+    def make():
+        model = nn.Linear(3, 2)
+        skip = spared(model.bias)
+        penalty = lambda: sum(w.square().sum() for w in model.parameters() if not skip(w))  # noqa: E731
+        learner = fewstep.HeadLearner(model, fewstep.heads.Ridge(), lambda p, y: F.mse_loss(p, y) + penalty())
+        learner._compiles_by_default = True
+        return learner
+
+    assert_close(losses(make, "auto")[0], losses(make, "plain")[0])
+
+
+@needs_compiler
+def test_loading_the_kernels_is_no_part_of_a_step(graphs, monkeypatch):
+    folder = library.cache_folder()
+    monkeypatch.setattr(library, "cache_folder", lambda: time.time() and folder)  # as platformdirs would
+    library.load.cache_clear()
+    model = nn.Sequential(
+        nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16, 3)
+    )
+    trainer = fewstep.Trainer(fewstep.MAML(model, steps=1), [classification((1, 7, 7))], 1)
+    trainer.step()
+    assert trainer.engine == "compiled"
+
+
 def test_autocast_is_not_ignored(graphs):
     learner, episode = small(), regression()
     engine = Engine(learner)
@@ -259,7 +296,7 @@ def test_reptile_does_not_trace_at_every_step(monkeypatch, float64):
     monkeypatch.setattr("fewstep.engine.mapping.trace", lambda *given: traces.append(1) or record(*given))
     found, episodes, loss = [], [regression()], Busy()
     for engine, model in zip(("plain", "compiled"), map(copy.deepcopy, [nn.Linear(3, 1)] * 2), strict=True):
-        trainer = fewstep.Trainer(fewstep.Reptile(model, loss, steps=1, lr=0.1), episodes, 2, engine=engine)
+        trainer = fewstep.Trainer(fewstep.Reptile(model, loss, steps=6, lr=0.1), episodes, 2, engine=engine)
         found.append([setattr(loss.slotted, "scale", 1.0 + step) or trainer.step() for step in range(6)])
     assert_close(found[1], found[0])
     assert len(traces) == 2

@@ -54,11 +54,41 @@ def test_the_same_training_resumes_however_it_is_written(tmp_path):
     assert [row["iteration"] for row in resumed.fit(3)] == [1, 2, 3]
 
 
-def test_a_loss_that_is_annealed_resumes(tmp_path):
-    for iterations in (2, 4, 6):
+def test_a_loss_that_is_annealed_resumes_where_it_was_or_is_refused(tmp_path):
+    def train(folder, iterations, delta):
+        torch.manual_seed(0)
         loss = nn.HuberLoss()
-        trainer = fit(tmp_path, iterations, loss, callback=lambda done, *_, loss=loss: setattr(loss, "delta", 1 / done))
-    assert trainer.iteration == 6
+        trainer = fit(folder, iterations, loss, callback=lambda done, *_: setattr(loss, "delta", delta(done, loss)))
+        return trainer.learner.state_dict()
+
+    for iterations in (2, 4, 4, 6):
+        resumed = train(tmp_path, iterations, lambda done, loss: 1 / done)
+    assert_close(resumed, train(None, 6, lambda done, loss: 1 / done), rtol=0, atol=0)
+    with pytest.raises(fewstep.FewstepError, match="this one differs from it"):
+        train(tmp_path, 8, lambda done, loss: 0.9 * loss.delta)
+
+
+@pytest.mark.parametrize("kind", ["object", "iterator"])
+def test_looking_at_a_loss_and_a_schedule_does_not_change_them(kind, tmp_path):
+    class Normalised:
+        scale = 1.0
+
+        def __call__(self, guess, y):
+            self.scale = 0.9 * self.scale + 0.1 * F.mse_loss(guess, y).item()
+            return F.mse_loss(guess, y) / self.scale
+
+    def train(folder):
+        torch.manual_seed(0)
+        optimizer, factors = torch.optim.SGD([torch.zeros(1)], lr=1.0), itertools.count(1)
+        optimizer.step()
+        decay = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        schedules = {
+            "object": lambda _: decay.step() or decay.get_last_lr()[0],
+            "iterator": lambda _: 1 / next(factors),
+        }
+        return fit(folder, 3, Normalised(), schedule=schedules[kind]).learner.state_dict()
+
+    assert_close(train(tmp_path), train(None), rtol=0, atol=0)
 
 
 def test_a_loader_that_shuffles_resumes_exactly_and_knows_its_regularizer(tmp_path):
@@ -75,6 +105,9 @@ def test_a_loader_that_shuffles_resumes_exactly_and_knows_its_regularizer(tmp_pa
     assert_close(train(tmp_path, 6, seed=1), train(None, 6, seed=0), rtol=0, atol=0)
     with pytest.raises(fewstep.FewstepError, match="another loss"):
         train(tmp_path, 8, seed=0, strength=2)
+    data.tensors[1][-1] ^= 1
+    with pytest.raises(fewstep.FewstepError, match="other tasks"):
+        train(tmp_path, 8, seed=0)
 
 
 def test_a_run_keeps_the_clipping_that_it_began_with(tmp_path):

@@ -61,6 +61,29 @@ def test_ignored_labels_are_not_mistakes(loss):
     assert score(loss, task, (one_hot([0]), torch.tensor([9]))) == ("accuracy", 0.75)
 
 
+@pytest.mark.parametrize("kept", [slice(2), slice(-2, None)])
+def test_examples_that_a_loss_picks_by_their_scores_all_count(kept):
+    def mining(guess, y):
+        return F.cross_entropy(guess[y != 9], y[y != 9], reduction="none").sort().values[kept].mean()
+
+    assert score(mining, (one_hot([0, 1, 2, 0, 0]), torch.tensor([0, 1, 2, 1, 9]))) == ("accuracy", 0.75)
+
+
+def test_evaluating_leaves_the_losss_buffers_and_draws_as_the_plain_path_does():
+    class Counting(nn.Module):
+        def forward(self, guess, y):
+            self.calls += 1
+            return F.mse_loss(guess, y)
+
+    loss, tasks = Counting(), [regression()] * CHUNK_TASKS
+    loss.register_buffer("calls", torch.zeros(()))
+    fewstep.evaluate(small(loss), tasks)
+    assert loss.calls == 0
+    noisy = small(lambda guess, y: F.mse_loss(guess, y + torch.randn(y.shape)))
+    auto, plain = (torch.manual_seed(0) and fewstep.evaluate(noisy, tasks, engine=e).mean for e in ("auto", "plain"))
+    assert auto == pytest.approx(plain)
+
+
 def test_the_loss_decides_which_dimension_holds_the_classes():
     labels = [[0, 0, 1], [2, 1, 1]]
     assert score(last_dimension, (one_hot(labels), torch.tensor(labels))) == ("accuracy", 1.0)
@@ -114,6 +137,8 @@ def test_classical_training_is_scored_whatever_its_loss_and_regresses_by_default
     [
         (F.mse_loss, lambda x, y: (x, y[:, 0]), r"predictions of shape \(\d+, 1\) with targets of shape \(\d+,\)"),
         (lambda guess, y: (guess - y).abs().mean(), lambda x, y: (x, y[:, 0]), "repeat one to fit the other"),
+        (lambda guess, y: (guess.exp() - y.float()).mean(), lambda x, y: (x, y[:, 0].long()), "repeat one"),
+        (lambda guess, y: F.mse_loss(guess.squeeze(1), y), lambda x, y: (x, y), "repeat one to fit the other"),
         (nn.L1Loss(), lambda x, y: (x, y.repeat(1, 2)), "repeat one to fit the other"),
         (F.cross_entropy, lambda x, y: (x, torch.full((len(y),), 4)), "Target 4 is out of bounds"),
         (F.mse_loss, lambda x, y: (x[:, :2], y), r"examples of shape \(\d+, 2\)"),
@@ -150,9 +175,10 @@ def test_a_subclass_of_reptile_is_trained_by_its_own_meta_loss():
 
 def test_a_weight_penalty_acts_on_the_adapted_weights(float64):
     def penalised(model, guess, y):
-        return F.mse_loss(guess, y) + 0.3 * sum(weight.square().sum() for weight in model.parameters())
+        return F.mse_loss(guess, y) + sum(weight.decay * weight.square().sum() for weight in model.parameters())
 
     model, task = nn.Linear(3, 1, bias=False), regression()
+    model.weight.decay = 0.3
     learner = fewstep.MAML(model, functools.partial(penalised, model), steps=3, lr=0.1)
     weight, (x, y, query_x, query_y) = model.weight, task
     for _ in range(3):

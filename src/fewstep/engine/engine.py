@@ -152,6 +152,7 @@ class Engine:
             with modes(self.half, forms=False):
                 return batch.each(function, rows)
 
+        self._mapper.new_step = True
         return task_gradient(self._learner, *episodes, batch=dataclasses.replace(batch, mapper=mapper))
 
     def _untraced(self, episodes: Sequence[Episode], batch: Batch) -> Sequence[Tensor]:

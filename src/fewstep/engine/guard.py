@@ -15,7 +15,7 @@ from fewstep.learners.functional import tensors_of
 
 T = TypeVar("T")
 
-PATIENCE = 4  # the nth change is traced once PATIENCE**n checks have found it
+PATIENCE = 4  # the nth change is traced once it has held for PATIENCE**n steps
 
 _reads: ContextVar[Reads | None] = ContextVar("reads", default=None)
 
@@ -30,7 +30,7 @@ class Guard(Generic[T]):
 
     def __init__(self, learner: nn.Module) -> None:
         self.traced: dict[Hashable, T] = {}
-        self._age = 0  # how many checks have found this state
+        self._age = 0  # how many steps have found this state
         self._states = 0  # how many have been traced
         self.tensors: list[Tensor] = []
         self._learner = learner
@@ -39,7 +39,7 @@ class Guard(Generic[T]):
         self._description: Hashable = None
         self._earlier: dict[Hashable, dict[Hashable, T]] = {}
 
-    def check(self) -> bool:
+    def check(self, new_step: bool = True) -> bool:
         """Find the present state. Returns whether nothing at all has been touched since the last check."""
         untouched = self._snapshot is not None and self._snapshot.holds()
         if not untouched:
@@ -50,7 +50,7 @@ class Guard(Generic[T]):
                 if self.traced:
                     self._earlier[before] = self.traced
                 self.traced, self._age = self._earlier.pop(self._description, {}), 0
-        self._age += 1
+        self._age += new_step
         return untouched
 
     def is_settled(self) -> bool:
@@ -97,5 +97,20 @@ def without_side_effects(learner: nn.Module) -> Iterator[Callable[[], contextlib
         yield functools.partial(noting, reads, snapshot.extend)
         if not snapshot.holds():
             raise UntraceableError("a pass changes Python values, such as the model's own attributes")
+    finally:
+        snapshot.restore()
+
+
+@contextlib.contextmanager
+def undoing(*functions: object) -> Iterator[None]:
+    """Put back whatever Python state these change inside.
+
+    Raises:
+        UntraceableError: that could not be done. It is raised before the harm.
+    """
+    snapshot = Snapshot(list(functions), (), caches=False)
+    try:
+        with noting({}, snapshot.extend):
+            yield
     finally:
         snapshot.restore()

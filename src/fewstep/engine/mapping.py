@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_flatten
 from fewstep.engine.batching import Plan, batchable, plan
 from fewstep.engine.compiling import runs_directly
 from fewstep.engine.failures import CannotCompileError
-from fewstep.engine.graphs import writes_inputs
+from fewstep.engine.graphs import draws, writes_inputs
 from fewstep.engine.guard import Guard
 from fewstep.engine.native import memory
 from fewstep.engine.running import Runnable, direct, on_threads
@@ -33,6 +33,7 @@ class _Mapped:
     trace: Trace
     single: Runnable
     plan: Plan
+    draws: bool
     batchable: Runnable | None = None
 
 
@@ -44,6 +45,7 @@ class Mapper:
 
     def __init__(self, learner: Learner, half: bool = False, chunk_size: int | None = None) -> None:
         self.failure: CannotCompileError | None = None
+        self.new_step = True  # set it before each outer step, which makes many calls
         self._learner, self._half, self._chunk_size = learner, half, chunk_size
         weakref.finalize(self, memory.release)
         self._guard = Guard[_Mapped | None](learner)
@@ -53,9 +55,13 @@ class Mapper:
         shapes = {tuple((v.shape, v.dtype) if isinstance(v, Tensor) else v for v in leaves) for leaves, _ in flat}
         if self.failure or len(shapes) > 1:
             return None
-        self._guard.check()
+        self._guard.check(self.new_step)
+        self.new_step = False
         tensors = self._guard.tensors
         if (mapped := self._find((function, *shapes, len(rows)), function, rows)) is None:
+            return None
+        if mapped.draws and not streams:
+            self.failure = CannotCompileError("the tasks draw from one random stream, in their order")
             return None
         inputs = [[leaf for leaf in leaves if isinstance(leaf, Tensor)] for leaves, _ in flat]
         results = self._batched(mapped, tensors, inputs) if mapped.plan.width > 1 else None
@@ -85,7 +91,7 @@ class Mapper:
             raise CannotCompileError("a step writes to a buffer that the tasks would share")
         device = next(self._learner.parameters()).device
         chosen = plan([traced.graph], tasks, device, runs_directly(self._learner), self._chunk_size)
-        return _Mapped(traced, direct(traced.graph), chosen)
+        return _Mapped(traced, direct(traced.graph), chosen, draws(traced.graph))
 
     def _batched(
         self, mapped: _Mapped, tensors: list[Tensor], inputs: list[list[Tensor]]

@@ -9,6 +9,7 @@ import functools
 import gc
 import inspect
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -22,14 +23,15 @@ from fewstep.engine.failures import UntraceableError
 # These read only their arguments and the attributes that their classes mention. All other code is the user's.
 _LIBRARIES = sys.stdlib_module_names | {"fewstep", "torch", "torchgen", "functorch", "numpy"}
 _LIBRARIES |= {"sympy", "mpmath", "optree", "opt_einsum", "typing_extensions"}  # PyTorch calls them while tracing
-_ASIDES = frozenset({"importlib", "_frozen_importlib", "logging", "warnings"})  # what they call is not the step
+# What these call is no part of the step. The last builds the kernels.
+_ASIDES = ("importlib.", "_frozen_importlib.", "logging.", "warnings.", "fewstep.engine.native.library.")
 
 HEAP_TYPE = 1 << 9  # the flag of a class that was not compiled into Python or an extension
 
 _BY_COMPUTED_NAME = frozenset({"getattr", "hasattr", "setattr", "vars", "dir", "__dict__", "attrgetter"})
 _BY_COMPUTED_NAME |= {"asdict", "astuple", "replace", "copy", "deepcopy"}
 _OUTSIDE_BUILTINS = frozenset({"open", "input", "eval", "exec", "globals", "__import__"})
-_OUTSIDE_NAMES = frozenset({"read_text", "read_bytes", "load", "loadtxt"})
+_OUTSIDE_NAMES = frozenset({"read_text", "read_bytes", "loadtxt"})
 _OUTSIDE_NAMES |= {"default_rng", "RandomState", "Random", "SystemRandom", "manual_seed", "set_rng_state", "fork_rng"}
 
 
@@ -64,13 +66,14 @@ def noting(reads: Reads, before_running: Callable[[Function], object]) -> Iterat
     """Add the user's functions to `reads` as they are first called."""
     libraries: dict[int, dict[str, Any]] = {}
     failures: list[Exception] = []
+    callers = {id(frame) for frame, _ in traceback.walk_stack(sys._getframe(2))}
 
     def called(frame: FrameType, event: str, argument: object) -> None:
         if id(namespace := frame.f_globals) in libraries:
             return
         if is_library(namespace.get("__name__")):
             libraries[id(namespace)] = namespace
-        elif (key := (frame.f_code, id(namespace))) not in reads and not _is_aside(frame):
+        elif (key := (frame.f_code, id(namespace))) not in reads and not _is_aside(frame, callers):
             try:
                 function = _described(frame.f_code, namespace)
                 before_running(function)
@@ -93,9 +96,9 @@ def noting(reads: Reads, before_running: Callable[[Function], object]) -> Iterat
         raise failures[0]
 
 
-def _is_aside(frame: FrameType | None) -> bool:
-    while frame is not None and frame.f_globals.get("__name__") != "fewstep.engine.tracing":
-        if str(frame.f_globals.get("__name__")).partition(".")[0] in _ASIDES:
+def _is_aside(frame: FrameType | None, callers: set[int]) -> bool:
+    while frame is not None and id(frame) not in callers:
+        if f"{frame.f_globals.get('__name__')}.".startswith(_ASIDES):
             return True
         frame = frame.f_back
     return False
@@ -107,6 +110,10 @@ def _described(code: CodeType, namespace: dict[str, Any]) -> Function:
     outside = _OUTSIDE_BUILTINS.intersection(names).difference(namespace) | _OUTSIDE_NAMES.intersection(code.co_names)
     if outside:
         raise UntraceableError(f"{code.co_qualname} calls {min(outside)}, which a compiled step would not repeat")
+    if "id" in names or "Parameter" in code.co_names:
+        raise UntraceableError(
+            f"{code.co_qualname} may tell parameters by their id or their type, which a trace changes"
+        )
     imports = [each.argval for each in instructions if each.opname == "IMPORT_NAME"]
     imports += [f"{namespace.get('__package__')}.{name}".rstrip(".") for name in imports]  # if it is relative
     imports += ["os"] if "getenv" in code.co_names else []

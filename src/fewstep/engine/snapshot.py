@@ -71,8 +71,9 @@ class Snapshot:
         UntraceableError: the step reads something whose changes cannot be seen.
     """
 
-    def __init__(self, learner: nn.Module, functions: Iterable[Function], *, caches: bool = True) -> None:
-        self.tensors = list(tensors_of(learner).values())
+    def __init__(self, root: object, functions: Iterable[Function], *, caches: bool = True) -> None:
+        """`root` is a learner, whose parameters and buffers are a trace's inputs, or a list of the user's functions."""
+        self.tensors = list(tensors_of(root).values()) if isinstance(root, nn.Module) else []
         self.description: list[Hashable] = []
         self._watch = Watch()
         self._caches = caches
@@ -84,14 +85,14 @@ class Snapshot:
         self._every_name = False
         self._unread: list[tuple[object, dict[str, Any], str]] = []  # attributes that no function has named so far
 
-        self._device = self.tensors[0].device.type
+        self._device = self.tensors[0].device.type if self.tensors else "meta"
         self._settings = self._torch_settings()
         if _is_autocasting(self._device):
             raise UntraceableError("autocast is on (precision='bf16' can be compiled)")
         if any(map(_has_hooks, self.tensors)):
             raise UntraceableError("a parameter has a gradient hook")
         self.description.append(repr(self._settings))
-        self._follow([learner], "learner")
+        self._follow([root], "learner")
         self._follow(_global_hooks(), "a global hook")
         for function in functions:
             self._add(function)
@@ -159,6 +160,8 @@ class Snapshot:
     def _visit(self, value: Any) -> Hashable:
         """Watch an object, queue its parts, and describe the rest of it."""
         kind = type(value)
+        if issubclass(kind, Tensor) and not is_fake(value):
+            self._follow(self._watch.contents(vars(value)) if vars(value) else self._watch.members(vars(value)))
         if id(value) in self._own:
             return "own", self._own[id(value)]
         if issubclass(kind, Tensor):
@@ -192,6 +195,8 @@ class Snapshot:
         return "instance"
 
     def _container(self, value: Any) -> Hashable:
+        if isinstance(value, dict | set | frozenset) and not self._own.keys().isdisjoint(map(id, value)):
+            raise UntraceableError(f"{self._path} has parameters as keys, and a trace has others in their place")
         self._follow(self._watch.contents(value))
         if not is_library_class(type(value)):
             self._instance(value)
@@ -200,7 +205,11 @@ class Snapshot:
     def _builtin(self, value: Any) -> Hashable:
         """An object with state of its own in C."""
         kind = type(value)
-        if callable(value) and getattr(value, "__module__", None) in _OUTSIDE:
+        if (
+            value is np.load
+            or value is torch.load
+            or (callable(value) and getattr(value, "__module__", None) in _OUTSIDE)
+        ):
             raise UntraceableError(f"it calls {value.__module__}.{value.__name__}, whose result can change")
         if isinstance(value, type):
             self._class(value)

@@ -14,7 +14,7 @@ from fewstep.devices import exact_cudnn
 from fewstep.errors import FewstepError
 from fewstep.learners.batch import Batch, Rows
 from fewstep.learners.features import Forward
-from fewstep.learners.functional import batch_norms, evaluating, holding, tensors_of
+from fewstep.learners.functional import batch_norms, evaluating, holding, keeping_buffers, tensors_of
 from fewstep.learners.kernels import differentiable_kernels
 from fewstep.learners.losses import checked_loss, explaining_shapes
 from fewstep.learners.normalization import BatchStatistics, Normalization, Statistics, queries_use_support
@@ -181,6 +181,7 @@ class Learner(nn.Module, abc.ABC):
         with (
             torch.inference_mode(False),
             torch.no_grad(),
+            keeping_buffers(self.loss),
             evaluating(self.modules()),
             differentiable_kernels(self.model),
             exact_cudnn(),

@@ -17,6 +17,7 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 _PLAIN = (list, tuple, dict)
 _REGISTERS = ("_parameters", "_buffers", "_modules")
+_CARRIED = "_fewstep_carried"
 _MAX_SEARCHED = 1024  # a longer list is data, such as a vocabulary
 
 
@@ -42,8 +43,10 @@ def holding(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
         for key, own in vars(module).items():
             if type(own) in _PLAIN and key not in _REGISTERS and (other := _replaced(own, standing_in)) is not own:
                 slots += [] if key == "_flat_weights" else [(vars(module), key, own, other)]  # an RNN renews this
-    for store, key, _, other in slots:
+    for store, key, own, other in slots:
         store[key] = other
+        if isinstance(own, Tensor) and vars(own) and other is not own:
+            _carry_attributes(own, other)
     try:
         yield
         for module, key, held in buffers:
@@ -52,6 +55,12 @@ def holding(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
     finally:
         for store, key, own, _ in slots:
             store[key] = own
+
+
+def _carry_attributes(own: Tensor, other: Tensor) -> None:
+    """Such as a flag that keeps a weight out of a penalty. A trace's tensors have attributes of PyTorch's too."""
+    if attributes := vars(own).get(_CARRIED, vars(own) if type(own) in (nn.Parameter, Tensor) else None):
+        vars(other).update({**attributes, _CARRIED: attributes})
 
 
 def _check_in_place(module: nn.Module, key: str, held: Tensor) -> None:
@@ -71,6 +80,16 @@ def _replaced(value: Any, standing_in: Mapping[int, Tensor], depth: int = 3) -> 
     if all(map(operator.is_, old, new)):
         return value
     return dict(zip(value, new, strict=True)) if isinstance(value, dict) else type(value)(new)
+
+
+@contextlib.contextmanager
+def keeping_buffers(function: object) -> Iterator[None]:
+    """If it is a module, what it writes to its buffers inside is lost."""
+    if not isinstance(function, nn.Module) or not (copies := {n: b.clone() for n, b in function.named_buffers()}):
+        yield
+        return
+    with holding(function, tensors_of(function) | copies):
+        yield
 
 
 @contextlib.contextmanager
@@ -104,6 +123,8 @@ def _members(value: Any, depth: int = 3) -> Iterator[Any]:
 def copy_with(model: ModuleT, tensors: Mapping[str, Tensor]) -> ModuleT:
     """A deep copy of the model that holds `tensors` themselves as its parameters and buffers, ties kept."""
     memo: dict[int, Any] = {id(own): tensors[name] for name, own in tensors_of(model).items()}
+    for own in tensors_of(model).values():
+        _carry_attributes(own, memo[id(own)])
     cells: list[tuple[CellType, CellType]] = []
     for value in (value for module in model.modules() for value in loose_values(module)):
         if isinstance(value, Tensor) and not value.is_leaf:  # left by the last pass: deepcopy refuses its graph

@@ -14,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 from fewstep.errors import FewstepError
 
 _ELEMENTWISE_LOSSES = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.poisson_nll_loss, F.kl_div)
-_ARITHMETIC = (torch.sub, torch.mul, torch.div, Tensor.sub, Tensor.mul, Tensor.div, Tensor.__sub__, Tensor.__mul__)
+_ELEMENTWISE = {"add", "sub", "rsub", "mul", "div", "truediv", "eq", "ne", "xlogy", "broadcast_tensors"}
+_ELEMENTWISE |= {loss.__name__ for loss in (*_ELEMENTWISE_LOSSES, F.gaussian_nll_loss)}
 _ABOUT_SHAPES = re.compile(r"shape|size|dimension|\dD|channels|elements|out of bounds", re.IGNORECASE)
 
 
@@ -23,7 +24,7 @@ class ShapeError(FewstepError, RuntimeError):
 
 
 def checked_loss(function: Callable[[Any, Tensor], Tensor], predictions: Any, targets: Tensor) -> Tensor:
-    comparing = isinstance(predictions, Tensor) and _may_broadcast(predictions.shape, targets.shape)
+    comparing = isinstance(predictions, Tensor) and _may_broadcast(function, predictions.shape, targets.shape)
     watching = _NoBroadcasting(predictions, targets) if comparing else contextlib.nullcontext()
     with _explaining(functools.partial(_mismatch, predictions, targets)), watching:
         loss = function(predictions, targets)
@@ -55,9 +56,10 @@ def check_no_own_reference(loss: Tensor, model: nn.Module, adapted: Collection[s
                 )
 
 
-def _may_broadcast(one: torch.Size, other: torch.Size) -> bool:
-    sizes = zip(reversed(one), reversed(other), strict=False)
-    return one != other and all(a == b or 1 in (a, b) for a, b in sizes)
+def _may_broadcast(function: object, one: torch.Size, other: torch.Size) -> bool:
+    if one == other:
+        return one[-1:] == (1,) and function not in _ELEMENTWISE_LOSSES  # it may squeeze one of them
+    return all(a == b or 1 in (a, b) for a, b in zip(reversed(one), reversed(other), strict=False))
 
 
 def _mismatch(predictions: Any, targets: Tensor) -> str:
@@ -85,24 +87,26 @@ class _NoBroadcasting(TorchFunctionMode):
 
     def __init__(self, predictions: Tensor, targets: Tensor) -> None:
         super().__init__()
-        self._predictions, self._targets = predictions, targets
+        self._message = f"{_mismatch(predictions, targets)}: it would repeat one to fit the other"
+        # What each tensor was computed from. They are kept, so that no other gets the same id.
+        self._sources = {id(predictions): ({"predictions"}, predictions), id(targets): ({"targets"}, targets)}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if len(args) >= 2 and isinstance(args[0], Tensor) and isinstance(args[1], Tensor):
-            one, other = args[:2]
+        known = [self._sources[id(each)] for each in args if id(each) in self._sources]
+        sources = set[str]().union(*(source for source, _ in known))
+        if len(known) == len(sources) == 2 and known[0][0].isdisjoint(known[1][0]):
+            short, long = sorted((tensor.shape for _, tensor in known), key=len)
+            is_outer = long == (*short, 1) and short[-1:] not in ((), (1,)) and _name(func) in _ELEMENTWISE
             # One target for several outputs can be meant, as in a quantile loss, but not by PyTorch's own losses.
-            theirs = func in _ARITHMETIC and {id(one), id(other)} == {id(self._predictions), id(self._targets)}
-            if (theirs and _size(one, other) > max(one.numel(), other.numel())) or (
-                func in _ELEMENTWISE_LOSSES and _size(one, other) > min(one.numel(), other.numel())
-            ):
-                raise ShapeError(
-                    f"{_mismatch(self._predictions, self._targets)}: it would repeat one to fit the other. "
-                    "Give them the same shape."
-                )
-        return func(*args, **(kwargs or {}))
+            if is_outer or (func in _ELEMENTWISE_LOSSES and short.numel() != long.numel()):
+                raise ShapeError(f"{self._message}, as {tuple(long)} and {tuple(short)}. Give them the same shape.")
+        result = func(*args, **(kwargs or {}))
+        if sources and isinstance(result, Tensor):
+            self._sources[id(result)] = known[0][0] if _name(func) in ("to", "type_as") else sources, result
+        return result
 
 
-def _size(one: Tensor, other: Tensor) -> int:
-    return torch.broadcast_shapes(one.shape, other.shape).numel()
+def _name(func: Callable[..., Any]) -> str:
+    return getattr(func, "__name__", "").strip("_")

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from fewstep.data.episode import Episode, checked
 from fewstep.data.loaders import unstacked
 from fewstep.data.stream import TaskStream
 from fewstep.errors import FewstepError
-from fewstep.training.identity import Numbers, of_tasks
+from fewstep.training.identity import Numbers, of_dataset, of_tasks
 
 SAMPLED = 4  # tasks of a stream by which it is known again
 
@@ -60,13 +60,15 @@ class Feed:
         return self._as_episode(self._first)
 
     def identity(self) -> Numbers:
-        """Of a list whole, of a stream's data and first tasks, and otherwise of the first task and the length."""
+        """Of a list whole, of a stream's data and first tasks, and otherwise of the first task and what else shows."""
         if isinstance(self._tasks, TaskStream):
             return [*of_tasks(itertools.islice(self._tasks, SAMPLED)), *self._tasks._totals()]
         if isinstance(self._tasks, list | tuple):
             return of_tasks(map(self._as_episode, unstacked(self._tasks)))
-        source = self._tasks.dataset if isinstance(self._tasks, DataLoader) else self._tasks
-        return [len(source) if isinstance(source, Sized) else None, *of_tasks([self.first()])]
+        source: Any = self._tasks.dataset if isinstance(self._tasks, DataLoader) else self._tasks
+        length = len(source) if isinstance(source, Sized) else None
+        is_indexed = length and source is not self._tasks and not isinstance(source, IterableDataset)
+        return [length, *of_tasks([self.first()]), *(of_dataset(source) if is_indexed else ())]
 
     def state_dict(self) -> dict[str, Any]:
         generators = {"generator": self._generator, "first_generator": self._first_generator}

@@ -17,6 +17,7 @@ class History:
     rows: list[dict[str, Any]] = field(default_factory=list)
     loss_sum: float = 0.0
     loss_count: int = 0
+    last: float = 0.0  # the latest update's loss
     seconds: float = 0.0
     training_seconds: float = 0.0  # without validation
     cpu_seconds: float = 0.0  # the same, summed over this process's threads
@@ -26,7 +27,7 @@ class History:
         self.training_seconds += seconds
         self.cpu_seconds += cpu_seconds
         self.loss_sum += loss
-        self.loss_count += 1
+        self.loss_count, self.last = self.loss_count + 1, loss
         self.noted_sums = {name: self.noted_sums.get(name, 0.0) + value for name, value in noted.items()}
 
     def add_row(self, iteration: int, objective: str, score: Score | None) -> None:

@@ -64,6 +64,9 @@ class Loop(abc.ABC):
     def _restore(self, saved: checkpoints.Checkpoint) -> None:
         """Take back the learner and what `_saved` gave."""
 
+    def _before_going_on(self, repeat_callback: Callable[[], object]) -> None:  # noqa: B027 - most have nothing to do
+        """Called before `_fit`'s first update, with a way to call the callback again for the one before."""
+
     def _fit(
         self,
         iterations: int,
@@ -103,6 +106,7 @@ class Loop(abc.ABC):
         with team.together(), self._keeping(out) as keeper:
             # The first step may compile, so Ctrl-C must act at once. It has nothing new to lose.
             if self._iteration < iterations:
+                self._before_going_on(lambda: callback and callback(self._iteration, self._history.last, None))
                 advance(keeper)
                 self._save(keeper)
             while self._iteration < iterations:

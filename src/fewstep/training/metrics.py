@@ -1,6 +1,6 @@
 """What a task's predictions score. Accuracy is given only where the loss shows that they are scores of classes."""
 
-from collections.abc import Callable
+import contextlib
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fewstep.data.episode import Episode
 from fewstep.errors import FewstepError
-from fewstep.learners.base import Learner
+from fewstep.learners.base import Learner, Loss
 from fewstep.learners.losses import checked_loss
 
 
@@ -74,34 +74,47 @@ def _counted(measured: Measured, predictions: Tensor, targets: Tensor, dimension
     return measured._replace(right=int(right.sum()), counted=int(counts.sum()))
 
 
-def _as_classes(loss: Callable[[Any, Tensor], Tensor], predictions: Any, targets: Tensor) -> tuple[int, Tensor] | None:
+def _as_classes(loss: Loss, predictions: Any, targets: Tensor) -> tuple[int, Tensor] | None:
     """The dimension of the classes and which labels count, if the loss treats the predictions as scores of classes.
 
-    It does if, where all scores are equal, it wants each label's own score raised more than any other. A label whose
-    scores it does not want changed is ignored.
+    It does if, where all scores are equal, it wants each label's own score raised more than any other.
     """
     if not isinstance(predictions, Tensor) or targets.is_floating_point() or not predictions.is_floating_point():
         return None
+    if loss is F.cross_entropy or type(loss) in (nn.CrossEntropyLoss, nn.NLLLoss):
+        counts, weight = targets != getattr(loss, "ignore_index", -100), getattr(loss, "weight", None)
+        return 1, counts if weight is None else counts & (weight[(targets * counts).long()] != 0)
     shape, readings = predictions.shape, []
     for dimension in range(1, len(shape)):
-        if shape[dimension] < 2 or (*shape[:dimension], *shape[dimension + 1 :]) != targets.shape:
-            continue
-        if (wanted := _descent(loss, predictions, targets, 1 / shape[dimension])) is None:
-            continue
-        wanted = wanted.movedim(dimension, -1)
-        counts, (best, places) = (wanted != 0).any(-1), wanted.topk(2)
-        is_label = (places[..., 0] == targets) & (best[..., 0] > best[..., 1].clamp_min(0))
-        # Such a loss leaves some outputs out, or is a hinge. Only in the second case do they compete.
-        partly = (wanted == 0).any(-1) & (wanted < 0).any(-1)
-        if (is_label & ~partly)[counts].all():
-            readings.append((dimension, counts))
+        if shape[dimension] > 1 and (*shape[:dimension], *shape[dimension + 1 :]) == targets.shape:
+            with contextlib.suppress(RuntimeError, ValueError, IndexError):  # it has no derivative there
+                if (counts := _labels_that_count(loss, predictions, targets, dimension)) is not None:
+                    readings.append((dimension, counts))
     return readings[0] if len(readings) == 1 or (readings and not readings[0][1].any()) else None
 
 
-def _descent(loss: Callable[[Any, Tensor], Tensor], like: Tensor, targets: Tensor, level: float) -> Tensor | None:
-    with torch.inference_mode(False), torch.enable_grad():
-        equal = torch.full_like(like, level, dtype=torch.promote_types(like.dtype, torch.float32)).requires_grad_()
-        try:
-            return -torch.autograd.grad(loss(equal.to(like.dtype), targets.clone()).sum(), equal)[0]
-        except (RuntimeError, ValueError):  # it has no derivative there
-            return None
+def _labels_that_count(loss: Loss, like: Tensor, targets: Tensor, dimension: int) -> Tensor | None:
+    """None unless the loss takes this dimension for the classes."""
+    classes = like.shape[dimension]
+
+    def descent(labels: Tensor, offset: Tensor | float = 0.0) -> Tensor:
+        with torch.inference_mode(False), torch.enable_grad():
+            scores = ((torch.ones_like(like) + offset) / classes).requires_grad_()
+            return -torch.autograd.grad(loss(scores, labels.clone()).sum(), scores)[0].movedim(dimension, -1)
+
+    wanted = descent(targets)
+    heeded, (best, places) = wanted.ne(0).any(-1), wanted.topk(2)
+    is_label = (places[..., 0] == targets) & (best[..., 0] > best[..., 1].clamp_min(0))
+    # If it lowers some rivals and not others, the others may not be classes of this task at all.
+    spares_rivals = wanted.eq(0).any(-1) & wanted.lt(0).any(-1)
+    if not (is_label & ~spares_rivals)[heeded].all():
+        return None
+    if heeded.all():
+        return heeded
+    offset = torch.arange(like.numel(), device=like.device).sin().view(like.shape).to(like.dtype) / 4
+    if all(descent(targets, each).ne(0).any(-1).equal(heeded) for each in (offset, -offset)):
+        return heeded
+    # It picks examples by their scores, as hard mining does. Only a label that it never heeds is ignored.
+    labels = [label for label in targets.unique().tolist() if 0 <= label < classes]
+    labels = [label for label in labels if descent(torch.full_like(targets, label)).ne(0).any()]
+    return torch.isin(targets, targets.new_tensor(labels))

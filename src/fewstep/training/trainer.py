@@ -100,6 +100,8 @@ class Trainer(Loop):
         self._buffers: list[torch.Tensor] = []
         self._tasks = tasks
         self._identity: dict[str, identity.Numbers] = {}  # from when it was first saved: a loss may be annealed since
+        self._probe: identity.LossProbe | None = None
+        self._resumed_loss: identity.Numbers | None = None  # as the checkpoint had it, until the next update
         self._validation: dict[str, identity.Numbers] = {}
         self._sharing = Sharing(team, learner, self._engine, self._batch_size) if team.size > 1 else None
         settings = {"batch_size": self._batch_size, **dataclasses.asdict(outer), **learner._settings()}
@@ -157,7 +159,7 @@ class Trainer(Loop):
             else:
                 advice = "An episode of this batch holds NaN or infinity: mend the data."
             raise DivergenceError(f"Training diverged at iteration {self._iteration + 1}: {error}. {advice}") from None
-        self._iteration += 1
+        self._iteration, self._resumed_loss = self._iteration + 1, None
         return loss
 
     def fit(
@@ -205,8 +207,9 @@ class Trainer(Loop):
         if self._checks_identity and "loss" not in self._identity:
             # A stream's pixels round differently when they are augmented on a card.
             feed = Feed(self._tasks, self.learner._episode) if isinstance(self._tasks, TaskStream) else self._feed
+            self._probe = identity.LossProbe(self.learner, feed.first().to(self._device))
             self._identity |= {
-                "loss": identity.of_loss(self.learner, feed.first().to(self._device)),
+                "loss": self._probe.numbers(),
                 "schedule": identity.of_schedule(self._schedule),
                 "tasks": feed.identity(),
             }
@@ -215,7 +218,20 @@ class Trainer(Loop):
 
     def _saved(self) -> Saved:
         state = {"identity": self._identified(), "tasks": self._feed.state_dict(), "engine": self._engine.state_dict()}
-        return {"optimizer": self._optimizer.state_dict()}, state
+        latest = self._probe and (self._resumed_loss or self._probe.numbers())
+        return {"optimizer": self._optimizer.state_dict()}, {**state, "latest_loss": latest}
+
+    def _before_going_on(self, repeat_callback: Callable[[], object]) -> None:
+        """A loss that was annealed is back at its start, unless its state is in buffers or the callback sets it."""
+        if (wanted := self._resumed_loss) is None or self._probe is None:
+            return
+        if not identity.agree(wanted, self._probe.numbers(), identity.LOSS_TOLERANCE):
+            repeat_callback()
+        if not identity.agree(wanted, self._probe.numbers(), identity.LOSS_TOLERANCE):
+            raise FewstepError(
+                f"By iteration {self._iteration} the checkpoint's loss had changed, and this one differs from it. "
+                "Have the callback set it from the iteration, or keep what changes in a buffer of the loss."
+            )
 
     def _resume(self, saved: Checkpoint) -> None:
         if self._clips_by_default and self._iteration == 0:  # a run keeps the default that it began with
@@ -234,6 +250,7 @@ class Trainer(Loop):
             self._feed, self._identity = self._new_feed(), {}
             raise
         self._identity |= recorded
+        self._resumed_loss = saved.state.get("latest_loss")
         self._engine.load_state_dict(saved.state["engine"])
         saved.load_into(self.learner)
         self._optimizer.follow(may_change=True)
