@@ -96,6 +96,13 @@ def test_a_format_that_is_not_read_is_refused_unless_it_has_been_converted(tmp_p
     assert counts(tmp_path) == {"a": 2, "b": 1}
 
 
+def test_short_names_in_two_cases_are_two_classes_but_are_never_split(tmp_path):
+    write_classes(tmp_path, ["CO", "Co", "no", "No", "No/more"], 2)
+    assert sorted(folders.list_classes(tmp_path, strict=True)[0]) == ["CO", "Co", "No"]
+    with pytest.raises(fewstep.FewstepError, match="has both 'CO' and 'Co'"):
+        folders.list_classes(tmp_path)
+
+
 def test_spellings_of_a_name_are_one_class_but_letters_are_not(tmp_path):
     with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive:
         for name in ("ann/1", "Ann/1", "Ann/2", f"{NFD}/1", f"{NFD}/2", f"{NFC}/3", "a/1", "A/1"):

@@ -13,9 +13,12 @@ from helpers import ROOT, machines, read_csv, write_table
 
 import fewstep
 from fewstep.adapted import exporting
+from fewstep.adapted.rows import Rows
 from fewstep.cli.predictions import write_csv
+from fewstep.data.schema import Column, Schema
 from fewstep.data.table_set import Roles, TableSet
 from fewstep.workflows.runs import LAYOUT
+from fewstep.workflows.support_rows import read_rows
 
 FIXTURES = ROOT / "tests" / "fixtures"
 HEADER = machines()[0]
@@ -100,6 +103,79 @@ def test_adapt_refuses_a_slip_and_a_target_that_is_a_feature(run):
     for target, role in (("Load", "predicts from"), ("machine", "column of tasks")):
         with pytest.raises(fewstep.FewstepError, match=role):
             fewstep.adapt(run, ROWS, target=target)
+
+
+def test_a_later_year_is_answered_by_the_model_its_file_and_its_export(run, tmp_path):
+    later = [row | {"day": row["day"].replace("2024", "2025")} for row in ROWS]
+    x = torch.tensor([[day, ROW["load"], ROW["noise"], 0] for day in (19793 + 365, 19793 + 3650)])
+    for trained in (FIXTURES / "table-run-v1", run):
+        (adapted := fewstep.adapt(trained, later[:10])).save(tmp_path / "model", overwrite=True)
+        model = fewstep.load(tmp_path / "model")
+        first = answer(model, day="2025-03-11")
+        assert isinstance(first, float) and first == answer(adapted, day="2025-03-11")
+        assert (model._encoder(x)[:, 0].diff() > 0).all()
+        assert "far outside what training and the support set had" in answer(model, day="2035-03-11")
+    model.export(tmp_path / "m.pt2")
+    exported = torch.export.load(tmp_path / "m.pt2").module()(x).flatten().tolist()
+    assert exported == pytest.approx([first, np.nan], nan_ok=True)
+
+
+def support_of(column, written, targets=None, **target):
+    schema = Schema((column,), "y", **(target or {"target_scale": 1.0}), version=2)
+    rows = [{"x": x, "y": y} for x, y in zip(written, targets or range(len(written)), strict=True)]
+    return read_rows(Rows(schema), rows, None, "")
+
+
+LOAD = Column("x", "number", mean=0.5, scale=0.25, low=0.1, high=1.0)
+DAY = Column("x", "date", mean=19770, scale=26, low=19723, high=19813)  # January to March 2024
+
+
+@pytest.mark.parametrize(
+    ("column", "written", "wild"),
+    [
+        (LOAD, [30, 74, 50, 90], None),
+        (LOAD, [74, 75], None),
+        (LOAD, [74], 74),
+        (LOAD, [-999, 0.5], -999),
+        (LOAD, [0.4, 0.5, 0.6, 74, 74], 74),
+        (LOAD, [7.1, 7.4, 7.2, 740], 740),
+        (DAY, ["2025-03-01"], None),
+        (DAY, ["2024-03-01"] * 3 + ["2025-03-01"] * 2, None),
+        (DAY, ["2024-03-01"] * 3 + ["1970-01-01"] * 2, "1970-01-01"),
+        (DAY, ["2025-03-01", "2025-03-09", "2052-03-05"], "2052-03-05"),
+    ],
+)
+def test_values_that_lie_together_widen_the_limits_and_a_wild_one_does_not(column, written, wild):
+    if wild:
+        with pytest.raises(fewstep.FewstepError, match=f"'{wild}' is far outside"):
+            support_of(column, written)
+    else:
+        support = support_of(column, written)
+        low, high = support.inputs.limits(column)
+        assert low <= column.limits[0] < support.values.min() and column.limits[1] < support.values.max() < high
+
+
+def test_a_plain_number_among_percentages_has_one_likely_reading_or_none():
+    def read(unit, low, high, *written):
+        column = Column("x", "number", mean=(low + high) / 2, scale=high / 4, low=low, high=high, unit=unit)
+        return support_of(column, written).values.ravel().tolist()
+
+    assert read("%", 0.01, 1, "2%", "2", 2, "200%", "0") == [0.02, 0.02, 0.02, 2, 0]
+    assert read("%", 0.2, 0.9, 0.5, 50) == read("", 0, 1, "50%", 0.5) == [0.5, 0.5]
+    assert read("", 10, 90, "50%") == [50]
+    for cell, message in (("0.5", "0.5% or 50%"), ("300", "300% or 30000%")):
+        with pytest.raises(fewstep.FewstepError, match=f"could be {message}. Write it with a percent sign"):
+            read("%", 0.01, 1, cell)
+    with pytest.raises(fewstep.FewstepError, match="'1042' is not a time"):
+        read("h:mm", 0, 24, "1042")
+    target = {"target_scale": 0.1, "target_unit": "%", "target_range": (0.2, 0.9)}
+    assert support_of(LOAD, [0.5, 0.6], ["40", "30%"], **target).answers == [0.4, 0.3]
+
+
+def test_a_support_set_keeps_the_genotypes_of_training_apart():
+    assert support_of(LOAD, [1, 1], ["aa", "AA"], classes=("AA", "Aa", "aa")).answers == ["aa", "AA"]
+    with pytest.raises(fewstep.FewstepError, match=r"row 2.* 'aA' could be the class 'AA' or 'Aa'"):
+        support_of(LOAD, [1, 1], ["aa", "aA"], classes=("AA", "Aa", "aa"))
 
 
 def test_the_graph_gives_nan_where_predict_refuses(model):

@@ -53,6 +53,14 @@ def day(*parts):
         (["1 day", "2 days"], [1, 2]),
         (["21,5 °C", "-3 °C"], [21.5, -3]),
         (["$5", "7"], [5, 7]),
+        (["USD 55", "USD 1,200.50", "USD9", "7"], [55, 1200.5, 9, 7]),
+        (["R$ 24", "R$ 9,50"], [24, 9.5]),
+        (["55 m/s2", "9.8 m/s²", "3 m/s^2"], [55, 9.8, 3]),
+        (["12 mg/100ml", "9.5 mg/100 ml"], [12, 9.5]),
+        (["120 mm Hg", "80 mmHg"], [120, 80]),
+        (["1e2", "2e3"], [100, 2000]),
+        (["10:42", "0:15", "8:30 PM", "12:06 am", "-"], [10.7, 0.25, 20.5, 0.1, np.nan]),
+        (["10:30:36", "25:00:00"], [10.51, 25]),
         (["3/25/48", "7/4/65", "12/1/76"], [day(1948, 3, 25), day(1965, 7, 4), day(1976, 12, 1)]),
         (["31.12.98", "05.01.01"], [day(1998, 12, 31), day(2001, 1, 5)]),
         (["25/3/1999", "26/3/24"], [day(1999, 3, 25), day(2024, 3, 26)]),
@@ -77,16 +85,29 @@ def test_numbers_and_dates(written, expected, read):
         (["35", "55", "75", "95", "05"], [1935, 1955, 1975, 1995, 2005]),
         (["20", "40", "60", "80"], None),
         (["1931", "24"], None),
+        (["24", "25", "26"], [2024, 2025, 2026]),
+        (["98", "05", "33"], [1998, 2005, 2033]),
+        (["2024", "27"], [2024, 2027]),
+        (["25", "35", "45"], None),
+        (["1960", "2005", "30"], None),
     ],
 )
-def test_years_of_two_digits_keep_together_and_out_of_the_future(years, expected):
+def test_years_of_two_digits_keep_together_and_out_of_the_far_future(years, expected):
     first = dates.first_year(years, this_year=2025)
     assert (first and [first + (int(year) - first) % 100 for year in years]) == expected
 
 
 @pytest.mark.parametrize(
     "levels",
-    [("1.2.3", "2.14.1", "3.1.12"), ("+", "-"), ("mild", "none", "severe"), ("1st", "2nd", "3rd"), ("eu", "na")],
+    [
+        ("1.2.3", "2.14.1", "3.1.12"),
+        ("+", "-"),
+        ("mild", "none", "severe"),
+        ("1st", "2nd", "3rd"),
+        ("eu", "na"),
+        ("1:10", "1:20", "1:40"),
+        ("AA", "Aa", "aa"),
+    ],
 )
 def test_categories(levels, read):
     table = read([*levels, "", "N/A"])
@@ -118,6 +139,14 @@ def test_categories(levels, read):
         ({"y": ["2024-01-01", "2024-02-01"], "roles": Roles("y")}, "holds dates"),
         ({"y": [f"about {n}" for n in range(COUNT)], "roles": Roles("y", "machine", classify=True)}, "120 class"),
         ({"names": "abcdeA"}, "has both 'A' and 'a'. If they are one"),
+        ({"names": ["AA", "Aa", "b", "c"]}, "has both 'AA' and 'Aa'"),
+        ({"y": ["CO", "Co", "Fe"], "roles": Roles("y")}, "has both 'CO' and 'Co'.* such as 'CO 1' and 'Co 2'"),
+        ({"x": ["a", "A"]}, "has both 'A' and 'a'.* --categorical"),
+        ({"x": ["1 kW", "900 W"]}, "'900 W' does not have the unit of '1 kW'.* --categorical"),
+        ({"y": ["1 kW", "900 W"]}, "'900 W' does not have the unit of '1 kW'.* --classify"),
+        ({"x": ["59:30", "1:02:10"]}, "Write every time with seconds"),
+        ({"x": [f"{n} beats a minute" for n in range(50, 70)]}, "'50 beats a minute' is a number with.* --categorical"),
+        ({"y": [f"about {n}" for n in range(50, 70)]}, "'about 50' is a number with text.* --classify"),
     ],
 )
 def test_what_has_no_one_reading_is_refused(given, message, read):
@@ -130,6 +159,48 @@ def test_a_target_with_units_or_remarks_is_not_taken_for_classes(read, tmp_path)
     assert (set(table._answers), table.schema.target_unit) == ({115, 96}, "kW")
     for y, numeric in ((["115 kW", "96 kW"], True), ([1.5, 2.5, *["not measured"] * 5], True), (["a", "b", 1], False)):
         assert holds_numbers(write_table(tmp_path / "b.csv", rows_with(y=y)), ROLES) == numeric
+
+
+@pytest.mark.parametrize(
+    ("y", "numeric"),
+    [
+        (["USD 55", "USD 60"], True),
+        (["1 kW", "900 W"], True),
+        ([f"about {n}" for n in range(50, 70)], True),
+        (["Type 1", "Type 2"], False),
+        (["CAD 1", "CAD 2"], False),
+        (["1 Low", "2 Medium", "3 High"], False),
+        ([f"Type {n}" for n in range(1, 20)], False),
+        ([f"E{n}.9" for n in range(20, 40)], False),
+        ([f"{n} to {n + 4} years" for n in range(0, 90, 5)], False),
+    ],
+)
+def test_amounts_are_told_from_numbered_names(y, numeric, tmp_path):
+    assert holds_numbers(write_table(tmp_path / "a.csv", rows_with(y=y)), ROLES) == numeric
+
+
+def test_the_user_may_say_what_is_a_category_or_a_class(read):
+    amounts, said = [f"~{n}" for n in range(50, 70)], Roles("y", "machine", categorical=["x"], classify=True)
+    schema = read(amounts, amounts, roles=said).schema
+    assert schema.columns[1].levels == schema.classes == tuple(amounts)
+    assert first_values(read(["CO", "Co", "Fe", "FE"], "ab", roles=said), 4) == [0, 1, 3, 2]
+    assert len(read([f"Room {n}" for n in range(100, 120)]).schema.columns[1].levels) == 20
+
+
+@pytest.mark.parametrize(
+    ("written", "classes"),
+    [
+        (["AA", "Aa", "aa"], [0, 1, 2]),
+        (["AABB", "AaBb", "aabb"], [0, 1, 2]),
+        (["no", "No", "NO", "yes", "Yes"], [0, 0, 0, 1, 1]),
+        (["N", "n", "Y", "y"], [0, 0, 1, 1]),
+        (["NY", "ny", "TX"], [0, 0, 1]),
+    ],
+)
+def test_letter_case_tells_genotypes_apart_and_not_words(written, classes, read):
+    table = read(written, written, roles=Roles("y", "machine", classify=True))
+    assert first_values(table, len(written)) == classes
+    assert table._answers.tolist() == table._read[:, 1].tolist()
 
 
 def test_identifiers_and_a_few_notes_are_left_out_by_name(read, caplog):
@@ -222,6 +293,8 @@ def test_parquet_keeps_its_types(tmp_path):
     table = TableSet(tmp_path / "a.parquet", Roles("y", "machine", classify=True), 0, 2)
     code, grade, _, price, wait, when, _ = table.schema.columns
     assert (code.levels, grade.levels, wait.gaps) == (("10", "20"), ("1", "2"), True)
+    frame.assign(x=cycled(datetime.time(10, 30))).to_parquet(tmp_path / "b.parquet")
+    assert TableSet(tmp_path / "b.parquet", Roles("y", "machine", classify=True), 0, 2).schema.columns[-1].mean == 10.5
     assert (price.mean, wait.mean, when.mean) == pytest.approx((1.234, 120, day(2024, 3, 4, 8)), abs=1e-8)
 
 

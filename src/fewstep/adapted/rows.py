@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,20 +33,23 @@ class Rows:
     schema: Schema
     task: str = ""  # the one that it was adapted to, if the support set said
     new_levels: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column: the support set's other values
+    new_limits: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # of columns that it has widened
 
     batch_size = 1024
     bounded = True  # whether the columns' limits apply
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Rows":
-        return cls(Schema.from_record(record["schema"]), record["task"], dict(record.get("new_levels", {})))
+        limits = {name: (low, high) for name, (low, high) in record.get("new_limits", {}).items()}
+        return cls(Schema.from_record(record["schema"]), record["task"], dict(record.get("new_levels", {})), limits)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (len(self.schema.columns),)
 
     def encoder(self) -> nn.Module:
-        return Encoder(self.schema)
+        """Version 1 clips at a column's own limits, which would answer a value beyond them as another."""
+        return Encoder(replace(self.schema, version=2) if self.new_limits else self.schema)
 
     def tensor(self, values: NDArray[Any]) -> Tensor:
         return torch.tensor(values).to(self.schema.dtype)
@@ -63,7 +66,7 @@ class Rows:
     def limits(self, column: Column) -> tuple[float, float]:
         """Of the numbers that stand for the column's values."""
         if column.kind != "category":
-            return column.limits
+            return self.new_limits.get(column.name, column.limits)
         return OTHER if column.others or column.name in self.new_levels else 0, len(column.levels) - 1
 
     def describe(self) -> dict[str, Any]:
@@ -128,14 +131,15 @@ class Rows:
         return read
 
     def _number_reader(self, column: Column, formats: Formats, place: int) -> Callable[[Cell], float]:
-        read, (low, high) = column.reader(formats, place), column.limits
+        read, (low, high) = column.reader(formats, place), self.limits(column)
+        known = "training and the support set" if column.name in self.new_limits else "training"
 
         def number(cell: Cell) -> float:
             value = read(cell)
             if self.bounded and (value < low or value > high):
                 raise FewstepError(
-                    f"{cells.text(cell)!r} is far outside what training had. The model takes {column.shown(low)} to "
-                    f"{column.shown(high)}. Correct it, or train with such rows or without the column"
+                    f"{cells.text(cell)!r} is far outside what {known} had. The model takes {column.shown(low)} to "
+                    f"{column.shown(high)}. Correct it, or adapt to a support set of mostly such rows"
                 )
             return value
 

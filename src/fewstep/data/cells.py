@@ -18,9 +18,22 @@ LARGEST = 1e30  # well inside float32
 _ABSENT = frozenset(("", "n/a", "#n/a", "<na>", "nan", "null"))
 _PLACEHOLDERS = frozenset(("na", "nat", "none", "?", "-", "--", "–", "—", "."))  # among categories, these are values
 
-_CURRENCY = re.compile("[$€£¥₹]")
-_ORNAMENTS = re.compile(rf"\s*{_CURRENCY.pattern}\s*|\s+(?=%)|(?<=\d)[\s'’](?=\d{{3}}(?!\d))")
-_UNIT = re.compile(r"(?<=\d)\s?(°?\s?[^\W\d_]{1,12}(?:[/·][^\W\d_]{1,8})*[²³.]?|[°℃℉‰])$")
+CLOCK = "h:mm"  # the unit of a time such as 10:42, which is read as hours
+
+_TIME = re.compile(r"(\d{1,3}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?(?:\s?([ap])\.?m\.?)?", re.IGNORECASE)
+_MONEY = (  # named one by one, since SKU 55 and LOT 55 are no amounts
+    "AED|ARS|AUD|BDT|BGN|BRL|CAD|CHF|CLP|CNY|COP|CZK|DKK|EGP|EUR|GBP|HKD|HUF|IDR|ILS|INR|ISK|JPY|KES|KRW|MXN|MYR|NGN|"
+    r"NOK|NZD|PHP|PKR|PLN|RMB|RON|RUB|SAR|SEK|SGD|THB|TRY|TWD|UAH|USD|VND|ZAR|Rs\.?|Rp|kr\.?"
+)
+_SIGN = r"(?:\b(?:US|AU|CA|HK|NZ|MX|NT|[ACRS]))?\$|[€£¥₹₩₽₺₪₫₱฿]"
+_CURRENCY = re.compile(rf"{_SIGN}|(?<![\w\s])(?:{_MONEY})(?=\s[-−(]?\d|[1-9])")
+_ORNAMENTS = re.compile(rf"\s*(?:{_CURRENCY.pattern})\s*|\s+(?=%)|(?<=\d)[\s'’](?=\d{{3}}(?!\d))")
+_SYMBOL = r"[^\W\d_]{1,12}(?:\^-?\d|⁻[¹²³]|(?:(?<=[ms])|(?<=ft)|(?<=in))[23])?"  # kW, m2, s^-1
+_UNIT = re.compile(
+    rf"(?<=\d)\s?((?:°\s?|/|(?!or |and |no )[^\W\d_]{{1,3}} )?{_SYMBOL}"
+    rf"(?:(?:[/·]| per )(?:\d+(?:\.\d+)? ?)?{_SYMBOL}){{0,3}}"
+    r"\.?(?: \([^\W\d_]{1,20}\))?|[°℃℉‰])$"
+)
 _INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u2060\ufeff"))  # soft hyphens, and marks of no width
 _WHOLE = re.compile(r"(-?\d+)\.0")
 _UNDECODED = re.compile("[\ud800-\udfff\0]")
@@ -59,9 +72,14 @@ def text(cell: Cell) -> str:
     return "" if cell is None else cell.isoformat() if isinstance(cell, datetime.date) else str(cell)
 
 
+def tidy(name: str) -> str:
+    """What is left of a name when spacing and Unicode's alternative spellings do not count."""
+    return " ".join(unicodedata.normalize("NFKC", name).translate(_INVISIBLE).split())
+
+
 def key(name: str) -> str:
-    """What is left of a name when letter case, spacing and Unicode's alternative spellings do not count."""
-    return " ".join(unicodedata.normalize("NFKC", name).translate(_INVISIBLE).casefold().split())
+    """As `tidy`, when letter case does not count either."""
+    return tidy(name).casefold()
 
 
 def name_key(name: str) -> str:
@@ -102,27 +120,36 @@ def is_plain(cell: str) -> bool:
 
 def is_number(cell: str) -> bool:
     """With or without a unit."""
-    if is_plain(cell):
+    if is_plain(cell) or is_time(cell):
         return True
     bare = _bare(cell)[0]
     return any(pattern.fullmatch(bare) for pattern in _NUMBERS.values())
 
 
+def is_time(cell: str) -> bool:
+    """Whether it is a time of day or a duration, such as 10:42."""
+    return _TIME.fullmatch(cell) is not None
+
+
 def suffix(cell: str) -> str:
     """The unit that follows a number, such as kW."""
-    found = None if cell[-1:].isdecimal() else _UNIT.search(cell)
+    found = None if cell[-2:].isdecimal() or is_time(cell) else _UNIT.search(cell)
     return found[1] if found else ""
 
 
+def currency(cell: str) -> str:
+    """Its currency sign, or the code before its number."""
+    return sign[0] if (sign := _CURRENCY.search(cell)) else ""
+
+
 def unit(cell: str) -> str:
-    """A number's suffix, currency sign or percent sign."""
-    sign = _CURRENCY.search(cell)
-    return suffix(cell) or (sign[0] if sign else "%" if "%" in cell else "")
+    """A number's suffix, currency or percent sign."""
+    return CLOCK if is_time(cell) else suffix(cell) or currency(cell) or ("%" if "%" in cell else "")
 
 
 def unit_key(name: str) -> str:
     """KW is kW and days are day, but mW is not MW."""
-    folded = key(name).replace(" ", "").removesuffix(".")
+    folded = key(name).replace(" ", "").replace("^", "").removesuffix(".")
     folded = folded.removesuffix("s") if len(folded) > 2 else folded
     return name[0] + folded[1:] if name[:1] == "M" and len(folded) <= 3 else folded
 
@@ -140,6 +167,11 @@ def number(cell: Cell, mark_nearby: Callable[[], str | None]) -> float:
         return float(cell)
     if isinstance(cell, datetime.timedelta):
         return cell.total_seconds()
+    if isinstance(cell, str) and (time := _TIME.fullmatch(cell)):
+        hour = int(time[1])
+        if time[4] and hour <= 12:
+            hour = hour % 12 + (12 if time[4].lower() == "p" else 0)
+        return hour + int(time[2]) / 60 + float(time[3] or 0) / 3600
     value = cell if is_typed_number(cell) else _parsed(text(cell), mark_nearby)
     if abs(value) > LARGEST:
         raise FewstepError(f"{text(cell)[:60]!r} is past the limit of {LARGEST:g}. Correct it, or leave the cell empty")

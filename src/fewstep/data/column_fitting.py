@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from fewstep.data import cells, dates
+from fewstep.data import cells, dates, letter_case, quantities
 from fewstep.data.cells import Cell
 from fewstep.data.schema import Column, Kind
 from fewstep.data.table_columns import Cells, HeldTable
@@ -26,6 +26,9 @@ _LEAST_COVERED = 0.2  # of a category's filled cells by its levels, for the colu
 _OFTEN = 0.05  # the share of a category's filled cells outside its levels, from which a model has learned of such cells
 _VERSION = re.compile(r"(0|[1-9]\d?)(\.(0|[1-9]\d?)){2}")
 _IDENTIFIER = re.compile(r"\S*[^\W\d_]\S*|\d+(-\d+)*")
+_GRADE = re.compile(r"1:\d+|[A-Z]{3} ?\d")  # a few values such as 1:40 or CAD 2 are no times or amounts
+_MULTIPLES = ("k", "m", "M", "c", "d", "g", "μ", "u", "n")  # as `cells.unit_key` spells them
+_NOT_CATEGORY = "If the column holds categories, name it in --categorical."
 _YEAR_FIRST = re.compile(r"(\d\d)[-/.]\d\d[-/.](\d\d)(?!\d)")
 
 
@@ -43,7 +46,10 @@ def fit_columns(
         table.find(name)
         own = held.column(place)
         kind = "category" if place in named else kind_of(own)
-        column = _category(own, training) if kind == "category" else _measured(own, formats, training, kind)
+        if kind == "category":
+            column = _category(own, training, declared=place in named or name in table.categorical)
+        else:
+            column = _measured(own, formats, training, kind)
         if column is not None:
             columns.append(column)
     if not columns:
@@ -69,17 +75,26 @@ def kind_of(column: Cells) -> Kind:
     numbers: list[Cell]
     if table.typed:  # its text stays text, even of digits
         numbers = [cell for cell in voters if cells.is_typed_number(cell) or isinstance(cell, datetime.timedelta)]
+        numbers += filter(cells.is_time, texts)
     else:
         numbers = [cell for cell in texts if cells.is_number(cell)]
         units = {cells.unit_key(cells.suffix(cell)) for cell in texts if cells.is_number(cell)} - {""}
-        if len(units) > 1 and len(filled) <= _FEW_VALUES:  # such as 1st, 2nd and 3rd
+        if len(units) > 1 and len(filled) <= _FEW_VALUES and not _has_multiples(units):  # such as 1st, 2nd and 3rd
             numbers = [cell for cell in numbers if not cells.suffix(str(cell))]
+    if len(numbers) <= _FEW_VALUES and all(_GRADE.fullmatch(str(cell)) for cell in numbers):
+        numbers = []
     if most(numbers):
         return "number"
     if len(texts) == len(voters) and all(map(_VERSION.fullmatch, texts)) and not all(map(_could_be_date, texts)):
         return "category"
     written = [cell for cell in texts if dates.parts(cell)]
     return "date" if most([*written, *(cell for cell in voters if isinstance(cell, datetime.date))]) else "category"
+
+
+def _has_multiples(units: Collection[str]) -> bool:
+    """Whether two are one unit in different sizes, such as W and kW, or mg and kg."""
+    bases = [unit[1:] for unit in units if unit.startswith(_MULTIPLES) and 1 < len(unit) <= 4]
+    return any(base in units or bases.count(base) > 1 for base in bases)
 
 
 def unit_of(column: Cells) -> str:
@@ -89,14 +104,16 @@ def unit_of(column: Cells) -> str:
         if not isinstance(cell, str) or ("" in examples and cells.is_plain(cell)):
             continue
         if cells.is_number(cell) and cell.strip("0.,"):
-            examples.setdefault(cells.unit_key(cells.unit(cell)), cell)
-    if len(examples) == 2 and any(cells.unit(cell) not in ("%", cells.suffix(cell)) for cell in examples.values()):
+            colons = ":" * cell.count(":")  # beside 1:02:10, 59:30 may be minutes
+            examples.setdefault(cells.unit_key(cells.unit(cell)) + colons, cell)
+    if len(examples) == 2 and any(cells.currency(cell) and not cells.suffix(cell) for cell in examples.values()):
         examples.pop("", None)
     if len(examples) > 1:
         first, second = list(examples.values())[:2]
+        remedy = "every time with seconds" if ":" in first and ":" in second else "the column in one unit"
         raise FewstepError(
             f"{column.where(second)}: {second!r} does not have the unit of {first!r} in row "
-            f"{column.first_row(first).number}. Write the column in one unit."
+            f"{column.first_row(first).number}. Write {remedy}."
         )
     return next(map(cells.unit, examples.values()), "")
 
@@ -153,15 +170,22 @@ def _first_year(column: Cells, formats: Formats) -> int | None:
     return first_year
 
 
-def _category(column: Cells, training: NDArray[np.bool_]) -> Column | None:
+def _category(column: Cells, training: NDArray[np.bool_], declared: bool) -> Column | None:
+    """The user has `declared` some columns to be categories, whatever they look like."""
+    cased = letter_case.cased_names(cells.text(cell) for cell in column.distinct if not cells.is_absent(cell))
+    if not declared:
+        quantities.refuse(column, numbered_names=True, advice=_NOT_CATEGORY)
     filled = {cell: count for cell, count in column.counts(training).items() if not cells.is_absent(cell)}
     counts = Counter[str]()
     for cell, count in filled.items():
-        counts[cells.key(cells.text(cell))] += count
+        key = cells.key(name := cells.text(cell))
+        counts[cells.tidy(name) if key in cased else key] += count
     common = sorted((level for level, count in counts.items() if count > 1), key=lambda level: (-counts[level], level))
     levels = tuple(sorted(common[:MAX_LEVELS]))
     covered = sum(counts[level] for level in levels) / max(1, counts.total())
     if covered >= _LEAST_COVERED:
+        if cased and not declared and not any(map(letter_case.are_genotypes, cased.values())):
+            raise letter_case.unclear(column.title, min(cased.values()), ", or name the column in --categorical")
         return Column(column.name, "category", levels=levels, others=1 - covered >= _OFTEN)
     if 2 * counts.total() >= training.sum() and not _are_identifiers(counts):
         cell = max(filled, key=lambda each: len(cells.text(each)))

@@ -11,6 +11,8 @@ from fewstep.errors import FewstepError
 
 EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 
+_NEAR_FUTURE = 10  # years
+_UNCLEAR_FUTURE = 15  # a column centred up to so many years ahead may be of due dates, or of births a century earlier
 _MONTHS = (
     *("january", "february", "march", "april", "may", "june"),
     *("july", "august", "september", "october", "november", "december"),
@@ -92,14 +94,20 @@ def year_of(days: float) -> int:
 def first_year(years: Collection[str], this_year: int) -> int | None:
     """The first of the hundred years that a column's years of two digits stand for, or None if that is not clear.
 
-    They are not in the future. They lie near the column's full years or, if it has none, as close together as can be.
+    They are in the past or the near future. They lie near the column's full years or, if it has none, as close
+    together as can be.
     """
     short = sorted({int(year) for year in years if len(year) == 2})
     if full := [int(year) for year in years if len(year) == 4]:
         first = (min(full) + max(full)) // 2 - 49
-        return first if all(this_year - 100 < first + (year - first) % 100 <= this_year for year in short) else None
+        latest = max(this_year, max(full) + _NEAR_FUTURE)
+        return first if all(this_year - 100 < first + (year - first) % 100 <= latest for year in short) else None
     gap, last = max((after - year, year) for year, after in itertools.pairwise([*short, short[0] + 100]))
     latest, span = this_year - (this_year - last) % 100, 100 - gap
+    if latest + 100 <= this_year + _NEAR_FUTURE and gap > 2 * _NEAR_FUTURE:
+        latest += 100
+    elif latest + 100 - span / 2 <= this_year + _UNCLEAR_FUTURE:
+        return None
     if span > 50 and latest - span <= this_year - 100:
         return None
     return latest - span - (gap - 1) // 2

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from fewstep.data import cells, image_formats
+from fewstep.data import cells, image_formats, letter_case
 from fewstep.data.sources import ImageFile, Parts, by_folder, list_images, warn_of_empty
 from fewstep.data.stream import SPLITS, Split
 from fewstep.errors import FewstepError
@@ -34,7 +34,7 @@ def list_classes(path: Path, strict: bool = False) -> tuple[Classes, dict[Split,
     one is an error.
     """
     folders, depth = _class_folders(path, strict)
-    names = _usual_names({parts: "/".join(parts[depth:]) for parts in folders}, folders, path)
+    names = _usual_names({parts: "/".join(parts[depth:]) for parts in folders}, folders, path, strict)
     classes: Classes = defaultdict(list)
     splits: dict[str, set[Split]] = defaultdict(set)
     for parts, files in folders.items():
@@ -167,8 +167,18 @@ def _with_subfolders(folders: Folders, depth: int, path: Path) -> Folders:
     return dict(joined)
 
 
-def _usual_names(written: Mapping[Parts, str], folders: Folders, path: Path) -> dict[Parts, str]:
-    """Each folder's class, in NFC and in the spelling that has the most images."""
+def _usual_names(written: Mapping[Parts, str], folders: Folders, path: Path, unsplit: bool) -> dict[Parts, str]:
+    """Each folder's class, in NFC and in the spelling that has the most images.
+
+    Folders such as CO and Co are two classes. Where a split could divide them they are refused, as they may be one.
+    """
+    cased = _cased_classes(written.values())
+    if cased and not unsplit:
+        raise letter_case.unclear(str(path), min(cased.values()))
+
+    def key_of(name: str) -> str:
+        return cells.tidy(name) if class_key(name) in cased else class_key(name)
+
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for parts, name in written.items():
         if re.search(r"[\ud800-\udfff]", name):
@@ -176,12 +186,24 @@ def _usual_names(written: Mapping[Parts, str], folders: Folders, path: Path) -> 
                 f"The name of the class folder {os.fsencode(name)!r} in {path} is not in UTF-8, and its encoding is "
                 "not stated. Windows writes zips so. Unpack it there and give the folder, or rename the class."
             )
-        spellings[class_key(name)][unicodedata.normalize("NFC", name)] += len(folders[parts])
+        spellings[key_of(name)][unicodedata.normalize("NFC", name)] += len(folders[parts])
     usual = {key: max(sorted(counts), key=counts.__getitem__) for key, counts in spellings.items()}
     if mixed := [sorted(counts) for counts in spellings.values() if len(counts) > 1]:
         text = "%s spells %d class(es) in several ways, such as %r and %r, which count as one."
         log.warning(text, path, len(mixed), *mixed[0][:2])
-    return {parts: usual[class_key(name)] for parts, name in written.items()}
+    return {parts: usual[key_of(name)] for parts, name in written.items()}
+
+
+def _cased_classes(names: Iterable[str]) -> dict[str, list[str]]:
+    """By their `class_key`, the spellings that may be different classes."""
+    spellings = defaultdict(set)
+    for name in names:
+        spellings[class_key(name)].add(name)
+    return {
+        key: sorted(each)
+        for key, each in spellings.items()
+        if any(map(letter_case.cased_names, zip(*(name.split("/") for name in each), strict=False)))
+    }
 
 
 def _assign(splits: Mapping[str, set[Split]], path: Path) -> dict[Split, list[str]]:

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from fewstep.data import cells, dates
 from fewstep.data.cells import Cell
-from fewstep.data.table_formats import Formats, Spelling
+from fewstep.data.table_formats import Formats, Range, Spelling
 from fewstep.data.tables import Table
+from fewstep.errors import FewstepError
 
 Kind = Literal["number", "date", "category"]
 REACH = 10.0  # standard deviations from the mean
@@ -37,7 +38,7 @@ class Column:
     mean: float = 0.0
     scale: float = 1.0
     gaps: bool = False  # it had missing values in training, so their presence is a feature
-    levels: tuple[str, ...] = ()
+    levels: tuple[str, ...] = ()  # in lower case, but for those that only their case tells apart
     low: float | None = None  # the least and the greatest value in training
     high: float | None = None
     unit: str = ""
@@ -64,16 +65,19 @@ class Column:
     def reader(self, formats: Formats, place: int) -> Callable[[Cell], float]:
         """A function from a cell to its number, or to its place in `levels`. Any other value of a category is NaN."""
         if self.kind == "number":
-            return lambda cell: formats.number(cell, place, self.unit)
+            trained = None if self.low is None or self.high is None else (self.low, self.high)
+            return lambda cell: formats.number(cell, place, self.unit, trained)
         if self.kind == "date":
             first_year = dates.year_of(self.mean) - 49 if self.first_year is None else self.first_year
             return lambda cell: formats.date(cell, place, first_year)
-        known = {cells.key(level): at for at, level in enumerate(self.levels)}
+        known = {cells.tidy(level): at for at, level in enumerate(self.levels)}
+        cased = {cells.key(level) for level in self.levels if level != level.casefold()}
 
         @functools.lru_cache(1024, typed=True)
         def level(cell: Cell) -> float:
-            if (found := known.get(cells.key(cells.text(cell)))) is None and cells.is_typed_number(cell):
-                found = next((at for at, name in enumerate(self.levels) if cells.same_name(cell, name)), None)
+            key = cells.key(name := cells.text(cell))
+            if (found := known.get(cells.tidy(name) if key in cased else key)) is None and cells.is_typed_number(cell):
+                found = next((at for at, each in enumerate(self.levels) if cells.same_name(cell, each)), None)
             return math.nan if found is None else found
 
         return level
@@ -88,13 +92,15 @@ class Schema:
     classes: tuple[str, ...] = ()  # those that every task shares
     spelling: Spelling = field(default_factory=Spelling)  # of the training table
     target_unit: str = ""
+    target_range: Range | None = None  # in training
     version: int = 1  # 1 was trained on numbers clipped at `REACH`, and kept the Unicode form of its groups' names
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Schema":
         columns = tuple(Column(**{**column, "levels": tuple(column["levels"])}) for column in record["columns"])
         tuples = {"columns": columns, "classes": tuple(record["classes"]), "spelling": Spelling(*record["spelling"])}
-        return cls(**{**record, **tuples})
+        target_range = tuple(record.get("target_range") or ()) or None
+        return cls(**{**record, **tuples, "target_range": target_range})
 
     @property
     def width(self) -> int:
@@ -113,7 +119,11 @@ class Schema:
         """The one of `classes` that the label spells."""
         if label in self.classes:
             return label
-        return next((name for name in self.classes if cells.same_name(label, name)), None)
+        found = [name for name in self.classes if cells.same_name(label, name)]
+        found = [name for name in found if cells.tidy(name) == cells.tidy(label)] or found
+        if found[1:]:
+            raise FewstepError(f"{label!r} could be the class {found[0]!r} or {found[1]!r}. Spell it as in training")
+        return found[0] if found else None
 
     def places(self, table: Table) -> list[int]:
         return [table.require(name, "The model was trained with it: add it, even if empty.") for name in self.names]

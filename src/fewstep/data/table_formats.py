@@ -14,6 +14,9 @@ from fewstep.errors import FewstepError
 log = logging.getLogger("fewstep")
 
 T = TypeVar("T")
+Range = tuple[float, float]
+
+_MARGIN = 0.02  # of a range's width. A value so near it could well have come in training
 
 
 class Spelling(NamedTuple):
@@ -33,14 +36,23 @@ class Formats:
         self._noticed: set[int] = set()
         self._orders: dict[int, dict[bool, Row]] = {}
 
-    def number(self, cell: Cell, column: int, unit: str) -> float:
-        """NaN if it is missing. It may leave out the column's `unit`, but may not have another."""
-        if isinstance(cell, str) and cells.is_plain(cell):
+    def number(self, cell: Cell, column: int, unit: str, trained: Range | None = None) -> float:
+        """NaN if it is missing. It may leave out the column's `unit`, but may not have another.
+
+        The `trained` range decides what is meant where only one of the cell and the column has a percent sign.
+        """
+        if isinstance(cell, str) and unit not in ("%", cells.CLOCK) and cells.is_plain(cell):
             return float(cell)
         if cells.is_missing(cell):
             return math.nan
         value = cells.number(cell, lambda: self._mark_for(str(cell), column))
-        own = (cells.unit if unit else cells.suffix)(cell) if isinstance(cell, str) else ""
+        own = cells.unit(cell) if isinstance(cell, str) else ""
+        if {own, unit} == {"", "%"}:
+            return _percent_or_fraction(cell, value, unit, trained) if value and trained else value
+        if unit == cells.CLOCK and value and not own:
+            raise FewstepError(f"{cells.text(cell)!r} is not a time, as the column was in training. Write it as 14:30")
+        if not unit and own == cells.currency(cells.text(cell)):
+            return value
         if own and cells.unit_key(own) != cells.unit_key(unit):
             expected = f"is in {unit}" if unit else "has no unit"
             raise FewstepError(f"{cell!r} is in {own}, and in training the column {expected}. Write it as in training")
@@ -102,6 +114,17 @@ class Formats:
             text = "%s, column %r: %r is read as thousands, since other numbers have the decimal mark %r."
             log.warning(text, self.table.name, self.table.columns[column], cell, mark)
         return mark
+
+
+def _percent_or_fraction(cell: Cell, value: float, unit: str, trained: Range) -> float:
+    """2 among percentages is 2% or 200%, and 2% among plain numbers is 2 or 0.02."""
+    (low, high), readings = trained, (value / 100, value) if unit else (value * 100, value)
+    margin = _MARGIN * (high - low)
+    if len(likely := [each for each in readings if low - margin <= each <= high + margin]) == 1:
+        return likely[0]
+    one, other = (f"{100 * each:g}%" if unit else f"{each:g}" for each in readings)
+    how = "with" if unit else "without"
+    raise FewstepError(f"{cells.text(cell)!r} could be {one} or {other}. Write it {how} a percent sign, as in training")
 
 
 def _cited(row: Row, column: int) -> str:

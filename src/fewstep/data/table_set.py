@@ -56,7 +56,7 @@ class TableSet(Groups):
         held = HeldTable(table)
         target = target_column.answered_rows(held, place, numeric)
         if schema is None and not roles.classify:
-            target_column.refuse_dates(target)
+            target_column.refuse_unreadable(target, bool(roles.task))
             if not roles.task:
                 target_column.refuse_measurements(target, formats)
         by = held.column(table.require(roles.task, "")) if roles.task else target
@@ -72,15 +72,18 @@ class TableSet(Groups):
         members = {name: order[rows.start : rows.stop] for name, rows in self._rows.items()}  # views of `order`
         answers, unit = np.zeros(len(group)), ""
         if numeric:
-            answers, unit = target_column.measurements(target, formats, schema.target_unit if schema else None)
+            trained = (schema.target_unit, schema.target_range) if schema else (None, None)
+            answers, unit = target_column.measurements(target, formats, *trained)
         if schema is None:
             training = [members[name] for name in split["train"] or names]
             schema = _fit(held, formats, roles, np.isin(np.arange(len(group)), np.concatenate(training)))
             if numeric:
                 scale = _target_scale(target.name, [answers[rows] for rows in training])
-                schema = replace(schema, target_scale=scale, target_unit=unit)
+                seen = answers[np.concatenate(training)]
+                target_range = float(seen.min()), float(seen.max())
+                schema = replace(schema, target_scale=scale, target_unit=unit, target_range=target_range)
             elif roles.task:
-                schema = replace(schema, classes=_shared_classes(target, target_column.names_of(target, True)[0]))
+                schema = replace(schema, classes=_shared_classes(target, target_column.shared_classes(target)))
         if schema.classes:
             answers = _class_numbers(target, schema)
         read = _features(held, formats, schema)

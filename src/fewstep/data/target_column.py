@@ -5,19 +5,21 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
-from fewstep.data import cells, targets
+from fewstep.data import cells, letter_case, quantities, targets
 from fewstep.data.column_fitting import kind_of, unit_of
 from fewstep.data.table_columns import Cells, HeldTable
-from fewstep.data.table_formats import Formats
+from fewstep.data.table_formats import Formats, Range
 from fewstep.errors import FewstepError
 
 _TO_CLASSIFY = "If the column holds classes, give --classify."
 
 
 def is_measured(target: Cells) -> bool:
-    """Whether it holds numbers or dates. A leading zero, as in 01, makes a name."""
+    """Whether it holds numbers or dates, readable or not. A leading zero, as in 01, makes a name."""
     codes = any(isinstance(cell, str) and re.fullmatch(r"0\d+", cell) for cell in target.distinct)
-    return kind_of(target) != "category" and not codes
+    if kind_of(target) == "category":
+        return target.name not in target.held.table.categorical and bool(quantities.example(target, False))
+    return not codes
 
 
 def answered_rows(held: HeldTable, place: int, numeric: bool) -> Cells:
@@ -31,8 +33,11 @@ def answered_rows(held: HeldTable, place: int, numeric: bool) -> Cells:
     return held.column(place)
 
 
-def refuse_dates(target: Cells) -> None:
-    if kind_of(target) == "date":
+def refuse_unreadable(target: Cells, has_tasks: bool) -> None:
+    """Refuse dates, and numbers with other text than a unit. Without tasks, many numbered classes are usual."""
+    if (kind := kind_of(target)) == "category" and target.name not in target.held.table.categorical:
+        quantities.refuse(target, not has_tasks, _TO_CLASSIFY)
+    if kind == "date":
         raise FewstepError(
             f"{target.title} holds dates, such as {cells.text(target.distinct[0])!r}, which cannot be the target. Add "
             "a column with the number of days from some start, and predict that. To take each date as a class, give "
@@ -57,14 +62,25 @@ def refuse_measurements(target: Cells, formats: Formats) -> None:
                 )
 
 
-def measurements(target: Cells, formats: Formats, unit: str | None) -> tuple[NDArray[np.float64], str]:
+def measurements(
+    target: Cells, formats: Formats, unit: str | None = None, trained: Range | None = None
+) -> tuple[NDArray[np.float64], str]:
     """Each row's number, and their unit, which is the column's own if `unit` is None."""
     advice = _TO_CLASSIFY if unit is None else ""
     try:
         own = unit_of(target) if unit is None else unit
     except FewstepError as error:
         raise FewstepError(f"{error} {advice}") from None
-    return target.read(lambda cell: formats.number(cell, target.place, own), advice), own
+    return target.read(lambda cell: formats.number(cell, target.place, own, trained), advice), own
+
+
+def shared_classes(target: Cells) -> list[str]:
+    """No split divides these, so genotypes such as AA and Aa can stay apart."""
+    written = [cells.text(cell) for cell in target.distinct]
+    cased = letter_case.cased_names(written)
+    apart = cased if any(map(letter_case.are_genotypes, cased.values())) else {}
+    usual = targets.usual_spellings((written[code] for code in target.codes), target.title, images=False, apart=apart)
+    return sorted(set(usual.values()))
 
 
 def names_of(column: Cells, compose: bool) -> tuple[list[str], NDArray[np.int64]]:

@@ -7,12 +7,15 @@ from torch import Tensor
 
 from fewstep.analysis.baselines import Baseline
 from fewstep.analysis.uncertainty import Estimate
+from fewstep.data.cells import CLOCK
 from fewstep.data.schema import Schema
 from fewstep.report.page import Section
 from fewstep.report.style import BLUE, GREY, ORANGE, literal, metric_axis, panels
 from fewstep.training.evaluation import Score
 
 Fitted = tuple[str, Tensor, Tensor]  # a task's name, and the true and the predicted values of its queries
+
+_UNITS = {"": "", "%": "", CLOCK: " hours"}
 
 
 def baselines_table(score: Score, baselines: Sequence[Baseline]) -> list[list[str]]:
@@ -71,7 +74,7 @@ def columns_section(schema: Schema) -> Section:
         if column.levels:
             seen = f"{len(column.levels)} values"
         else:
-            unit = " days" if column.kind == "date" else f" {column.unit}" if column.unit not in ("", "%") else ""
+            unit = " days" if column.kind == "date" else _UNITS.get(column.unit, f" {column.unit}")
             seen = f"mean {column.shown(column.mean)}, deviation {column.scale:.4g}{unit}"
         rows.append([column.name, column.kind, seen + ", with gaps" * column.gaps])
     return Section("Columns", "What the model predicts from.", table=rows)

@@ -16,6 +16,7 @@ from fewstep.data.table_formats import Formats
 from fewstep.data.tables import Row, Table, from_records
 from fewstep.errors import FewstepError, option
 from fewstep.workflows.support import Support, without_copies
+from fewstep.workflows.support_limits import widened_limits
 
 log = logging.getLogger("fewstep")
 
@@ -32,6 +33,10 @@ def _rows(inputs: Rows, examples: Any, labels: Iterable[Any] | None, target: str
     answered = _answered(schema, formats, labels, target)
     rows = [row for row, _ in answered]
     inputs = replace(inputs, task=_task(schema, table, rows), new_levels=_new_levels(schema, formats, rows))
+    if inputs.bounded:
+        unlimited = replace(inputs, new_limits=dict.fromkeys(schema.names, (-math.inf, math.inf)))
+        as_written = np.array(list(map(unlimited.reader(formats), rows)))
+        inputs = replace(inputs, new_limits=widened_limits(schema, as_written))
     values = np.array(list(map(inputs.reader(formats), rows)))
     names = [table.where(row) for row in rows]
     return Support(inputs, values, list(range(len(names))), names, [answer for _, answer in answered], numeric)
@@ -43,14 +48,21 @@ def _answered(schema: Schema, formats: Formats, labels: Iterable[Any] | None, ta
     if labels is None:
         column = _target_column(schema, table, target)
         if numeric:
-            return _measured(formats, rows, column, schema.target_unit)
-        labelled = targets.labelled(table, rows, column, images=False)
-        return [(row, schema.shared_class(label) or label) for row, label in labelled]
+            return _measured(formats, rows, column, schema)
+        labelled = targets.labelled(table, rows, column, images=False, known=schema.classes)
+        return [(row, _class(schema, label, table.where(row, column))) for row, label in labelled]
     if not numeric:
         return list(zip(*pairs(rows, labels), strict=True))
     given = from_records({schema.target: value} for value in pairs(rows, labels)[1])
-    measured = _measured(Formats(given, schema.spelling), given.whole(), 0, schema.target_unit)
+    measured = _measured(Formats(given, schema.spelling), given.whole(), 0, schema)
     return [(rows[row.number - 1], value) for row, value in measured]
+
+
+def _class(schema: Schema, label: str, where: str) -> str:
+    try:
+        return schema.shared_class(label) or label
+    except FewstepError as error:
+        raise FewstepError(f"{where}: {error}.") from None
 
 
 def _target_column(schema: Schema, table: Table, target: str) -> int:
@@ -65,11 +77,11 @@ def _target_column(schema: Schema, table: Table, target: str) -> int:
     return column
 
 
-def _measured(formats: Formats, rows: Sequence[Row], column: int, unit: str) -> list[tuple[Row, float]]:
+def _measured(formats: Formats, rows: Sequence[Row], column: int, schema: Schema) -> list[tuple[Row, float]]:
     values = []
     for row in rows:
         try:
-            values.append((row, formats.number(row.values[column], column, unit)))
+            values.append((row, formats.number(row.values[column], column, schema.target_unit, schema.target_range)))
         except FewstepError as error:
             raise FewstepError(f"{formats.table.where(row, column)}: {error}.") from None
     if blank := [row for row, value in values if math.isnan(value)]:
