@@ -97,6 +97,12 @@ def test_a_task_may_bring_its_own_level_and_spellings(run, tmp_path):
     assert "rare or absent" in answer(model, shift="dawn", machine="Oak")
 
 
+def test_a_short_task_in_another_case_may_be_another_task(run):
+    model = fewstep.adapt(run, [row | {"machine": "Co"} for row in ROWS[:10]])
+    assert answer(model, machine="co") == answer(model, machine="Co")
+    assert "was adapted to 'Co'" in answer(model, machine="CO")
+
+
 def test_adapt_refuses_a_slip_and_a_target_that_is_a_feature(run):
     with pytest.raises(fewstep.FewstepError, match="row 3, column 'load': '74' is far outside"):
         fewstep.adapt(run, [*ROWS[:2], ROW | {"load": 74}])

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fewstep.adapted.items import Item, unreadable
-from fewstep.data import cells
+from fewstep.data import cells, letter_case
 from fewstep.data.cells import Cell
 from fewstep.data.schema import Column, Encoder, Schema
 from fewstep.data.sources import SUFFIXES
@@ -200,9 +200,11 @@ class Rows:
 
     def _check_task(self, table: Table, row: Row, place: int) -> None:
         cell = row.values[place]
-        if cells.text(cell) not in (self.task, "") and not cells.same_name(cell, self.task):
+        if (name := cells.text(cell)) in (self.task, ""):
+            return
+        if not cells.same_name(cell, self.task) or letter_case.cased_names((name, self.task)):
             raise FewstepError(
-                f"{table.where(row)} has {self.schema.task} = {cells.text(cell)[:60]!r}, but the model was adapted to "
+                f"{table.where(row)} has {self.schema.task} = {name[:60]!r}, but the model was adapted to "
                 f"{self.task!r}. Adapt one model for each."
             )
 

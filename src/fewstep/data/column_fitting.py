@@ -75,7 +75,7 @@ def kind_of(column: Cells) -> Kind:
     numbers: list[Cell]
     if table.typed:  # its text stays text, even of digits
         numbers = [cell for cell in voters if cells.is_typed_number(cell) or isinstance(cell, datetime.timedelta)]
-        numbers += filter(cells.is_time, texts)
+        numbers += [cell for cell in texts if cells.is_time(cell)]
     else:
         numbers = [cell for cell in texts if cells.is_number(cell)]
         units = {cells.unit_key(cells.suffix(cell)) for cell in texts if cells.is_number(cell)} - {""}
