@@ -144,6 +144,16 @@ def test_other_data_loses_what_the_run_has_seen(first, tmp_path):
     assert "doubled" in held_out(first, "val", data=tmp_path).groups.split["val"]
 
 
+def test_other_photos_under_the_runs_names_are_other_data(first, tmp_path):
+    data = held_out(first, data=write_split(tmp_path / "same"))
+    assert (data.own, data.left_out) == (True, {})
+    for number, name in enumerate([*itertools.chain(*SPLIT.values()), "hal"]):
+        put(tmp_path / "other" / name, range(1000 + 10 * number, 1003 + 10 * number))
+    data = held_out(first, data=tmp_path / "other")
+    assert (data.own, data.groups.split["test"]) == (False, [*SPLIT["test"], "hal"])
+    assert data.left_out["test"].record()["by_name_only"] == ["ann", "bob", "cy", "di"]
+
+
 def test_the_runs_of_init_count_when_they_are_gone(first, tmp_path, as_json):
     other = {"train": ["h", "i"], "val": ["j", "k"], "test": ["l", "m", "n"]}
     old, data = shutil.copytree(first, tmp_path / "old"), write_split(tmp_path / "data", 1000, other)
@@ -169,7 +179,9 @@ def test_too_little_left_is_refused_before_anything_is_written(first, tmp_path, 
     data = write_split(tmp_path / "data", 1000, {"train": ["h", "i"], "val": ["j", "k"], "test": ["Ann", "l"]})
     status, _, err = fewstep_cli("train", "--data", data, *FLAGS, "--init", first, "--out", tmp_path / "run")
     assert (status, (tmp_path / "run").exists()) == (1, False)
-    assert "1 class(es) (Ann). Too little remains." in " ".join(err.split())
+    said = " ".join(err.split())
+    assert "1 class(es) (Ann). Those match by name only" in said
+    assert "rename them. Too little remains." in said
 
 
 def test_identities_do_not_depend_on_how_a_run_reads_images(tmp_path):

@@ -69,6 +69,14 @@ def find_digests(digests: NDArray[np.int64], known: NDArray[np.int64]) -> NDArra
     return np.where(known[places] == digests, places, -1)
 
 
+def matching_pairs(digests: NDArray[np.int64], known: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The places here and in `known`, which is sorted, of every two that are equal."""
+    first = np.searchsorted(known, digests)
+    lengths = np.searchsorted(known, digests, "right") - first
+    there = np.repeat(first - lengths.cumsum() + lengths, lengths) + np.arange(lengths.sum())
+    return np.repeat(np.arange(len(digests)), lengths), there
+
+
 def find_images(images: Identities, known: Identities) -> NDArray[np.int64]:
     """The place in `known` of the image that each is a copy of, or −1.
 

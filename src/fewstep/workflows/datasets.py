@@ -57,6 +57,7 @@ class Data:
     resize: Resize | None = None
     left_out: Mapping[Split, LeftOut] = field(default_factory=dict)  # of `groups`, because the model has seen it
     kept_in: Mapping[Split, LeftOut] = field(default_factory=dict)  # the same, where an old run keeps its tasks
+    own: bool = True  # a run is tested on the data that it was trained on, not on other data
 
     @property
     def layout(self) -> Layout:

@@ -94,7 +94,7 @@ def diagnose(
 
 def _is_own(run: Run, data: Data) -> bool:
     """A score on other data must not take the place of the run's own, at the top of its report."""
-    return data.groups is None or set(data.groups.split["test"]) <= run.split()["test"].keys()
+    return data.groups is None or (data.own and set(data.groups.split["test"]) <= run.split()["test"].keys())
 
 
 def _check_out(report: Path, run: Run) -> None:

@@ -2,11 +2,12 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from fewstep.data.groups import Groups
+from fewstep.data.seen import Seen, with_seen_content
 from fewstep.data.stream import SPLITS, Split
 from fewstep.engine.allocator import keep_freed_memory
 from fewstep.errors import FewstepError, option
@@ -112,11 +113,12 @@ def held_out_data(run: Run, split: Split) -> Data:
         data = load_data(run.config, layout, [split])
     if (groups := data.groups) is None:
         return data
-    recorded, present = run.split(), groups._fingerprints()
-    own = recorded[split].keys() <= present.keys()
+    recorded, present, seen = run.split(), groups._fingerprints(), seen_by(run)
+    own = _is_own(groups, recorded, split, seen)
+    data = dataclasses.replace(data, own=own)
     if not run.config.varying:
         _choose_groups(groups, recorded, split, own)
-    found = find_overlap(data, split, seen_by(run))
+    found = find_overlap(data, split, seen)
     if not has_record(run) and {name: present[name] for name in groups.split[split]} == recorded[split]:
         return dataclasses.replace(data, kept_in={split: found})
     kind = "tasks" if run.config.by_task else "classes"
@@ -126,12 +128,36 @@ def held_out_data(run: Run, split: Split) -> Data:
     elif not own and not run.config.varying:
         text = "This is other data: using %d of its %s, and leaving out %d that the run has seen, by name or contents."
         log.warning(text, len(groups.split[split]) - len(found.groups), kind, len(found.groups))
+    if own and not run.config.varying and (added := sorted(set(groups._rows).difference(*recorded.values()))):
+        text = "Using the run's own %s %s, and leaving out %d added since, such as %r. Give those alone to score them."
+        log.warning(text, split, kind, len(added), added[0])
     return leave_out(data, [found])
 
 
+def _is_own(groups: Groups, recorded: Mapping[str, Mapping[str, str]], split: Split, seen: Sequence[Seen]) -> bool:
+    """Whether the data has the run's held-out names, and most of the run's names still stand for the same examples."""
+    present = groups._fingerprints()
+    if not recorded[split].keys() <= present.keys():
+        return False
+    if 2 * len(recorded[split].items() & present.items()) > len(recorded[split]):
+        return True
+    trained = [name for name in recorded["train"] if name in present]
+    return 2 * len(with_seen_content(groups, trained, seen)) > len(trained)
+
+
 def _choose_groups(groups: Groups, recorded: Mapping[str, Mapping[str, str]], split: Split, own: bool) -> None:
-    """The run's `own` split. Of other data, its test split if it has one, or else all of it."""
+    """The run's `own` split. Of other data, its test split if it has one, or else all of it.
+
+    Settings are chosen on validation tasks, so those never take what may be new examples of the run's test groups.
+    """
     if own:
         groups.split = {part: [name for name in recorded[part] if name in groups._rows] for part in SPLITS}
     elif not groups._split_is_given:
-        groups.split = {part: sorted(groups._rows) if part == split else [] for part in SPLITS}
+        names = groups._rows.keys()
+        if split == "val" and recorded["val"].keys() <= names and (tested := names & recorded["test"].keys()):
+            log.warning(
+                "Keeping %d for the test, such as %r, since the run tests on those names.", len(tested), min(tested)
+            )
+            groups.split = {"train": [], "val": sorted(names - tested), "test": sorted(tested)}
+        else:
+            groups.split = {part: sorted(names) if part == split else [] for part in SPLITS}

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fewstep.data.column_identities import COLUMN
 from fewstep.data.groups import Groups
 from fewstep.data.identities import identify
 from fewstep.data.row_identities import identify_rows
@@ -46,15 +47,19 @@ def write_record(run: Run, seen: Sequence[Seen]) -> Run:
     if not seen:
         remove(run.folder / SEEN)
         return run
-    tensors = {str(number): torch.from_numpy(part.identities) for number, part in enumerate(seen)}
-    write_whole(run.folder / SEEN, checkpoints.encode({"identities": tensors}, {"parts": list(map(_header, seen))}))
+    tensors = {
+        "identities": {str(number): torch.from_numpy(part.identities) for number, part in enumerate(seen)},
+        "columns": {str(number): torch.tensor(part.columns.view(np.uint8)) for number, part in enumerate(seen)},
+    }
+    write_whole(run.folder / SEEN, checkpoints.encode(tensors, {"parts": list(map(_header, seen))}))
     (run := dataclasses.replace(run, recorded=True)).save()
     return run
 
 
 def distinct(seen: Iterable[Seen]) -> list[Seen]:
     """Runs on the same data have seen the same."""
-    return list({(json.dumps(_header(part)), part.identities.tobytes()): part for part in seen}.values())
+    by_content = {(json.dumps(_header(part)), part.identities.tobytes(), part.columns.tobytes()): part for part in seen}
+    return list(by_content.values())
 
 
 def seen_by(run: Run) -> list[Seen]:
@@ -62,9 +67,12 @@ def seen_by(run: Run) -> list[Seen]:
         return [part for each in _lineage(run) for part in (seen_by if has_record(each) else _reconstructed)(each)]
     record = checkpoints.load(run.folder / SEEN)
     try:
-        tensors, headers = record.tensors["identities"], record.state["parts"]
-        return [Seen(**header, identities=tensors[str(number)].numpy()) for number, header in enumerate(headers)]
-    except (KeyError, TypeError) as error:
+        identities, columns = record.tensors["identities"], record.tensors["columns"]
+        return [
+            Seen(**header, identities=identities[str(at)].numpy(), columns=columns[str(at)].numpy().view(COLUMN))
+            for at, header in enumerate(record.state["parts"])
+        ]
+    except (KeyError, TypeError, ValueError) as error:
         raise FewstepError(f"{record.path} is damaged ({error}). Restore a copy.") from error
 
 
@@ -77,7 +85,8 @@ def trained_on_rows(run: Run, values: NDArray[Any], answers: Sequence[Any]) -> N
     """The same for rows, as the run's columns read them. A row that may be equal by chance does not count."""
     schema = run.layout().schema
     assert schema is not None
-    return _trained_on(run, "row", identify_rows(schema, values, answers, [len(values)]))
+    header = [*schema.names, schema.target]
+    return _trained_on(run, "row", identify_rows(schema, values, answers, [len(values)]), header)
 
 
 def find_overlap(data: Data, split: Split, seen: Sequence[Seen]) -> LeftOut:
@@ -94,10 +103,8 @@ def leave_out(data: Data, found: Iterable[LeftOut]) -> Data:
         try:
             data.tasks(each.split)
         except FewstepError as error:
-            remedy = "If those are new and only share a name, rename them."
-            if data.config.init:
-                remedy += " If the run of --init had this data, give its --split-seed."
-            raise FewstepError(f"{each} Too little remains. {error} {remedy}") from None
+            remedy = " If the run of --init had this data, give its --split-seed." if data.config.init else ""
+            raise FewstepError(f"{each} Too little remains. {error}{remedy}") from None
     return data
 
 
@@ -117,14 +124,14 @@ def caveats_of(run: Run, data: Data, split: Split = "test") -> list[str]:
 
 
 def _header(part: Seen) -> dict[str, Any]:
-    return {name: value for name, value in vars(part).items() if name != "identities"}
+    return {name: value for name, value in vars(part).items() if name not in ("identities", "columns")}
 
 
-def _trained_on(run: Run, kind: Kind, examples: NDArray[np.int64]) -> NDArray[np.bool_]:
+def _trained_on(run: Run, kind: Kind, examples: NDArray[np.int64], header: Sequence[str] = ()) -> NDArray[np.bool_]:
     trained = np.zeros(len(examples), bool)
     for part in seen_by(run):
         if (part.kind, part.split) == (kind, "train"):
-            trained |= part.find(examples) >= 0
+            trained |= part.find(examples, header) >= 0
     return trained
 
 
