@@ -18,8 +18,8 @@ from torch import Tensor
 from fewstep.analysis import cross_validation
 from fewstep.analysis.near_copies import group_near_copies
 from fewstep.analysis.uncertainty import estimate
-from fewstep.workflows import finishing
-from fewstep.workflows.adapters import HeadAdapter, solvers
+from fewstep.experiments import finishing
+from fewstep.experiments.adapters import HeadAdapter, solvers
 
 SHOTS, QUERIES = 5, 15
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from fewstep.data.decoding import prepare
-from fewstep.data.identities import THUMBNAIL, find_images, identify, thumbnail
-from fewstep.data.sources import list_images
+from fewstep.data.images.decoding import prepare
+from fewstep.data.images.identities import THUMBNAIL, find_images, identify, thumbnail
+from fewstep.data.images.sources import list_images
 
 COPIES = 1000
 TIERED_SEEN, TIERED_TEST = 448_695 + 124_261, 206_209

@@ -11,8 +11,8 @@ import torch
 
 import fewstep
 from fewstep.data.caching import cached_array
-from fewstep.data.decoding import decode_all
-from fewstep.data.folders import list_classes
+from fewstep.data.images.decoding import decode_all
+from fewstep.data.images.folders import list_classes
 
 WAYS = 5
 

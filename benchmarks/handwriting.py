@@ -17,7 +17,7 @@ from sklearn.datasets import load_digits
 
 import fewstep
 from fewstep.analysis.uncertainty import estimate
-from fewstep.data import omniglot
+from fewstep.data.benchmarks import omniglot
 
 FORMS = (("jpg", "RGB"), ("PNG", "RGBA"), ("bmp", "L"), ("webp", "RGB"), ("tif", "CMYK"), ("png", "P"))
 QUERIES = 10

@@ -51,7 +51,7 @@ def learner_for(tasks: rl.Tasks) -> fewstep.MAML:
 def rollouts(name: str, gymnasium_id: str, rounds: int) -> None:
     make = functools.partial(gymnasium.make, gymnasium_id)
     tasks, single = rl.Tasks(name, rollouts=ROLLOUTS), make()
-    learner, drawn = learner_for(tasks), [tasks._draw("train", index) for index in range(TASKS)]
+    learner, drawn = learner_for(tasks), [tasks.sample("train", index) for index in range(TASKS)]
     batched, copies = (Agent(learner, each, "plain") for each in (tasks, rl.Tasks(make, rollouts=ROLLOUTS)))
     weights = [batched.path.start()] * TASKS
     actions = batched.roll_out(drawn, weights, 0).actions

@@ -14,8 +14,8 @@ import transformers
 from PIL import Image
 
 import fewstep
-from fewstep.data.decoding import decode
-from fewstep.data.sources import list_images, on_disk
+from fewstep.data.images.decoding import decode
+from fewstep.data.images.sources import list_images, on_disk
 from fewstep.models.hub import own_image_size
 
 

@@ -20,9 +20,9 @@ from machine import describe
 
 from fewstep.analysis.uncertainty import estimate
 from fewstep.engine.allocator import keep_freed_memory
+from fewstep.experiments.evaluate import held_out_data, open_for_testing
+from fewstep.experiments.methods import MAML_FAMILY
 from fewstep.training.evaluation import score_steps, take
-from fewstep.workflows.evaluate import held_out_data, open_for_testing
-from fewstep.workflows.methods import MAML_FAMILY
 
 Runs = dict[str, list[Path]]  # a folder for each seed
 

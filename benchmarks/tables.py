@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-READ = "from fewstep.data.table_set import *; import sys; TableSet(Path(sys.argv[1]), Roles('y', 'task'), 0, 2)"
+READ = "from fewstep.data.tables.table_set import *; import sys; TableSet(Path(sys.argv[1]), Roles('y', 'task'), 0, 2)"
 
 
 def write(path: Path, rows: int, numbers: int, categories: int) -> Path:

@@ -19,17 +19,17 @@ import torch
 import fewstep
 from fewstep.cli.arguments import parse, settings
 from fewstep.engine.allocator import keep_freed_memory
+from fewstep.experiments.assembly import build_trainer
+from fewstep.experiments.config import Config
+from fewstep.experiments.datasets import Data, load_data, roles_of
+from fewstep.experiments.methods import FINE_TUNERS, METHODS
+from fewstep.experiments.policies.environment import tasks_of
+from fewstep.experiments.policies.training import build_policy_trainer
+from fewstep.experiments.resolving import resolve
+from fewstep.experiments.starting import read_start
 from fewstep.rl.evaluation import returns, scored
 from fewstep.training.distributed.team import ALONE
 from fewstep.training.evaluation import score_heads, take
-from fewstep.workflows.assembly import build_trainer
-from fewstep.workflows.config import Config
-from fewstep.workflows.datasets import Data, load_data, roles_of
-from fewstep.workflows.methods import FINE_TUNERS, METHODS
-from fewstep.workflows.policies.environment import tasks_of
-from fewstep.workflows.policies.training import build_policy_trainer
-from fewstep.workflows.resolving import resolve
-from fewstep.workflows.starting import read_start
 
 
 def policy_trial(config: Config) -> dict[str, object]:
@@ -41,7 +41,7 @@ def policy_trial(config: Config) -> dict[str, object]:
         except fewstep.DivergenceError:
             return {"mean": None}
         seconds = round(time.process_time() - started)
-        scores = [scored(row).summary() for row in returns(trainer._agent, "val", config.validation_episodes, 3, ALONE)]
+        scores = [scored(row).summary() for row in returns(trainer.agent, "val", config.validation_episodes, 3, ALONE)]
     own, backtracks = scores[config.test_steps], round(sum(row["backtracks"] for row in rows) / len(rows), 1)
     record = {"cpu_seconds": seconds, "mean": round(own.mean, 2), "ci95": round(own.ci95, 2), "backtracks": backtracks}
     return record | {"by_steps": [round(score.mean, 2) for score in scores]}

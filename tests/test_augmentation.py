@@ -6,7 +6,8 @@ from helpers import write_classes
 from PIL import Image, ImageEnhance
 from torch.testing import assert_close
 
-from fewstep.data import ImageSet, augmentation
+from fewstep.data import ImageSet
+from fewstep.data.images import augmentation
 
 
 def test_each_image_gets_its_own_window_of_the_padded_image():

@@ -13,12 +13,12 @@ from helpers import NAMES, TINY, write_classes
 from PIL import Image
 
 import fewstep
-from fewstep.data import ImageSet, omniglot
-from fewstep.data.benchmarks import finding
-from fewstep.data.published import published_split
+from fewstep.data import ImageSet
+from fewstep.data.benchmarks import finding, omniglot
+from fewstep.data.benchmarks.published import published_split
 from fewstep.data.seen import overlap, seen_in
+from fewstep.experiments.resolving import resolve
 from fewstep.resizing import Resize
-from fewstep.workflows.resolving import resolve
 
 MINI = published_split("mini-imagenet")
 SPLIT = {part: names[:2] for part, names in MINI.items()}
@@ -185,7 +185,7 @@ def test_each_form_gives_its_images_in_its_own_split(form, root):
             continue
         images = ImageSet.read(path, size=16, resize=Resize("bicubic"))  # so that CUB is not cropped
         for part, numbers in (ALTERNATING if form in (cub, cub_archive, cars) else BY_SPLIT).items():
-            found = np.stack([images._values[rows] for rows in images._rows_of(part).values()])
+            found = np.stack([images.values[rows] for rows in images.rows_of(part).values()])
             assert np.array_equal(found.transpose(0, 1, 3, 4, 2), PIXELS[numbers])
         assert (images.split == SPLIT) == (form in MINI_FORMS)
     assert next(iter(ImageSet.read(root, size=8, channels=1).tasks("test", ways=2, queries=1))).query_x.shape == (
@@ -287,8 +287,8 @@ def test_a_wrong_file_is_named_with_its_remedy(form, name, damage, message, root
 
 def test_cars_are_cut_to_their_boxes_but_for_old_runs(root):
     cars(root, box=(2, 4, 10, 12))
-    assert np.array_equal(ImageSet.read(root, size=8)._values[0].transpose(1, 2, 0), PIXELS[0, 0, 4:12, 2:10])
-    assert np.array_equal(ImageSet.read(root, size=16, resize=None)._values[0].transpose(1, 2, 0), PIXELS[0, 0])
+    assert np.array_equal(ImageSet.read(root, size=8).values[0].transpose(1, 2, 0), PIXELS[0, 0, 4:12, 2:10])
+    assert np.array_equal(ImageSet.read(root, size=16, resize=None).values[0].transpose(1, 2, 0), PIXELS[0, 0])
     cars(root.with_name("outside"), box=(20, 4, 30, 12))
     with pytest.raises(fewstep.FewstepError, match=r"00000\.jpg: its box .* holds none of it"):
         ImageSet.read(root.with_name("outside"), size=8)
@@ -302,7 +302,7 @@ def as_hdf5(root, name, images):
 
 def test_cars_as_gaps_authors_store_them(root):
     as_hdf5(root, "Audi V8 Sedan 1994", PIXELS[0].astype(np.float32))
-    assert np.array_equal(ImageSet.read(root, size=16)._values.transpose(0, 2, 3, 1), PIXELS[0])
+    assert np.array_equal(ImageSet.read(root, size=16).values.transpose(0, 2, 3, 1), PIXELS[0])
     as_hdf5(root, "Audi V8 Sedan 1994", PIXELS[0].astype(np.float32) / 255)
     with pytest.raises(fewstep.FewstepError, match="whole numbers from 0 to 255"):
         ImageSet.read(root, size=8)
@@ -312,8 +312,8 @@ def test_cars_as_gaps_authors_store_them(root):
 def test_cub_is_resized_and_cropped_as_torchmeta_does(form, root):
     form(root)
     expected = np.asarray(Image.fromarray(PIXELS[0, 0]).resize((126, 126), Image.Resampling.BILINEAR))[21:105, 21:105]
-    assert np.array_equal(ImageSet.read(root, size=84)._values[0].transpose(1, 2, 0), expected)
-    assert np.array_equal(ImageSet.read(root, size=16, resize=None)._values[0].transpose(1, 2, 0), PIXELS[0, 0])
+    assert np.array_equal(ImageSet.read(root, size=84).values[0].transpose(1, 2, 0), expected)
+    assert np.array_equal(ImageSet.read(root, size=16, resize=None).values[0].transpose(1, 2, 0), PIXELS[0, 0])
 
 
 def test_swapped_caches_are_told_by_their_classes(root, run, as_json):
@@ -344,7 +344,7 @@ def test_each_form_has_the_identities_of_its_images_as_files(form, root, tmp_pat
     images, files = ImageSet.read(root, size=8), ImageSet.read(tmp_path / "files", size=16, channels=1)
     numbers = (ALTERNATING if form in (cub, cub_archive, cars) else BY_SPLIT)["test"]
     for name, number in zip(images.split["test"], numbers, strict=True):
-        assert np.array_equal(images._identities(name), files._identities(str(number)))
+        assert np.array_equal(images.identities(name), files.identities(str(number)))
 
 
 def test_mini_imagenets_tables_as_a_spreadsheet_saves_them(root):
@@ -353,7 +353,7 @@ def test_mini_imagenets_tables_as_a_spreadsheet_saves_them(root):
     rows = [line.split(",") for line in (root / "test.csv").read_text().split()]
     (root / "test.csv").write_text("".join(f"{label};note;{name}\n" for name, label in rows))
     after = ImageSet.read(root, size=8)
-    assert (after.split, after._fingerprints()) == (before.split, before._fingerprints())
+    assert (after.split, after.fingerprints()) == (before.split, before.fingerprints())
     (root / "test.csv").write_text(f"filename,label\n{rows[1][0]},\n")
     with pytest.raises(fewstep.FewstepError, match="needs a filename and a label"):
         ImageSet.read(root, size=8)
@@ -375,7 +375,7 @@ def test_tiered_imagenet_is_never_held_in_memory(name, root):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < images.nbytes / 3
-    assert np.array_equal(read._values.transpose(0, 2, 3, 1), images)
+    assert np.array_equal(read.values.transpose(0, 2, 3, 1), images)
 
 
 def test_torchmetas_omniglot_is_dark_on_light_again(root, monkeypatch):
@@ -387,7 +387,7 @@ def test_torchmetas_omniglot_is_dark_on_light_again(root, monkeypatch):
     assert resolve(None, {"data": str(root)}).dataset == "omniglot"
     images = ImageSet.read(root / "data.hdf5", size=16, channels=1, invert=True)
     assert images.split == split
-    assert np.array_equal((255 * images._pool("test").take(np.arange(6, 9))).round()[:, 0], PIXELS[2, ..., 0])
+    assert np.array_equal((255 * images.pool("test").take(np.arange(6, 9))).round()[:, 0], PIXELS[2, ..., 0])
 
 
 def test_torchmetas_folder_of_fc100_labels_picks_that_recipe(root):

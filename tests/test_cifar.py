@@ -12,10 +12,11 @@ from PIL import Image
 from torch.testing import assert_close
 
 import fewstep
-from fewstep.data import ImageSet, cifar, cifar_files
-from fewstep.data.pickles import load_record
-from fewstep.data.published import published_split
-from fewstep.workflows.resolving import resolve
+from fewstep.data import ImageSet
+from fewstep.data.benchmarks import cifar, cifar_files
+from fewstep.data.benchmarks.pickles import load_record
+from fewstep.data.benchmarks.published import published_split
+from fewstep.experiments.resolving import resolve
 
 SPLIT = published_split("cifar-fs")
 NAMES = sorted(name for names in SPLIT.values() for name in names)

@@ -11,11 +11,11 @@ from helpers import NAMES, ROOT, TINY, contents, needs_compiler, pictures, write
 from torch.testing import assert_close
 
 import fewstep
+from fewstep.experiments.assembly import build_learner
+from fewstep.experiments.datasets import Layout, load_data
+from fewstep.experiments.recipes import RECIPES
+from fewstep.experiments.resolving import resolve
 from fewstep.training import checkpoints
-from fewstep.workflows.assembly import build_learner
-from fewstep.workflows.datasets import Layout, load_data
-from fewstep.workflows.recipes import RECIPES
-from fewstep.workflows.resolving import resolve
 
 
 @pytest.mark.parametrize("method", ["maml", "gap", "approx-gap"])

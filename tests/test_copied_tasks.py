@@ -6,10 +6,10 @@ import pytest
 
 from fewstep.cli.main import main
 from fewstep.data.seen import overlap, seen_in
-from fewstep.data.table_set import Roles, TableSet
-from fewstep.workflows import diagnose, train
-from fewstep.workflows.evaluate import held_out_data, open_for_testing
-from fewstep.workflows.runs import open_run
+from fewstep.data.tables.table_set import Roles, TableSet
+from fewstep.experiments import diagnose, train
+from fewstep.experiments.evaluate import held_out_data, open_for_testing
+from fewstep.experiments.runs import open_run
 
 TASKS, ROWS = 20, 16
 
@@ -37,7 +37,7 @@ def read(tmp_path):
 
 
 def left_out(table, other):
-    other.split = {"train": [], "val": [], "test": list(other._rows)}
+    other.split = {"train": [], "val": [], "test": list(other.rows)}
     return overlap(other, "test", seen_in(table))
 
 

@@ -7,7 +7,7 @@ import torch
 from sklearn.linear_model import Ridge, RidgeClassifier
 
 from fewstep.analysis import cross_validation, linear
-from fewstep.workflows import finishing
+from fewstep.experiments import finishing
 
 
 def clusters(sizes, spread, features=12):

@@ -13,7 +13,8 @@ from PIL import Image
 from torch.testing import assert_close
 
 import fewstep
-from fewstep.data import ImageSet, SinusoidTasks, decoding, sources
+from fewstep.data import ImageSet, SinusoidTasks
+from fewstep.data.images import decoding, sources
 
 NAMES = [f"class{number:02}" for number in range(15)]
 
@@ -39,7 +40,7 @@ def test_sinusoids_are_waves_in_the_published_ranges():
 
 def test_streams_repeat_can_be_entered_anywhere_and_differ_by_seed_and_split():
     tasks = SinusoidTasks(seed=1)
-    assert_close(first(tasks, 300)[255:], first(tasks._starting_at(255), 45))
+    assert_close(first(tasks, 300)[255:], first(tasks.starting_at(255), 45))
     streams = [SinusoidTasks(split, seed=seed) for split in ("train", "val", "test") for seed in range(3)]
     assert len({first(stream)[0].query_y[0].item() for stream in streams}) == 9
 
@@ -89,7 +90,7 @@ def test_a_zip_and_a_messy_folder_equal_the_clean_folder(folder, tmp_path):
     (folder / "class03/loop").symlink_to(folder)
     for path in (folder, archive):
         images = ImageSet.read(path)
-        assert (images.split, images._fingerprints()) == (clean.split, clean._fingerprints())
+        assert (images.split, images.fingerprints()) == (clean.split, clean.fingerprints())
 
 
 def test_split_folders_in_any_case_give_the_split(tmp_path):
@@ -144,11 +145,11 @@ def test_every_kind_of_image_decodes_to_the_same_pixels():
 
 
 def test_images_are_decoded_once_and_again_when_they_change(folder, monkeypatch):
-    before, decoded, decode = ImageSet.read(folder)._fingerprints(), [], decoding._decode
+    before, decoded, decode = ImageSet.read(folder).fingerprints(), [], decoding._decode
     monkeypatch.setattr(decoding, "_decode", lambda *arguments: decoded.append(1) or decode(*arguments))
-    assert (ImageSet.read(folder)._fingerprints(), decoded) == (before, [])
+    assert (ImageSet.read(folder).fingerprints(), decoded) == (before, [])
     Image.new("L", (9, 9)).save(folder / "class00/0.png")
-    assert ImageSet.read(folder)._fingerprints() != before
+    assert ImageSet.read(folder).fingerprints() != before
 
 
 def test_too_few_images_or_classes(folder):

@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import fewstep
-from fewstep.data import ImageSet, device_pool
+from fewstep.data import ImageSet
+from fewstep.data.images import device_pool
 from fewstep.data.placing import drawn_on
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -38,7 +39,7 @@ def test_a_device_draws_the_cpus_tasks(device, room, changes, kind, channels, in
     for ours, theirs in itertools.islice(zip(placed, tasks, strict=True), 6):
         assert ours.query_x.device.type == device
         assert_close(ours.to("cpu"), theirs)
-    resident = placed._pool._resident
+    resident = placed.pool._resident
     assert len(resident[0]) == 47 if room else resident is None  # the training split alone
 
 

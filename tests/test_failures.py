@@ -18,11 +18,11 @@ from fewstep.cli import commands
 from fewstep.cli.main import main
 from fewstep.cli.tables import aligned
 from fewstep.data import ExampleSet
+from fewstep.experiments import memory
+from fewstep.experiments.recipes import RECIPES
+from fewstep.experiments.resolving import resolve
 from fewstep.report.page import Section
 from fewstep.report.style import literal, panels
-from fewstep.workflows import memory
-from fewstep.workflows.recipes import RECIPES
-from fewstep.workflows.resolving import resolve
 
 FIXTURES = ROOT / "tests" / "fixtures"
 needs_dev_full = pytest.mark.skipif(not Path("/dev/full").exists(), reason="no /dev/full")

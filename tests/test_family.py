@@ -317,5 +317,5 @@ def test_step_by_step_and_in_fast_evaluation(name):
         fewstep.Trainer(learner, tasks, batch_size=2, optimizer="sgd", lr=0.1, engine=engine).fit(2)
     assert_close(fast.state_dict(), plain.state_dict())
     mapper = Mapper(plain)
-    assert_close(*(plain._predict_each(tasks[:2], [0, 3], Batch(2, mapper=each)) for each in (mapper, None)))
+    assert_close(*(plain.predict_each(tasks[:2], [0, 3], Batch(2, mapper=each)) for each in (mapper, None)))
     assert mapper.failure is None

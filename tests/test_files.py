@@ -10,9 +10,9 @@ from helpers import ROOT, contents
 
 import fewstep
 from fewstep import files
-from fewstep.adapted.overwriting import check_export_path, check_model_path
+from fewstep.deploy.overwriting import check_export_path, check_model_path
 from fewstep.errors import WriteError
-from fewstep.workflows.runs import open_run
+from fewstep.experiments.runs import open_run
 
 FIXTURES = ROOT / "tests" / "fixtures"
 REPORT = "<!doctype html>\n<title>fewstep: GAP on sinusoids</title>"

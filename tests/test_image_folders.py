@@ -14,11 +14,11 @@ from helpers import write_classes
 from PIL import Image, JpegImagePlugin
 
 import fewstep
-from fewstep.adapted.images import Images
-from fewstep.data import decoding, folders, manifest, sources
-from fewstep.data.table_files import open_table
+from fewstep.data.images import decoding, folders, manifest, sources
+from fewstep.data.tables.table_files import open_table
+from fewstep.deploy.images import Images
+from fewstep.experiments.support_images import read_images
 from fewstep.resizing import SQUARE, Resize
-from fewstep.workflows.support_images import read_images
 
 INPUTS = Images(16, 3, invert=False, resize=SQUARE)
 RAMP = np.arange(256).reshape(16, 16)

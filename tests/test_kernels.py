@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from fewstep.engine.forms import FasterForms
 from fewstep.engine.native import convolution, library, memory, spectral
 from fewstep.learners import normalization
-from fewstep.preconditioners import gap
+from fewstep.rules import gap
 
 pytestmark = needs_compiler
 

@@ -13,15 +13,15 @@ from PIL import Image, ImageOps
 import fewstep
 from fewstep.cli.main import main
 from fewstep.data import ImageSet
-from fewstep.data.decoding import prepare
-from fewstep.data.identities import find_images, identify
+from fewstep.data.images.decoding import prepare
+from fewstep.data.images.identities import find_images, identify
 from fewstep.data.seen import name_keys, overlap, seen_in
-from fewstep.data.table_set import Roles, TableSet
-from fewstep.workflows import compare, diagnose, leaks, train
-from fewstep.workflows.datasets import load_data
-from fewstep.workflows.evaluate import held_out_data, open_for_testing
-from fewstep.workflows.resolving import resolve
-from fewstep.workflows.runs import open_run
+from fewstep.data.tables.table_set import Roles, TableSet
+from fewstep.experiments import compare, diagnose, leaks, train
+from fewstep.experiments.datasets import load_data
+from fewstep.experiments.evaluate import held_out_data, open_for_testing
+from fewstep.experiments.resolving import resolve
+from fewstep.experiments.runs import open_run
 
 QUICK = ["--engine", "plain", "--iterations", 1, "--validation-episodes", 2, "--test-episodes", 2, "--width", 2]
 FLAGS = [*QUICK, "--method", "protonet", "--ways", 2, "--queries", 1, "--test-queries", 2, "--image-size", 16]
@@ -290,9 +290,9 @@ def test_a_table_loses_seen_rows_under_any_name(tmp_path, as_json):
     left_out = data.left_out["test"].record()
     assert (left_out["tasks"], left_out["examples"]) == ([two.upper(), "renamed"], {"51": 2})
     used = np.concatenate([part for index in range(40) for part in data.tasks("test").rows(index)])
-    assert set(data.groups._answers[used]) == {row[-1] for row in fresh if row[0] != "50"}
+    assert set(data.groups.answers[used]) == {row[-1] for row in fresh if row[0] != "50"}
     whole = load_data(data.config, open_run(run).layout()).groups
-    values, answers = (each[whole._rows["51"]] for each in (whole._read, whole._answers))
+    values, answers = (each[whole.rows["51"]] for each in (whole.raw_values, whole.answers))
     assert set(answers[leaks.trained_on_rows(open_run(run), values, answers)]) == {row[-1] for row in borrowed}
 
 

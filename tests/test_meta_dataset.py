@@ -13,14 +13,14 @@ from PIL import Image
 from torch.testing import assert_close
 
 import fewstep
-from fewstep.data import omniglot
+from fewstep.data.benchmarks import omniglot
+from fewstep.data.benchmarks.published import published_split
 from fewstep.data.meta_dataset import records, specification
 from fewstep.data.meta_dataset.finding import read_source
 from fewstep.data.meta_dataset.sampler import Sampler
 from fewstep.data.meta_dataset.tasks import Augmentation
-from fewstep.data.published import published_split
-from fewstep.workflows.datasets import load_data
-from fewstep.workflows.resolving import resolve
+from fewstep.experiments.datasets import load_data
+from fewstep.experiments.resolving import resolve
 
 SMALL = {"ways": 2, "max_ways": 4, "max_support": 9, "max_queries": 2, "image_size": 16, "width": 2}
 FLAGS = [word for name, value in SMALL.items() for word in (f"--{name.replace('_', '-')}", value)]
@@ -136,7 +136,7 @@ def test_a_node_with_too_many_leaves_gives_no_episodes(sources, monkeypatch):
 
 def test_a_task_depends_on_the_seed_and_its_place_alone(sources):
     tasks = data_of(sources, noise=0.1, crop=2).tasks("train")
-    assert_close(first(tasks, 6)[4:], first(tasks._starting_at(4), 2))
+    assert_close(first(tasks, 6)[4:], first(tasks.starting_at(4), 2))
     assert colours(first(tasks, 1)[0].query_x) != colours(first(data_of(sources, seed=1).tasks("train"), 1)[0].query_x)
     alone, beside = (data_of(sources, train_sources=["flat"], test_sources=s) for s in (["signs"], ["photos", "signs"]))
     assert_close(first(alone.tasks("test"), 4)[1::2], first(beside.tasks("test"), 6)[2::3])

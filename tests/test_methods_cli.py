@@ -13,12 +13,12 @@ from torch.testing import assert_close
 import fewstep
 from fewstep.analysis import geometry
 from fewstep.cli.main import main
-from fewstep.workflows import scoring
-from fewstep.workflows.assembly import build_learner
-from fewstep.workflows.datasets import Layout, load_data
-from fewstep.workflows.methods import FINE_TUNERS, METHODS
-from fewstep.workflows.recipes import RECIPES
-from fewstep.workflows.resolving import resolve
+from fewstep.experiments import scoring
+from fewstep.experiments.assembly import build_learner
+from fewstep.experiments.datasets import Layout, load_data
+from fewstep.experiments.methods import FINE_TUNERS, METHODS
+from fewstep.experiments.recipes import RECIPES
+from fewstep.experiments.resolving import resolve
 
 SMALL = ["--image-size", 16, "--width", 4, "--test-steps", 2, *TINY]
 HOSTILE = [f"<b>$\\{name}$" for name in NAMES]

@@ -11,9 +11,10 @@ from helpers import OMNIGLOT
 from PIL import Image
 
 import fewstep
-from fewstep.data import ImageSet, omniglot
-from fewstep.workflows.datasets import load_data
-from fewstep.workflows.resolving import resolve
+from fewstep.data import ImageSet
+from fewstep.data.benchmarks import omniglot
+from fewstep.experiments.datasets import load_data
+from fewstep.experiments.resolving import resolve
 
 NAMES = list(itertools.chain(*omniglot.vinyals_split().values()))
 
@@ -65,7 +66,7 @@ def test_folders_equal_zips(zips, tmp_path):
     for archive in zips.glob("*.zip"):
         shutil.unpack_archive(archive, tmp_path / "python")
     paths = zips, zips / "images_background.zip", tmp_path, tmp_path / "python" / "images_evaluation"
-    assert len({str(ImageSet.omniglot(path)._fingerprints()) for path in paths}) == 1
+    assert len({str(ImageSet.omniglot(path).fingerprints()) for path in paths}) == 1
 
 
 def test_an_incomplete_copy_says_what_to_put_where(zips, tmp_path):

@@ -26,7 +26,7 @@ from fewstep.engine.engine import Engine
 from fewstep.engine.native import convolution, library, spectral
 from fewstep.errors import WriteError
 from fewstep.learners.functional import tensors_of
-from fewstep.preconditioners import gap
+from fewstep.rules import gap
 
 aten, cudnn = torch.ops.aten, torch.backends.cudnn
 
@@ -210,7 +210,7 @@ def test_reptile_adapts_on_a_device_without_float64(monkeypatch):
     learner, x, y = fewstep.Reptile(nn.Linear(3, 1), F.mse_loss, steps=2), torch.randn(4, 3), torch.randn(4, 1)
     moved, expected = copy.deepcopy(learner), learner.adapt(x, y)(x)
     with WithoutFloat64():
-        ((found,),) = moved.to("meta")._predict_each(
+        ((found,),) = moved.to("meta").predict_each(
             [fewstep.Episode(x, y, x, y).to("meta")], [2], fewstep.learners.batch.Batch(1)
         )
         assert_close(found.cpu(), expected)

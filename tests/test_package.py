@@ -9,12 +9,12 @@ from helpers import ROOT
 
 import fewstep
 from fewstep import measures
+from fewstep.experiments.config import FIELDS, flag
+from fewstep.experiments.methods import METHODS
+from fewstep.experiments.recipes import RECIPES
 from fewstep.heads import ridge
 from fewstep.learners import head_learner, maml
-from fewstep.preconditioners import gap
-from fewstep.workflows.config import FIELDS, flag
-from fewstep.workflows.methods import METHODS
-from fewstep.workflows.recipes import RECIPES
+from fewstep.rules import gap
 
 
 def python(*arguments):

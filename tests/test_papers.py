@@ -11,10 +11,10 @@ from torch import nn
 
 import fewstep
 from fewstep.analysis.preconditioning import Cost, preconditioning, row_cosines
-from fewstep.workflows import costs
-from fewstep.workflows.assembly import _schedule, build_learner
-from fewstep.workflows.datasets import Layout, load_data
-from fewstep.workflows.resolving import resolve
+from fewstep.experiments import costs
+from fewstep.experiments.assembly import _schedule, build_learner
+from fewstep.experiments.datasets import Layout, load_data
+from fewstep.experiments.resolving import resolve
 
 
 @pytest.mark.parametrize(

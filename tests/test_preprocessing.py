@@ -11,10 +11,10 @@ from PIL import Image
 from torch.testing import assert_close
 
 import fewstep
+from fewstep.experiments.datasets import load_data
+from fewstep.experiments.runs import open_run
 from fewstep.models.hub import read_backbone
 from fewstep.resizing import Resize
-from fewstep.workflows.datasets import load_data
-from fewstep.workflows.runs import open_run
 
 PROCESSOR = "preprocessor_config.json"
 STATED = {
@@ -174,7 +174,7 @@ def test_a_run_predicts_on_the_pixels_that_it_trained_on(kind, backbone, fewstep
     assert status == 0, err
     opened = open_run(run)
     groups = load_data(opened.config, opened.layout()).groups
-    trained = groups._values[0] if kind == "pretrained" else groups._pixels("data/class0", 0)
+    trained = groups.values[0] if kind == "pretrained" else groups._pixels("data/class0", 0)
     fewstep.adapt(run, data).save(tmp_path / "model")
     assert np.array_equal(trained, expected)
     assert np.array_equal(fewstep.load(tmp_path / "model")._inputs.pixels(image, ""), expected)

@@ -263,7 +263,7 @@ def test_a_penalty_may_recognise_parameters(spared, graphs):
         skip = spared(model.bias)
         penalty = lambda: sum(w.square().sum() for w in model.parameters() if not skip(w))  # noqa: E731
         learner = fewstep.HeadLearner(model, fewstep.heads.Ridge(), lambda p, y: F.mse_loss(p, y) + penalty())
-        learner._compiles_by_default = True
+        learner.compiles_by_default = True
         return learner
 
     assert_close(losses(make, "auto")[0], losses(make, "plain")[0])

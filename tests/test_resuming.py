@@ -8,10 +8,10 @@ import pytest
 from helpers import ROOT
 
 import fewstep
-from fewstep.workflows.comparable import check_same_inputs, check_same_training
-from fewstep.workflows.datasets import Data
-from fewstep.workflows.resolving import resolve
-from fewstep.workflows.runs import begin_run, earlier_config, open_run
+from fewstep.experiments.comparable import check_same_inputs, check_same_training
+from fewstep.experiments.datasets import Data
+from fewstep.experiments.resolving import resolve
+from fewstep.experiments.runs import begin_run, earlier_config, open_run
 
 FIXTURES = ROOT / "tests" / "fixtures"
 

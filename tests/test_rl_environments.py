@@ -38,7 +38,7 @@ def rolled(tasks, indices, steps=0):
         weight.data /= 100
     if learner.model.log_std is not None:  # and leaves the lattice of whole strides
         learner.model.log_std.data -= 2
-    *_, stage = Agent(learner, tasks, "plain").walk([tasks._draw("train", i) for i in indices], steps)
+    *_, stage = Agent(learner, tasks, "plain").walk([tasks.sample("train", i) for i in indices], steps)
     return stage.rollouts
 
 
@@ -121,7 +121,7 @@ def test_a_tasks_episodes_do_not_depend_on_its_neighbours(kind):
 def test_held_out_tasks_are_other_tasks():
     tasks = small_tasks()
     keys = [("train", 0, 0), ("train", 0, 1), ("train", 1, 0), ("val", 0), ("test", 0), ("test", 1)]
-    assert len({tuple(tasks._draw(*key).value) for key in keys}) == len(keys)
+    assert len({tuple(tasks.sample(*key).value) for key in keys}) == len(keys)
 
 
 def test_termination_truncation_and_the_horizon_are_told_apart():

@@ -36,7 +36,7 @@ def test_choices_agree_with_pytorchs():
 def test_gaussian_draws_follow_each_tasks_own_policy():
     tasks = rl.Tasks("navigation", rollouts=2000, horizon=2)
     learners = [small_learner(tasks, "maml", seed=seed) for seed in (0, 1)]
-    weights, drawn = [dict(each.model.named_parameters()) for each in learners], [tasks._draw("train", 0)] * 2
+    weights, drawn = [dict(each.model.named_parameters()) for each in learners], [tasks.sample("train", 0)] * 2
     found = Agent(learners[0], tasks, "plain").roll_out(drawn, weights, 0)
     for task, learner in enumerate(learners):
         mean, log_std = learner.model(torch.from_numpy(found.observations[1, task])).detach().chunk(2, 1)
@@ -120,7 +120,7 @@ def test_with_too_many_observations_or_too_few_rows_the_baseline_takes_the_time_
 
 def test_experience_is_a_plain_loop_over_the_episodes():
     tasks = rl.Tasks(doors, rollouts=40)
-    (stage,) = Agent(small_learner(tasks, seed=1), tasks, "plain").walk([tasks._draw("train", i) for i in range(2)], 0)
+    (stage,) = Agent(small_learner(tasks, seed=1), tasks, "plain").walk([tasks.sample("train", i) for i in range(2)], 0)
     rollouts = stage.rollouts
     assert 0 < rollouts.truncated.sum() < rollouts.truncated.size
     for task, found in enumerate(stage.experiences):

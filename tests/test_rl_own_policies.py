@@ -53,7 +53,7 @@ def learner_of(tasks, change=lambda _: None, **options):
 @pytest.mark.parametrize("name", CHANGES)
 def test_actions_are_drawn_from_the_networks_own_outputs(name):
     tasks = small_tasks()
-    learner, task = learner_of(tasks, CHANGES[name]), tasks._draw("train", 0)
+    learner, task = learner_of(tasks, CHANGES[name]), tasks.sample("train", 0)
     rollouts = next(Agent(learner, tasks, "auto").walk([task], 0)).rollouts
     generator = task.generator(0)
     generator.integers(2**31, size=4)

@@ -19,11 +19,11 @@ from worlds import small_learner, small_tasks
 
 import fewstep
 from fewstep import rl
+from fewstep.experiments.methods import POLICY_METHODS
+from fewstep.experiments.policies.recipes import POLICY_RECIPES
+from fewstep.experiments.policies.training import build_policy_trainer
+from fewstep.experiments.resolving import resolve
 from fewstep.training import checkpoints, loop
-from fewstep.workflows.methods import POLICY_METHODS
-from fewstep.workflows.policies.recipes import POLICY_RECIPES
-from fewstep.workflows.policies.training import build_policy_trainer
-from fewstep.workflows.resolving import resolve
 
 TINY = ["--iterations", 4, "--validate-every", 2, "--validation-episodes", 2, "--test-episodes", 3, "--width", 8]
 TINY += ["--batch-size", 3, "--rollouts", 4, "--horizon", 6]
@@ -121,7 +121,7 @@ def test_each_recipe_builds_each_method(recipe):
     acts_on = {"maml": [], "cavia": ["body.0.bias"]}
     for method in POLICY_METHODS:
         config = resolve(recipe, {"method": method})
-        settings = build_policy_trainer(config, small_tasks())._settings
+        settings = build_policy_trainer(config, small_tasks()).resume_settings
         assert settings["preconditioned"] == acts_on.get(method, ["body.2.weight"])
         assert config.inner_loss == ("log" if recipe.endswith("paper") else "ratio")
         assert settings["loss"] == ("loss" if recipe.endswith("paper") else "ratio_loss")

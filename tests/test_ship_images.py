@@ -129,16 +129,16 @@ def test_training_takes_a_manifest_and_classes_of_uneven_size(fewstep_cli, tmp_p
     command = ["train", "--data", table, "--image-size", 16, "--width", 4, *TINY, "--out"]
     status, _, err = fewstep_cli(*command, tmp_path / "a")
     assert (status, "recipe images, which suits this data: gap on the backbone conv4" in err) == (0, True)
-    assert ImageSet.read(table)._fingerprints() == ImageSet.read(folder)._fingerprints()
+    assert ImageSet.read(table).fingerprints() == ImageSet.read(folder).fingerprints()
     assert "'small' has 2 image" in fewstep_cli(*command, tmp_path / "b", "--queries", 5)[2]
 
 
 def test_images_stream_from_the_cache_or_do_without_it(data, tmp_path, monkeypatch):
-    cached = ImageSet.read(data, size=5)._values
+    cached = ImageSet.read(data, size=5).values
     (tmp_path / "file").touch()
     monkeypatch.setenv("FEWSTEP_CACHE", str(tmp_path / "file"))
     assert isinstance(cached, np.memmap)
-    assert np.array_equal(ImageSet.read(data, size=5)._values, cached)
+    assert np.array_equal(ImageSet.read(data, size=5).values, cached)
 
 
 def test_what_adapt_says(trained, fewstep_cli, tmp_path):

@@ -12,8 +12,8 @@ from sklearn.linear_model import Ridge
 import fewstep
 from fewstep.analysis import baselines
 from fewstep.cli.main import main
-from fewstep.workflows.evaluate import held_out_data
-from fewstep.workflows.runs import open_run
+from fewstep.experiments.evaluate import held_out_data
+from fewstep.experiments.runs import open_run
 
 COLUMNS = ["--task", "machine", "--target", "power"]
 NEW = machines(1, first=99, sizes=(30, 31))
@@ -48,8 +48,8 @@ def test_the_baselines_are_scikit_learns(run, monkeypatch):
     data = held_out_data(open_run(run), "test")
     monkeypatch.setattr(baselines, "PENALTIES", (1e9, 0.1))
     ours = baselines.baseline_scores(data.groups, data.tasks("val"), data.tasks("test"), 8, 1)
-    (support, query), x, y = data.tasks("test").rows(0), data.groups._values.astype(float), data.groups._answers
-    training = np.concatenate([data.groups._rows[name] for name in data.groups.split["train"]])
+    (support, query), x, y = data.tasks("test").rows(0), data.groups.values.astype(float), data.groups.answers
+    training = np.concatenate([data.groups.rows[name] for name in data.groups.split["train"]])
 
     def error(rows):
         return ((Ridge(0.1 * x[rows].var(0).sum()).fit(x[rows], y[rows]).predict(x[query]) - y[query]) ** 2).mean()

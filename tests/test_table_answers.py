@@ -12,13 +12,13 @@ import torch
 from helpers import ROOT, machines, read_csv, write_table
 
 import fewstep
-from fewstep.adapted import exporting
-from fewstep.adapted.rows import Rows
 from fewstep.cli.predictions import write_csv
-from fewstep.data.schema import Column, Schema
-from fewstep.data.table_set import Roles, TableSet
-from fewstep.workflows.runs import LAYOUT
-from fewstep.workflows.support_rows import read_rows
+from fewstep.data.tables.schema import Column, Schema
+from fewstep.data.tables.table_set import Roles, TableSet
+from fewstep.deploy import exporting
+from fewstep.deploy.rows import Rows
+from fewstep.experiments.runs import LAYOUT
+from fewstep.experiments.support_rows import read_rows
 
 FIXTURES = ROOT / "tests" / "fixtures"
 HEADER = machines()[0]

@@ -14,10 +14,11 @@ from sklearn.linear_model import Ridge
 
 from fewstep import FewstepError
 from fewstep.analysis import baselines
-from fewstep.data import dates, table_files, table_set, tables, targets
-from fewstep.data.schema import Encoder
-from fewstep.data.table_files import open_table
-from fewstep.data.table_set import Roles, TableSet, holds_numbers
+from fewstep.data.tables import dates, table_files, table_set, targets
+from fewstep.data.tables import table as tables
+from fewstep.data.tables.schema import Encoder
+from fewstep.data.tables.table_files import open_table
+from fewstep.data.tables.table_set import Roles, TableSet, holds_numbers
 
 ROLES = Roles("y", "machine")
 COUNT = 120
@@ -39,7 +40,7 @@ def read(tmp_path):
 
 
 def first_values(table, count):
-    return table._read[np.argsort(table._read[:, 0]), 1][:count].tolist()
+    return table.raw_values[np.argsort(table.raw_values[:, 0]), 1][:count].tolist()
 
 
 def day(*parts):
@@ -156,7 +157,7 @@ def test_what_has_no_one_reading_is_refused(given, message, read):
 
 def test_a_target_with_units_or_remarks_is_not_taken_for_classes(read, tmp_path):
     table = read(y=["115 kW", "96 kW"])
-    assert (set(table._answers), table.schema.target_unit) == ({115, 96}, "kW")
+    assert (set(table.answers), table.schema.target_unit) == ({115, 96}, "kW")
     for y, numeric in ((["115 kW", "96 kW"], True), ([1.5, 2.5, *["not measured"] * 5], True), (["a", "b", 1], False)):
         assert holds_numbers(write_table(tmp_path / "b.csv", rows_with(y=y)), ROLES) == numeric
 
@@ -200,7 +201,7 @@ def test_the_user_may_say_what_is_a_category_or_a_class(read):
 def test_letter_case_tells_genotypes_apart_and_not_words(written, classes, read):
     table = read(written, written, roles=Roles("y", "machine", classify=True))
     assert first_values(table, len(written)) == classes
-    assert table._answers.tolist() == table._read[:, 1].tolist()
+    assert table.answers.tolist() == table.raw_values[:, 1].tolist()
 
 
 def test_identifiers_and_a_few_notes_are_left_out_by_name(read, caplog):
@@ -227,16 +228,16 @@ def test_spellings_of_one_name_are_one_group_level_or_class(read):
     for roles in (ROLES, Roles("machine")):
         one, other = read([composed] * 2, names=clean, roles=roles), read([composed, apart], names=messy, roles=roles)
         assert (other.split, other._hashes, other.schema) == (one.split, one._hashes, one.schema)
-        assert sorted(other._rows) == ["7", composed, "ann", "bo", "cy d"]
+        assert sorted(other.rows) == ["7", composed, "ann", "bo", "cy d"]
     classes = read(y=["yes", "Yes", "yes", composed, apart], roles=Roles("y", "machine", classify=True))
-    assert (classes.schema.classes, classes._answers.sum()) == ((composed, "yes"), COUNT * 3 / 5)
+    assert (classes.schema.classes, classes.answers.sum()) == ((composed, "yes"), COUNT * 3 / 5)
 
 
 @pytest.mark.parametrize("offset", [1e8, 1.7e9, 1.7e15])
 def test_a_large_offset_does_not_change_what_the_network_sees(offset, read):
     small, large = read(range(7)), read([int(offset) + n for n in range(7)])
     assert (small.schema.dtype, large.schema.dtype) == (torch.float32, torch.float64)
-    assert large._values == pytest.approx(small._values, abs=1e-5 if offset < 1e15 else 0.3)
+    assert large.values == pytest.approx(small.values, abs=1e-5 if offset < 1e15 else 0.3)
 
 
 def test_a_long_tail_is_not_clipped(read):

@@ -12,9 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fewstep
-from fewstep.data import ExampleSet, cells, tables
-from fewstep.data.table_files import open_table
-from fewstep.data.table_set import Roles, TableSet
+from fewstep.data import ExampleSet
+from fewstep.data.tables import cells
+from fewstep.data.tables import table as tables
+from fewstep.data.tables.table_files import open_table
+from fewstep.data.tables.table_set import Roles, TableSet
 
 ROLES = Roles("power", "machine")
 ROWS = machines()
@@ -22,7 +24,7 @@ ROWS = machines()
 
 def read(path, roles=ROLES):
     table = TableSet(path, roles, 0, 2)
-    return table.split, table._values.tolist(), table._answers.tolist()
+    return table.split, table.values.tolist(), table.answers.tolist()
 
 
 def changed(column, change):
@@ -83,7 +85,7 @@ def test_scaling_is_fitted_on_the_training_tasks(tmp_path):
     assert table.schema.target_scale == pytest.approx(within.std(ddof=0))
     own = frame[frame.machine == "00"].sort_values("power")
     expected = [((own.noise - noise.mean) / noise.scale).fillna(0), own.noise.isna(), own["shift"] == "day"]
-    assert np.allclose(table._values[table._rows["00"]][:, 2:5], np.array(expected, dtype=float).T, atol=1e-5)
+    assert np.allclose(table.values[table.rows["00"]][:, 2:5], np.array(expected, dtype=float).T, atol=1e-5)
 
 
 def test_episodes_keep_to_one_task_and_share_no_row(tmp_path, caplog):
@@ -93,7 +95,7 @@ def test_episodes_keep_to_one_task_and_share_no_row(tmp_path, caplog):
     for index, episode in zip(range(20), tasks, strict=False):
         support, query = map(set, tasks.rows(index))
         assert (len(support), support & query, len(episode.query_y)) == (10, set(), 30)
-        assert any(support | query <= set(table._rows[name]) for name in table.split["train"])
+        assert any(support | query <= set(table.rows[name]) for name in table.split["train"])
         assert abs(episode.support_y.mean()) < 1e-6
 
 

@@ -11,9 +11,9 @@ from fewstep.version import __version__ as __version__
 
 _SUBMODULES = ("data", "heads", "measures", "models", "rl")
 _DEFINED_IN = {
-    "load": "adapted.loading",
-    "Model": "adapted.model",
-    "Prediction": "adapted.model",
+    "load": "deploy.loading",
+    "Model": "deploy.model",
+    "Prediction": "deploy.model",
     "Episode": "data.episode",
     "DivergenceError": "errors",
     "FewstepError": "errors",
@@ -22,17 +22,17 @@ _DEFINED_IN = {
     "MAML": "learners.maml",
     "MAMLPlusPlus": "learners.maml_plus_plus",
     "Reptile": "learners.reptile",
-    "ApproximateGAP": "preconditioners.approximate_gap",
-    "Preconditioner": "preconditioners.base",
-    "CAVIA": "preconditioners.cavia",
-    "GAP": "preconditioners.gap",
-    "MetaCurvature": "preconditioners.meta_curvature",
-    "MetaSGD": "preconditioners.meta_sgd",
-    "ModGrad": "preconditioners.modgrad",
-    "MTNet": "preconditioners.mt_net",
-    "PAMELA": "preconditioners.pamela",
-    "SparseMAML": "preconditioners.sparse",
-    "TNet": "preconditioners.t_net",
+    "ApproximateGAP": "rules.approximate_gap",
+    "Preconditioner": "rules.base",
+    "CAVIA": "rules.cavia",
+    "GAP": "rules.gap",
+    "MetaCurvature": "rules.meta_curvature",
+    "MetaSGD": "rules.meta_sgd",
+    "ModGrad": "rules.modgrad",
+    "MTNet": "rules.mt_net",
+    "PAMELA": "rules.pamela",
+    "SparseMAML": "rules.sparse",
+    "TNet": "rules.t_net",
     "load_weights": "training.checkpoints",
     "Score": "training.evaluation",
     "evaluate": "training.evaluation",
@@ -40,8 +40,8 @@ _DEFINED_IN = {
     "linear_decay": "training.schedules",
     "step_decay": "training.schedules",
     "Trainer": "training.trainer",
-    "adapt": "workflows.adapt",
-    "load_learner": "workflows.runs",
+    "adapt": "experiments.adapt",
+    "load_learner": "experiments.runs",
 }
 
 if TYPE_CHECKING:
@@ -50,28 +50,30 @@ if TYPE_CHECKING:
     from fewstep import measures as measures
     from fewstep import models as models
     from fewstep import rl as rl
-    from fewstep.adapted.loading import load as load
-    from fewstep.adapted.model import Model as Model
-    from fewstep.adapted.model import Prediction as Prediction
     from fewstep.data.episode import Episode as Episode
+    from fewstep.deploy.loading import load as load
+    from fewstep.deploy.model import Model as Model
+    from fewstep.deploy.model import Prediction as Prediction
     from fewstep.errors import DivergenceError as DivergenceError
     from fewstep.errors import FewstepError as FewstepError
+    from fewstep.experiments.adapt import adapt as adapt
+    from fewstep.experiments.runs import load_learner as load_learner
     from fewstep.learners.classical import Classical as Classical
     from fewstep.learners.head_learner import HeadLearner as HeadLearner
     from fewstep.learners.maml import MAML as MAML
     from fewstep.learners.maml_plus_plus import MAMLPlusPlus as MAMLPlusPlus
     from fewstep.learners.reptile import Reptile as Reptile
-    from fewstep.preconditioners.approximate_gap import ApproximateGAP as ApproximateGAP
-    from fewstep.preconditioners.base import Preconditioner as Preconditioner
-    from fewstep.preconditioners.cavia import CAVIA as CAVIA
-    from fewstep.preconditioners.gap import GAP as GAP
-    from fewstep.preconditioners.meta_curvature import MetaCurvature as MetaCurvature
-    from fewstep.preconditioners.meta_sgd import MetaSGD as MetaSGD
-    from fewstep.preconditioners.modgrad import ModGrad as ModGrad
-    from fewstep.preconditioners.mt_net import MTNet as MTNet
-    from fewstep.preconditioners.pamela import PAMELA as PAMELA
-    from fewstep.preconditioners.sparse import SparseMAML as SparseMAML
-    from fewstep.preconditioners.t_net import TNet as TNet
+    from fewstep.rules.approximate_gap import ApproximateGAP as ApproximateGAP
+    from fewstep.rules.base import Preconditioner as Preconditioner
+    from fewstep.rules.cavia import CAVIA as CAVIA
+    from fewstep.rules.gap import GAP as GAP
+    from fewstep.rules.meta_curvature import MetaCurvature as MetaCurvature
+    from fewstep.rules.meta_sgd import MetaSGD as MetaSGD
+    from fewstep.rules.modgrad import ModGrad as ModGrad
+    from fewstep.rules.mt_net import MTNet as MTNet
+    from fewstep.rules.pamela import PAMELA as PAMELA
+    from fewstep.rules.sparse import SparseMAML as SparseMAML
+    from fewstep.rules.t_net import TNet as TNet
     from fewstep.training.checkpoints import load_weights as load_weights
     from fewstep.training.evaluation import Score as Score
     from fewstep.training.evaluation import evaluate as evaluate
@@ -79,8 +81,6 @@ if TYPE_CHECKING:
     from fewstep.training.schedules import linear_decay as linear_decay
     from fewstep.training.schedules import step_decay as step_decay
     from fewstep.training.trainer import Trainer as Trainer
-    from fewstep.workflows.adapt import adapt as adapt
-    from fewstep.workflows.runs import load_learner as load_learner
 else:  # hidden from type checkers, which would otherwise accept any misspelt name
     __all__ = sorted(["__version__", *_SUBMODULES, *_DEFINED_IN])
 

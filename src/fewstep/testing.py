@@ -76,7 +76,7 @@ def check_predictor_matches_evaluation(build: Build) -> None:
     """The predictor gives the predictions that are scored: what is measured is what is shipped."""
     learner, episode = _learner(build, _conv_net()), _episode()
     predictions = learner.adapt(episode.support_x, episode.support_y)(episode.query_x)
-    assert_close(predictions, learner._predictions(episode, [None])[0])
+    assert_close(predictions, learner.predict_queries(episode, [None])[0])
 
 
 @_seeded

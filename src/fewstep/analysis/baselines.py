@@ -14,8 +14,8 @@ from fewstep.analysis.linear import centred, ridge
 from fewstep.analysis.uncertainty import Estimate, estimate
 from fewstep.data.episode import Episode
 from fewstep.data.stream import TaskStream
-from fewstep.data.table_set import TableSet
-from fewstep.data.table_tasks import TableTasks
+from fewstep.data.tables.table_set import TableSet
+from fewstep.data.tables.table_tasks import TableTasks
 from fewstep.heads import Prototypes
 from fewstep.heads.base import Rule
 
@@ -52,7 +52,7 @@ def baseline_scores(
         rivals["nearest class mean"] = [lambda e: centred(Prototypes(), e.support_x, e.support_y)(e.query_x)]
     rivals["ridge on the support set"] = [partial(_own_ridge, penalty) for penalty in PENALTIES]
     if isinstance(test, TableTasks):
-        x, y = _rows(table, np.concatenate(list(table._rows_of("train").values())))
+        x, y = _rows(table, np.concatenate(list(table.rows_of("train").values())))
         pooled = _ridge_path(x, y)
         rivals["one pooled ridge model"] = [partial(_pooled, rule, False) for rule in pooled]
         if numeric:
@@ -79,7 +79,7 @@ def _plain(table: TableSet, tasks: TaskStream, count: int) -> Iterable[Episode]:
 
 
 def _rows(table: TableSet, rows: np.ndarray) -> tuple[Tensor, Tensor]:
-    x, y = torch.from_numpy(table._values[rows]), torch.from_numpy(table._answers[rows])
+    x, y = torch.from_numpy(table.values[rows]), torch.from_numpy(table.answers[rows])
     return (x, y.long()) if table.schema.target_scale is None else (x.double(), y)
 
 

@@ -42,13 +42,13 @@ class Projection:
 
 def features_of(learner: Learner, x: Tensor) -> Tensor:
     """In float64. A learner that normalises by batch statistics takes them from a fixed sample of `x`."""
-    device, extractor = next(learner.parameters()).device, learner._extractor()
+    device, extractor = next(learner.parameters()).device, learner.feature_extractor()
     sample = x[torch.randperm(len(x), generator=_generator())[:_CHUNK]].to(device)
-    with learner._testing():
-        tensors = learner._scratch()
-        statistics = learner._run(tensors, sample, how=extractor)[1]
+    with learner.testing_mode():
+        tensors = learner.copy_tensors()
+        statistics = learner.run_model(tensors, sample, how=extractor)[1]
         chunks = [
-            learner._run(tensors, part.to(device), statistics, how=extractor)[0].cpu() for part in x.split(_CHUNK)
+            learner.run_model(tensors, part.to(device), statistics, how=extractor)[0].cpu() for part in x.split(_CHUNK)
         ]
     return torch.cat(chunks).double()
 

@@ -14,9 +14,9 @@ _MOST_EVENED = 300  # rows, for the solvers whose time grows fast
 @torch.no_grad()
 def centred(head: Head, x: Tensor, y: Tensor) -> Rule:
     """The head on features about their mean. Every class counts about equally, whatever its size."""
-    centre, rows = _weights(y) @ x / len(x), evened(y)
+    centre, rows = _weights(y) @ x / len(x), balanced_indices(y)
     offset = y.mean(0) if y.is_floating_point() else 0
-    rule = head._fit(x[rows] - centre, y[rows] - offset)
+    rule = head.fit(x[rows] - centre, y[rows] - offset)
     return Rule(rule.weight, rule.bias + offset - (centre @ rule.weight).view_as(rule.bias))
 
 
@@ -31,7 +31,7 @@ def ridge(penalty: float, x: Tensor, y: Tensor, balanced: bool = True) -> Rule:
         return centred(head, x, targets)
     weights = _weights(y)
     centre, offset, roots = weights @ x / len(x), weights @ targets / len(x), weights.sqrt()[:, None]
-    rule = head._fit(roots * (x - centre), roots * (targets - offset))
+    rule = head.fit(roots * (x - centre), roots * (targets - offset))
     return Rule(rule.weight, offset - centre @ rule.weight)
 
 
@@ -47,13 +47,13 @@ def discriminant(shrinkage: float, x: Tensor, y: Tensor) -> Rule:
     means = members.T @ wide / members.sum(0)[:, None]
     centre, residuals = means.mean(0), wide - means[y]
     offsets = (means - centre).T
-    weight = offsets - Ridge(shrinkage, normalize=True)._fit(residuals, residuals @ offsets).weight  # λS⁻¹(μₖ − μ)
+    weight = offsets - Ridge(shrinkage, normalize=True).fit(residuals, residuals @ offsets).weight  # λS⁻¹(μₖ − μ)
     size = (offsets * weight).sum(0) * (wide - centre).square().sum(1).mean()
     weight = torch.where(size > 0, _COSINE_SCALE * weight / size.sqrt(), 0)
     return Rule(weight.to(x), (-centre @ weight).to(x))
 
 
-def evened(y: Tensor) -> Tensor:
+def balanced_indices(y: Tensor) -> Tensor:
     """Row numbers in which the smaller classes come again, so that a fit does not favour the larger ones."""
     rows = torch.arange(len(y))
     if y.is_floating_point():

@@ -13,9 +13,9 @@ from torch import Tensor
 from fewstep.data.episode import Episode
 from fewstep.learners.batch import Batch
 from fewstep.learners.maml import MAML
-from fewstep.preconditioners.base import Tensors
-from fewstep.preconditioners.gap import GAP
-from fewstep.preconditioners.unfolded import UnfoldedPreconditioner
+from fewstep.rules.base import Tensors
+from fewstep.rules.gap import GAP
+from fewstep.rules.unfolded import UnfoldedPreconditioner
 from fewstep.training.evaluation import Score
 
 
@@ -76,7 +76,7 @@ def _layers(learner: MAML, own: UnfoldedPreconditioner, episodes: Iterable[Episo
     for episode in episodes:
         gradients = _gradients(learner, episode, list(diagonals), steps)
         for name, diagonal in diagonals.items():
-            matrices = [own._unfolded(each[name]).cpu().double().nan_to_num(0, 0, 0) for each in gradients]
+            matrices = [own.unfolded(each[name]).cpu().double().nan_to_num(0, 0, 0) for each in gradients]
             path = [_matrix(own, matrix, diagonal.cpu().double()) for matrix in matrices]
             rows[name].append(
                 Layer(
@@ -93,7 +93,7 @@ def _layers(learner: MAML, own: UnfoldedPreconditioner, episodes: Iterable[Episo
 
 def _gradients(learner: MAML, episode: Episode, names: list[str], steps: int) -> list[Tensors]:
     x, y = episode.to(next(learner.parameters()).device)[:2]
-    with learner._testing():
+    with learner.testing_mode():
         states = itertools.islice(learner._walk([(x, y)], Batch(1)), steps)
         return [learner._gradients(state, names, x, y, meta=False) for (state,) in states]
 

@@ -24,10 +24,10 @@ class Travel:
 def travel(learner: SteppingLearner, episodes: Iterable[Episode], steps: int) -> Travel:
     start, rows = dict(learner.model.named_parameters()), []
     device = next(learner.parameters()).device
-    with learner._testing():
+    with learner.testing_mode():
         scales = {name: filter_weights(weight) for name, weight in start.items() if weight.ndim >= 2}
         for episode in episodes:
-            ((end,),) = learner._path([episode.to(device)[:2]], [steps], Batch(1))
+            ((end,),) = learner.weights_after([episode.to(device)[:2]], [steps], Batch(1))
             squares = {name: (end[name] - weight).square() for name, weight in start.items()}
             plain = sum(square.sum().item() for square in squares.values())
             normalized = sum((squares[name] * scale).sum().item() for name, scale in scales.items())

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from fewstep.errors import FewstepError, did_you_mean
+from fewstep.experiments.adapters import HEADS
+from fewstep.experiments.config import FIELDS, flag
+from fewstep.experiments.methods import FINE_TUNERS
 from fewstep.version import __version__
-from fewstep.workflows.adapters import HEADS
-from fewstep.workflows.config import FIELDS, flag
-from fewstep.workflows.methods import FINE_TUNERS
 
 # The flags of `evaluate` that change a field of the run's configuration: (field, help).
 _TEST_FLAGS = {

@@ -11,26 +11,26 @@ from pathlib import Path
 
 from rich.console import Console
 
-from fewstep.adapted.loading import load
-from fewstep.adapted.overwriting import check_model_path
 from fewstep.cli.arguments import parse, settings
 from fewstep.cli.predictions import summary_text, write_csv
 from fewstep.cli.processes import cooperating, current_team
 from fewstep.cli.progress import messages, training_bar
 from fewstep.cli.streams import checked_stdout
 from fewstep.cli.tables import aligned, comparison_text, diagnosis_text, result_text
+from fewstep.deploy.loading import load
+from fewstep.deploy.overwriting import check_model_path
 from fewstep.errors import FewstepError, command_line
+from fewstep.experiments.adapt import adapt
+from fewstep.experiments.config import Config
+from fewstep.experiments.evaluate import evaluate_run
+from fewstep.experiments.memory import check_memory, is_out_of_memory, out_of_memory_text
+from fewstep.experiments.recipes import RECIPES
+from fewstep.experiments.resolving import resolve, warn_of_idle_settings
+from fewstep.experiments.runs import REPORT, earlier_config
 from fewstep.training.checkpoints import finite_or_null
 from fewstep.training.distributed.team import LostProcessError
 from fewstep.training.evaluation import Score
 from fewstep.training.trainer import usable_device
-from fewstep.workflows.adapt import adapt
-from fewstep.workflows.config import Config
-from fewstep.workflows.evaluate import evaluate_run
-from fewstep.workflows.memory import check_memory, is_out_of_memory, out_of_memory_text
-from fewstep.workflows.recipes import RECIPES
-from fewstep.workflows.resolving import resolve, warn_of_idle_settings
-from fewstep.workflows.runs import REPORT, earlier_config
 
 
 def run(arguments: Sequence[str] | None) -> int:
@@ -90,8 +90,8 @@ def _watch(console: Console, config: Config, folder: Path) -> Iterator[Callable[
 
 # The commands that draw import their workflow late: it brings matplotlib, which the others can do without.
 def _train(parsed: argparse.Namespace, console: Console) -> None:
+    from fewstep.experiments.train import estimate, train
     from fewstep.report.table_sections import baselines_table
-    from fewstep.workflows.train import estimate, train
 
     earlier = None if parsed.estimate else current_team().from_leader(lambda: earlier_config(parsed.out))
     config = resolve(parsed.recipe, settings(parsed), earlier=earlier)
@@ -133,7 +133,7 @@ def _evaluate(parsed: argparse.Namespace, console: Console) -> None:
 
 
 def _diagnose(parsed: argparse.Namespace, console: Console) -> None:
-    from fewstep.workflows.diagnose import diagnose
+    from fewstep.experiments.diagnose import diagnose
 
     with console.status("diagnosing"):
         found = diagnose([run for run in (parsed.run, parsed.other) if run], settings(parsed), parsed.out, parsed.cost)
@@ -142,7 +142,7 @@ def _diagnose(parsed: argparse.Namespace, console: Console) -> None:
 
 
 def _compare(parsed: argparse.Namespace, console: Console) -> None:
-    from fewstep.workflows.compare import compare, plan
+    from fewstep.experiments.compare import compare, plan
 
     planned = plan(parsed.recipe, settings(parsed), parsed.methods, parsed.seeds or [0, 1, 2], parsed.out)
     comparison = compare(planned, parsed.out, parsed.fine_tuner, lambda config, run: _watch(console, config, run))

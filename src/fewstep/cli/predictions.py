@@ -7,9 +7,9 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from fewstep.adapted.model import Model, Prediction
-from fewstep.adapted.policy import Policy
-from fewstep.data.schema import digits
+from fewstep.data.tables.schema import digits
+from fewstep.deploy.model import Model, Prediction
+from fewstep.deploy.policy import Policy
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?\d*\.?\d*")

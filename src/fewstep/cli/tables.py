@@ -6,7 +6,7 @@ from rich.cells import cell_len
 
 from fewstep.analysis.comparison import Comparison
 from fewstep.analysis.diagnosis import Diagnosis, run_names, side_by_side
-from fewstep.workflows.result import Result
+from fewstep.experiments.result import Result
 
 
 def result_text(result: Result) -> str:

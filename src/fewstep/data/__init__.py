@@ -1,7 +1,7 @@
 """Files → examples → episodes. Nothing here knows of a learner."""
 
 from fewstep.data.examples import ExampleSet
-from fewstep.data.images import ImageSet
+from fewstep.data.images.image_set import ImageSet
 from fewstep.data.sinusoid import SinusoidTasks
 
 __all__ = ["ExampleSet", "ImageSet", "SinusoidTasks"]

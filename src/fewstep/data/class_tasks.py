@@ -51,7 +51,7 @@ class ClassTasks(TaskStream):
     def __init__(self, pool: Pool, split: Split, ways: int, shots: int, queries: int, seed: int, uneven: bool) -> None:
         super().__init__(split, shots, queries, seed)
         check_count("ways", ways, minimum=2)
-        self._pool = pool
+        self.pool = pool
         self._ways = ways
         least = 1 if uneven else queries
         if short := [name for name, rows in pool.rows.items() if len(rows) < shots + least]:
@@ -64,18 +64,18 @@ class ClassTasks(TaskStream):
                 f"{least} queries){others}. {remedy} {pool.noun}s, or remove the class."
             )
 
-    def _task(self, index: int) -> Episode:
+    def task_at(self, index: int) -> Episode:
         random = self._generator(index)
         classes, labels = self._choose(random)
-        x = self._pool.draw(random, classes, self.queries, self.shots)
+        x = self.pool.draw(random, classes, self.queries, self.shots)
         support, query = x[:, self.queries :].flatten(0, 1), x[:, : self.queries].flatten(0, 1)
         return Episode(support, labels.repeat_interleave(self.shots), query, labels.repeat_interleave(self.queries))
 
-    def _totals(self) -> list[float]:
-        return self._pool.totals()
+    def totals(self) -> list[float]:
+        return self.pool.totals()
 
     def _choose(self, random: np.random.Generator) -> tuple[NDArray[np.int64], torch.Tensor]:
-        return random.choice(self._pool.classes, self._ways, replace=False), torch.arange(self._ways)
+        return random.choice(self.pool.classes, self._ways, replace=False), torch.arange(self._ways)
 
 
 def _fewer(split: Split, has_a_query: bool) -> str:
@@ -91,11 +91,11 @@ def _fewer(split: Split, has_a_query: bool) -> str:
 class ClassBatches(ClassTasks):
     """Episodes in which a label is the class's number among all `classes` of the split."""
 
-    _labels_are_global = True
+    labels_are_global = True
 
     @property
     def classes(self) -> int:
-        return self._pool.classes
+        return self.pool.classes
 
     def _choose(self, random: np.random.Generator) -> tuple[NDArray[np.int64], torch.Tensor]:
         classes = np.resize(random.permutation(self.classes), self._ways)  # where there are too few, they come again

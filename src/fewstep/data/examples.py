@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from fewstep import randomness
 from fewstep.data.class_tasks import ClassBatches, Pool
-from fewstep.data.folders import class_key
-from fewstep.data.groups import Groups, deal
+from fewstep.data.groups import Groups, assign_splits
+from fewstep.data.images.folders import class_key
 from fewstep.data.stream import SPLIT_WORDS, SPLITS, Split, TaskStream
 from fewstep.errors import FewstepError
 
@@ -74,7 +74,7 @@ class ExampleSet(Groups):
         split = {part: [label for label in names if label in kept] for part, names in split.items()}
         super().__init__({label: len(indices) for label, indices in kept.items()}, split)
         self._indices = np.array([index for indices in kept.values() for index in indices])
-        self._values = values[self._indices]
+        self.values = values[self._indices]
         self._source = x if labels is None and _is_indexed(x) and (drew or _varies(x, examples)) else None
         if drew and self._source is None and isinstance(x, torch.utils.data.Dataset):
             raise FewstepError(
@@ -82,22 +82,22 @@ class ExampleSet(Groups):
                 "transform. Give a Dataset with __len__ and __getitem__, or list(dataset) to keep one draw."
             )
 
-    def _pool(self, split: Split) -> Pool:
+    def pool(self, split: Split) -> Pool:
         if self._source is None:
-            return super()._pool(split)
-        return _DatasetPool(self._values, self._rows_of(split), self._source, self._indices)
+            return super().pool(split)
+        return _DatasetPool(self.values, self.rows_of(split), self._source, self._indices)
 
     def tasks(
         self, split: Split, *, ways: int = 5, shots: int = 1, queries: int = 15, seed: int = 0, uneven: bool = False
     ) -> TaskStream:
         """An endless stream of episodes, as `ImageSet.tasks`."""
-        return self._tasks(self._pool(split), split, ways, shots, queries, seed, uneven)
+        return self.class_tasks(self.pool(split), split, ways, shots, queries, seed, uneven)
 
     def batches(
         self, split: Split = "train", *, ways: int = 32, shots: int = 1, queries: int = 1, seed: int = 0
     ) -> ClassBatches:
         """For classical training, as `ImageSet.batches`."""
-        return self._batches(self._pool(split), split, ways, shots, queries, seed, uneven=False)
+        return self.class_batches(self.pool(split), split, ways, shots, queries, seed, uneven=False)
 
 
 def pairs(x: Any, labels: Iterable[Any] | None) -> tuple[list[Any], list[Any]]:
@@ -123,7 +123,7 @@ def _dealt(by_text: Mapping[str, Hashable], seed: int, held_out: int) -> dict[Sp
     for text, label in sorted(by_text.items()):
         spellings[class_key(label) if isinstance(label, str) else label].append(text)
     first = {texts[0]: texts for texts in spellings.values()}
-    dealt = deal(first, {}, seed, held_out)
+    dealt = assign_splits(first, {}, seed, held_out)
     return {part: [by_text[text] for name in names for text in first[name]] for part, names in dealt.items()}
 
 

@@ -6,16 +6,16 @@ from typing import TypeVar
 import torch
 
 from fewstep.data.class_tasks import ClassTasks
-from fewstep.data.device_pool import DevicePool
-from fewstep.data.image_pool import ImagePool
+from fewstep.data.images.device_pool import DevicePool
+from fewstep.data.images.image_pool import ImagePool
 
 T = TypeVar("T")
 
 
 def drawn_on(device: torch.device, tasks: T) -> T:
     """A stream of images as one whose pixels are gathered and augmented on `device`. Other tasks stay as they are."""
-    if not isinstance(tasks, ClassTasks) or type(tasks._pool) is not ImagePool:
+    if not isinstance(tasks, ClassTasks) or type(tasks.pool) is not ImagePool:
         return tasks
     placed = copy.copy(tasks)
-    placed._pool = DevicePool(**vars(tasks._pool), device=device)
+    placed.pool = DevicePool(**vars(tasks.pool), device=device)
     return placed

@@ -9,13 +9,13 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from fewstep.data.column_identities import COLUMN, Columns, compare_tasks, identify_columns, to_record
-from fewstep.data.folders import class_key
 from fewstep.data.groups import Groups
-from fewstep.data.identities import Identities, find_images
-from fewstep.data.row_identities import copied_groups, find_rows, identify_rows
+from fewstep.data.images.folders import class_key
+from fewstep.data.images.identities import Identities, find_images
 from fewstep.data.stream import SPLIT_WORDS, Split
-from fewstep.data.table_set import TableSet
+from fewstep.data.tables.column_identities import COLUMN, Columns, compare_tasks, identify_columns, to_record
+from fewstep.data.tables.row_identities import copied_groups, find_rows, identify_rows
+from fewstep.data.tables.table_set import TableSet
 
 Kind = Literal["image", "row"]
 WORDS: dict[Kind, int] = {"image": 3, "row": 4}  # in an identity
@@ -48,7 +48,7 @@ class Seen:
     @classmethod
     def of(cls, groups: Groups, split: Split, names: Sequence[str]) -> "Seen":
         kind, each = kind_of(groups), _identities(groups, names)
-        keys = sorted({key for name in names for key in name_keys(name, groups._synsets)})
+        keys = sorted({key for name in names for key in name_keys(name, groups.synsets)})
         columns = to_record(_columns(groups, names))
         return cls(split, kind, keys, list(map(len, each)), _joined(each, kind), (), columns, _header(groups))
 
@@ -120,11 +120,11 @@ def overlap(groups: Groups, split: Split, seen: Iterable[Seen], least: int = 1) 
     parts = [part for part in seen if part.kind == kind and part.split in EARLIER[split]]
     whole, copies = _copies(groups, names, parts)
     keys = {key for part in parts for key in part.keys}
-    known = [name for name in names if keys & name_keys(name, groups._synsets)]
-    named = [name for name in known if not (name in whole or name in copies or synset_of(name, groups._synsets))]
-    whole.update(known, (name for name, places in copies.items() if len(groups._rows[name]) - len(places) < least))
+    known = [name for name in names if keys & name_keys(name, groups.synsets)]
+    named = [name for name in known if not (name in whole or name in copies or synset_of(name, groups.synsets))]
+    whole.update(known, (name for name, places in copies.items() if len(groups.rows[name]) - len(places) < least))
     examples = {name: places for name, places in copies.items() if name not in whole}
-    files = [file for name, places in examples.items() for file in groups._file_names(name, places)]
+    files = [file for name, places in examples.items() for file in groups.file_names(name, places)]
     return LeftOut(split, kind, _by_task(groups), [name for name in names if name in whole], examples, files, named)
 
 
@@ -171,7 +171,7 @@ def _copies(groups: Groups, names: Sequence[str], seen: Sequence[Seen]) -> tuple
         copied, same_design = compare_tasks(columns, part.columns)
         likely = found
         if fingerprints := set(part.fingerprints):
-            whole.update(name for name in names if groups._fingerprints()[name] in fingerprints)
+            whole.update(name for name in names if groups.fingerprints()[name] in fingerprints)
         if kind == "row":
             copied |= copied_groups(each, part.identities, part.sizes)
             likely = np.where(found >= 0, found, find_rows(joined, part.identities, any_order=True, rare=True))
@@ -204,27 +204,27 @@ def _header(groups: Groups) -> list[str]:
 
 def _identities(groups: Groups, names: Sequence[str]) -> list[Identities]:
     if not isinstance(groups, TableSet):
-        return [groups._identities(name) for name in names]
+        return [groups.identities(name) for name in names]
     rows = _identified(groups)[0]
-    return [rows[groups._rows[name].start : groups._rows[name].stop] for name in names]
+    return [rows[groups.rows[name].start : groups.rows[name].stop] for name in names]
 
 
 def _columns(groups: Groups, names: Sequence[str]) -> Columns:
     if not isinstance(groups, TableSet):
         return np.empty((len(names), 0), COLUMN)
-    numbers = {name: number for number, name in enumerate(groups._rows)}
+    numbers = {name: number for number, name in enumerate(groups.rows)}
     return _identified(groups)[1][[numbers[name] for name in names]]
 
 
 def _identified(table: TableSet) -> tuple[Identities, Columns]:
     """Of the whole table, since that shows what is distinctive."""
     if table not in _tables:
-        schema, sizes = table.schema, list(map(len, table._rows.values()))
-        answers = [schema.classes[int(at)] for at in table._answers] if schema.classes else table._answers.tolist()
+        schema, sizes = table.schema, list(map(len, table.rows.values()))
+        answers = [schema.classes[int(at)] for at in table.answers] if schema.classes else table.answers.tolist()
         columns = np.empty((len(sizes), 0), COLUMN)
         if schema.task:
-            columns = identify_columns(schema, table._read, table._answers, np.array(sizes))
-        _tables[table] = identify_rows(schema, table._read, answers, sizes), columns
+            columns = identify_columns(schema, table.raw_values, table.answers, np.array(sizes))
+        _tables[table] = identify_rows(schema, table.raw_values, answers, sizes), columns
     return _tables[table]
 
 

@@ -21,7 +21,7 @@ class SinusoidTasks(TaskStream):
         super().__init__(split, shots, queries, seed)
         self._block: tuple[int, list[Episode]] = (-1, [])
 
-    def _task(self, index: int) -> Episode:
+    def task_at(self, index: int) -> Episode:
         number, offset = divmod(index, _BLOCK)
         if self._block[0] != number:
             self._block = (number, self._draw(number))

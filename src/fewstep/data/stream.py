@@ -18,7 +18,7 @@ SPLIT_WORDS = {"train": "training", "val": "validation", "test": "test"}
 class TaskStream(abc.ABC):
     """Every iteration gives the same tasks and draws on no global random state, so a position is all the state."""
 
-    _labels_are_global = False
+    labels_are_global = False
 
     def __init__(self, split: Split, shots: int, queries: int, seed: int) -> None:
         check_choice("split", split, SPLITS)
@@ -31,17 +31,17 @@ class TaskStream(abc.ABC):
         self.seed = seed
 
     @abc.abstractmethod
-    def _task(self, index: int) -> Episode: ...
+    def task_at(self, index: int) -> Episode: ...
 
-    def _totals(self) -> list[float]:
+    def totals(self) -> list[float]:
         """Numbers that change with the data that the tasks are drawn from."""
         return []
 
-    def _starting_at(self, index: int) -> Iterator[Episode]:
-        return map(self._task, itertools.count(index))
+    def starting_at(self, index: int) -> Iterator[Episode]:
+        return map(self.task_at, itertools.count(index))
 
     def __iter__(self) -> Iterator[Episode]:
-        return self._starting_at(0)
+        return self.starting_at(0)
 
     def _generator(self, index: int) -> np.random.Generator:
         # The split is part of the key, so that no training seed replays the validation or test tasks.

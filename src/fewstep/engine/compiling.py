@@ -40,7 +40,7 @@ def compile_program(learner: Learner, episodes: Sequence[Episode], half: bool, c
     direct, device = runs_directly(learner), episodes[0].support_x.device
     if not direct:
         running.require_compiler()
-    with assuming(learner._classes(episodes[0])):
+    with assuming(learner.count_classes(episodes[0])):
         stepwise = _stepwise(learner, episodes[0], half)
         graphs = stepwise.graphs() if stepwise else [unrolled(learner, episodes[0], half)]
     chosen, ready = plan(graphs, len(episodes), device, direct, chunk_size), {graph: graph for graph in graphs}

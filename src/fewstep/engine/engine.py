@@ -88,16 +88,16 @@ class Engine:
 
     def _on_change(self) -> None:
         self.changes += 1
-        self._learner._check_model()
+        self._learner.check_model()
         self._hooked = self.path != "plain" and not self._insists and is_watched(self._learner)
-        if self.path is None and not self._learner._compiles_by_default:
+        if self.path is None and not self._learner.compiles_by_default:
             self.path = None if runs_directly(self._learner) and not self._hooked else "plain"
 
     def _results(self, episodes: Sequence[Episode], batch: Batch) -> Iterator[Sequence[Tensor]]:
         self._obstacle = None
         if self._hooked:
             self._give_up(CannotCompileError("the model has hooks, which expect to see each pass"), None)
-        if self._learner._tasks_interact:
+        if self._learner.tasks_interact:
             yield self._in_lockstep(episodes, batch)
         else:
             groups = defaultdict(list)
@@ -161,7 +161,10 @@ class Engine:
             return task_gradient(self._learner, *episodes, batch=batch)
 
     def _shape(self, episode: Episode) -> Hashable:
-        shape, classes = tuple([(tensor.shape, tensor.dtype) for tensor in episode]), self._learner._classes(episode)
+        shape, classes = (
+            tuple([(tensor.shape, tensor.dtype) for tensor in episode]),
+            self._learner.count_classes(episode),
+        )
         return shape if classes is None else (*shape, classes)
 
     def _program(self, shape: Hashable, episodes: Sequence[Episode]) -> Program | None:
@@ -197,7 +200,7 @@ class Engine:
             self._obstacle = error
         elif required is not None and not self._has_compiled:
             with randomness.set_apart(required.support_x.device):  # a mistake in the model raises as itself
-                self._learner._predictions(required, [1])
+                self._learner.predict_queries(required, [1])
             wish = "This run took the compiled path and keeps to it" if self._resumed else "engine is 'compiled'"
             remedy = "start a new run" if self._resumed else "choose the engine 'auto' or 'plain'"
             raise FewstepError(f"{wish}, but {error}. Mend that, or {remedy}.") from error

@@ -22,7 +22,7 @@ from fewstep.engine.native.memory import pixels
 from fewstep.engine.native.normalize import Form, normalized, statistics_of
 from fewstep.engine.native.stem import MAX_INPUTS, Stem
 from fewstep.learners import normalization
-from fewstep.preconditioners import gap
+from fewstep.rules import gap
 
 _NATIVE_TYPES = (torch.float32, torch.float64)
 _CHANGE_THE_GRADIENT = (Tensor.register_hook, Tensor.retain_grad, Tensor.requires_grad_, Tensor.detach_)

@@ -20,7 +20,7 @@ def task_gradient(learner: Learner, *episodes: Episode, batch: Batch | None = No
     """
     weights = trainable(learner)
     with torch.enable_grad():
-        loss = learner._batch_loss(episodes, batch or Batch(len(episodes)))
+        loss = learner.batch_loss(episodes, batch or Batch(len(episodes)))
         if not loss.requires_grad:
             return [loss, *map(torch.zeros_like, weights)]
         gradients = torch.autograd.grad(loss, weights, materialize_grads=True)

@@ -37,7 +37,7 @@ def predictions(
         return results
 
     for chunk, full in _chunks(learner, tasks):
-        if mapper is None and full and fast and not is_watched(learner) and not learner._overrides("adapt"):
+        if mapper is None and full and fast and not is_watched(learner) and not learner.is_overridden("adapt"):
             mapper, native = Mapper(learner), runs_directly(learner) and available()
         mixed, results = len({tuple(tensor.shape for tensor in episode) for episode in chunk}) > 1, None
         if mapper is not None and mapper.failure is None and not mixed:

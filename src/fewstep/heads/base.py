@@ -35,8 +35,8 @@ class Head(nn.Module, abc.ABC):
             settings mean the same for every extractor.
     """
 
-    _regresses = False
-    _pays_to_compile = False  # its fit is many small operations
+    regresses = False
+    pays_to_compile = False  # its fit is many small operations
 
     def __init__(self, scale: float, normalize: bool) -> None:
         super().__init__()
@@ -49,16 +49,16 @@ class Head(nn.Module, abc.ABC):
         """Features (n, d) and one-hot or real targets (n, k), in float64 → weight (d, k) and bias (k)."""
 
     def forward(self, support_features: Tensor, support_y: Tensor, query_features: Tensor) -> Tensor:
-        return self._fit(support_features, support_y)(query_features)
+        return self.fit(support_features, support_y)(query_features)
 
-    def _fit(self, features: Tensor, y: Tensor) -> Rule:
+    def fit(self, features: Tensor, y: Tensor) -> Rule:
         check_examples("support", features, y)
         like = features if features.is_floating_point() else features.new_empty(0, dtype=torch.get_default_dtype())
         x = to_float64(features.reshape(len(features), -1))  # a Gram matrix squares the condition number
         mean_square = x.square().sum(1).mean() if self.normalize else x.new_ones(())
         size = torch.where(mean_square == 0, 1, mean_square).sqrt()
         if y.is_floating_point():
-            self._require_regression()
+            self.require_regression()
             weight, bias = self._solve(x / size, to_float64(y.reshape(len(y), -1)), classifying=False)
             return Rule(cast_like(weight / size, like), cast_like(bias.view(y.shape[1:]), like))
         classes = class_count(y)
@@ -69,8 +69,8 @@ class Head(nn.Module, abc.ABC):
         bias = torch.where(one_hot.any(0), cast_like(scale * bias, like), torch.finfo(like.dtype).min / 2)
         return Rule(cast_like(scale / size * weight, like), bias)
 
-    def _require_regression(self) -> None:
-        if not self._regresses:
+    def require_regression(self) -> None:
+        if not self.regresses:
             raise FewstepError(
                 f"The {type(self).__name__} head classifies, and cannot do regression. "
                 "Use the ridge head for real-valued targets, or give class labels as integers."

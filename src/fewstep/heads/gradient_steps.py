@@ -13,7 +13,7 @@ class GradientSteps(Head):
     With `normalize`, every rate below 2 is stable.
     """
 
-    _regresses = True
+    regresses = True
 
     def __init__(self, steps: int = 100, lr: float = 1.5, *, scale: float = 1.0, normalize: bool = True) -> None:
         super().__init__(scale, normalize)

@@ -28,7 +28,7 @@ class Ridge(Head):
     Reference: Bertinetto et al. 2019, "Meta-learning with differentiable closed-form solvers".
     """
 
-    _regresses = True
+    regresses = True
 
     def __init__(self, penalty: float = 1.0, *, scale: float = 10.0, normalize: bool = False) -> None:
         super().__init__(scale, normalize)

@@ -27,8 +27,8 @@ class RidgeMixture(Head):
         penalty: where the learned λ starts.
     """
 
-    _regresses = True
-    _pays_to_compile = True
+    regresses = True
+    pays_to_compile = True
 
     def __init__(
         self, features: int, experts: int = 16, rank: int = 3, penalty: float = 0.1, *, scale: float = 10.0

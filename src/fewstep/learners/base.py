@@ -20,10 +20,10 @@ from fewstep.learners.losses import checked_loss, explaining_shapes
 from fewstep.learners.normalization import BatchStatistics, Normalization, Statistics, queries_use_support
 from fewstep.learners.predictor import Predictor
 from fewstep.learners.wrapping import check_model
-from fewstep.preconditioners.base import Tensors as Tensors
+from fewstep.rules.base import Tensors as Tensors
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-Judge = Callable[[Any, Episode], Any]  # of a task's predictions, called while the model holds its adapted weights
+Scorer = Callable[[Any, Episode], Any]  # of a task's predictions, called while the model holds its adapted weights
 Optimizer = Literal["adam", "sgd"]
 
 
@@ -34,11 +34,11 @@ def _as_they_are(predictions: Any, episode: Episode) -> Any:
 class Learner(nn.Module, abc.ABC):
     """A model together with a way to adapt it."""
 
-    _outer: tuple[Optimizer, float] = ("adam", 1e-3)  # the trainer's default optimiser and rate
-    _clip: float | None = 10.0  # and its largest norm of the meta-gradient
-    _compiles_by_default = False  # a first-order pass spends its time in PyTorch's own kernels already
-    _tasks_interact = False  # a batch is computed whole, by `_batch_loss`
-    _labels_are_global = False  # a label names the same class in every training episode
+    default_optimizer: tuple[Optimizer, float] = ("adam", 1e-3)  # the trainer's default optimiser and rate
+    default_clip: float | None = 10.0  # and its largest norm of the meta-gradient
+    compiles_by_default = False  # a first-order pass spends its time in PyTorch's own kernels already
+    tasks_interact = False  # a batch is computed whole, by `batch_loss`
+    labels_are_global = False  # a label names the same class in every training episode
 
     def __init__(self, model: nn.Module, loss: Loss, normalization: Normalization) -> None:
         super().__init__()
@@ -58,32 +58,32 @@ class Learner(nn.Module, abc.ABC):
         """A separate module that predicts for this task. The learner is unchanged."""
 
     @abc.abstractmethod
-    def _judge_each(
-        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, judge: Judge
+    def score_each(
+        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, judge: Scorer
     ) -> list[list[Any]]:
-        """`_predict_each` for fewstep's own `adapt`, without building predictors."""
+        """`predict_each` for fewstep's own `adapt`, without building predictors."""
 
     @abc.abstractmethod
-    def _settings(self) -> dict[str, object]:
+    def resume_settings(self) -> dict[str, object]:
         """What decides the result besides the tensors, as JSON values. A checkpoint resumes only under the same."""
 
     @abc.abstractmethod
-    def _extractor(self) -> Forward:
+    def feature_extractor(self) -> Forward:
         """The part of a forward pass that gives the features."""
 
     def forward(self, episode: Episode) -> Tensor:
         return self.meta_loss(episode)
 
-    def _predict_each(
-        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, judge: Judge = _as_they_are
+    def predict_each(
+        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, judge: Scorer = _as_they_are
     ) -> list[list[Any]]:
         """What `adapt(..., steps=k)(query_x)` gives for each task and each k, or what `judge` makes of that."""
-        self._check_model()
-        if not self._overrides("adapt"):
-            return self._judge_each(episodes, steps, batch, judge)
+        self.check_model()
+        if not self.is_overridden("adapt"):
+            return self.score_each(episodes, steps, batch, judge)
         return [[self._judge_predictor(episode, count, judge) for count in steps] for episode in episodes]
 
-    def _judge_predictor(self, episode: Episode, steps: int | None, judge: Judge) -> Any:
+    def _judge_predictor(self, episode: Episode, steps: int | None, judge: Scorer) -> Any:
         with torch.inference_mode(False), torch.enable_grad():
             predictor = self.adapt(episode.support_x, episode.support_y, **({} if steps is None else {"steps": steps}))
         adapted = tensors_of(predictor.model) if isinstance(predictor, Predictor) else {}
@@ -92,54 +92,56 @@ class Learner(nn.Module, abc.ABC):
             with holding(self.model, tensors_of(self.model) | adapted):
                 return judge(predictions, episode)
 
-    def _overrides(self, method: str) -> bool:
+    def is_overridden(self, method: str) -> bool:
         """Whether a subclass or the user has replaced this method, so that no short cut may stand for it."""
         module = getattr(getattr(self, method), "__module__", None) or ""
         return method in vars(self) or not module.startswith("fewstep.")
 
-    def _check_model(self) -> None:
+    def check_model(self) -> None:
         """Refuse a model that has changed since it was wrapped, in a way that the learner cannot follow."""
 
     def _tested_loss(self, episode: Episode) -> Tensor:
         """The query loss after adapting as in testing."""
-        ((loss,),) = self._judge_each([episode], [None], Batch(1), lambda guess, task: self._loss(guess, task.query_y))
+        ((loss,),) = self.score_each(
+            [episode], [None], Batch(1), lambda guess, task: self.compute_loss(guess, task.query_y)
+        )
         return loss
 
-    def _predictions(self, episode: Episode, steps: Sequence[int | None]) -> list[Tensor]:
-        return self._predict_each([checked(episode)], steps, Batch(1))[0]
+    def predict_queries(self, episode: Episode, steps: Sequence[int | None]) -> list[Tensor]:
+        return self.predict_each([checked(episode)], steps, Batch(1))[0]
 
-    def _batch_loss(self, episodes: Sequence[Episode], batch: Batch) -> Tensor:
+    def batch_loss(self, episodes: Sequence[Episode], batch: Batch) -> Tensor:
         """The sum of the losses of those of the batch's tasks that this process holds."""
         return torch.stack(batch.each(self.meta_loss, [(episode,) for episode in episodes])).sum()
 
-    def _reach(self, iteration: int) -> None:
+    def on_update_start(self, iteration: int) -> None:
         """The trainer is about to make its update of this number, from 0."""
 
-    def _episode(self, item: object) -> Episode:
+    def as_episode(self, item: object) -> Episode:
         """An item of the training data as an episode."""
         return checked(item)
 
-    def _classes(self, episode: Episode) -> int | None:
+    def count_classes(self, episode: Episode) -> int | None:
         """The number of classes, if the shape of a result depends on it."""
         return None
 
     def _features(self, extractor: Forward, support_x: Tensor, query_x: Tensor) -> tuple[Tensor, Tensor]:
         """The support set's features and the queries', before any adapting and as in testing."""
-        return self._features_of_each(extractor, [(support_x, query_x)], Batch(1))[0]
+        return self.features_of_each(extractor, [(support_x, query_x)], Batch(1))[0]
 
-    def _features_of_each(self, extractor: Forward, rows: Rows, batch: Batch) -> list[tuple[Tensor, Tensor]]:
-        with self._testing():
+    def features_of_each(self, extractor: Forward, rows: Rows, batch: Batch) -> list[tuple[Tensor, Tensor]]:
+        with self.testing_mode():
             return batch.each(self._scratch_run, [(*row, extractor) for row in rows])
 
     def _scratch_run(self, support_x: Tensor, query_x: Tensor, how: Forward) -> tuple[Tensor, Tensor]:
-        return self._run_both(self._scratch(), support_x, query_x, how)
+        return self._run_both(self.copy_tensors(), support_x, query_x, how)
 
     def _run_both(self, tensors: Tensors, support_x: Tensor, query_x: Tensor, how: Forward) -> tuple[Tensor, Tensor]:
-        support, statistics = self._run(tensors, support_x, how=how)
+        support, statistics = self.run_model(tensors, support_x, how=how)
         given = statistics if queries_use_support(self.normalization, query_x) else None
-        return support, self._run(tensors, query_x, given, how=how)[0]
+        return support, self.run_model(tensors, query_x, given, how=how)[0]
 
-    def _run(
+    def run_model(
         self,
         tensors: Tensors,
         x: Tensor,
@@ -149,7 +151,7 @@ class Learner(nn.Module, abc.ABC):
         fused: bool = False,
     ) -> tuple[Tensor, Statistics]:
         x, testing = x.clone(), not torch.is_grad_enabled()  # the model may start with an in-place layer
-        steering = BatchStatistics(tensors, given, fused) if self._steers_batch_norm() else None
+        steering = BatchStatistics(tensors, given, fused) if self.controls_batch_norm() else None
         # A model may take derivatives of its own, in testing too. The weights then need none, so nothing else is kept.
         with (
             holding(self.model, tensors),
@@ -160,16 +162,16 @@ class Learner(nn.Module, abc.ABC):
             outputs = how(self.model, x)
         return _detached(outputs) if testing else outputs, {} if steering is None else steering.seen
 
-    def _steers_batch_norm(self) -> bool:
+    def controls_batch_norm(self) -> bool:
         return self.normalization != "running" and bool(batch_norms(self.model))
 
-    def _loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
+    def compute_loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
         testing = not torch.is_grad_enabled()
         with torch.enable_grad():  # a loss may take derivatives too
             loss = checked_loss(self.loss, predictions, targets)
         return loss.detach() if testing else loss
 
-    def _scratch(self) -> Tensors:
+    def copy_tensors(self) -> Tensors:
         """The model's tensors, copied so that a forward pass may write on them. Frozen weights are not copied."""
         return {
             name: tensor if isinstance(tensor, nn.Parameter) and not tensor.requires_grad else tensor.clone()
@@ -177,7 +179,7 @@ class Learner(nn.Module, abc.ABC):
         }
 
     @contextlib.contextmanager
-    def _testing(self) -> Iterator[None]:
+    def testing_mode(self) -> Iterator[None]:
         with (
             torch.inference_mode(False),
             torch.no_grad(),

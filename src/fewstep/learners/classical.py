@@ -42,7 +42,7 @@ class Classical(FittingLearner):
     Tasks".
     """
 
-    _labels_are_global = True
+    labels_are_global = True
 
     def __init__(
         self,
@@ -71,15 +71,15 @@ class Classical(FittingLearner):
 
     def meta_loss(self, episode: Episode | tuple[Tensor, Tensor]) -> Tensor:
         """The training loss of a batch (x, y)."""
-        return self._loss_through(self._extractor().with_output, episode)
+        return self.loss_through(self.feature_extractor().with_output, episode)
 
-    def _loss_through(self, forward: Callable[[nn.Module, Tensor], tuple[Tensor, Tensor]], episode: object) -> Tensor:
+    def loss_through(self, forward: Callable[[nn.Module, Tensor], tuple[Tensor, Tensor]], episode: object) -> Tensor:
         """`forward` gives the model's features and logits for a batch."""
-        support_x, support_y, query_x, query_y = self._episode(episode)
+        support_x, support_y, query_x, query_y = self.as_episode(episode)
         x, labels = torch.cat([support_x, query_x]), torch.cat([support_y, query_y])
         learning = self.training and torch.is_grad_enabled()
         with (
-            holding(self.model, tensors_of(self.model) if learning else self._scratch()),
+            holding(self.model, tensors_of(self.model) if learning else self.copy_tensors()),
             evaluating([] if learning else batch_norms(self.model)),
             explaining_shapes(x),
         ):
@@ -89,7 +89,7 @@ class Classical(FittingLearner):
                 f"A label is {int(labels.max())}, but the model has {logits.shape[-1]} outputs. "
                 "Give it one for each training class."
             )
-        loss = self._loss(logits, labels)
+        loss = self.compute_loss(logits, labels)
         if self.regularizer is None:
             return loss
         try:
@@ -98,7 +98,7 @@ class Classical(FittingLearner):
             warnings.warn(f"A batch is trained on without the regularizer. {error}", stacklevel=1)
             return loss
 
-    def _episode(self, item: object) -> Episode:
+    def as_episode(self, item: object) -> Episode:
         if isinstance(item, tuple | list) and len(item) == 2:
             x, y, *_ = checked((*item, *item))
             # A batch of one is given twice, which leaves its mean loss as it is.
@@ -108,7 +108,7 @@ class Classical(FittingLearner):
             raise FewstepError("Classical training needs class labels, and cannot do regression. Use the ridge head.")
         return episode
 
-    def _settings(self) -> dict[str, object]:
+    def resume_settings(self) -> dict[str, object]:
         given = self.regularizer
         name = None if given is None else getattr(given, "__name__", type(given).__name__)
-        return super()._settings() | {"regularizer": name, "coefficient": self.coefficient}
+        return super().resume_settings() | {"regularizer": name, "coefficient": self.coefficient}

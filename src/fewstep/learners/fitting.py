@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fewstep.data.episode import Episode, check_examples
 from fewstep.heads.base import Head, check_head
-from fewstep.learners.base import Judge, Learner, Loss, plain_settings
+from fewstep.learners.base import Learner, Loss, Scorer, plain_settings
 from fewstep.learners.batch import Batch
 from fewstep.learners.features import Extractor
 from fewstep.learners.normalization import Normalization
@@ -30,25 +30,25 @@ class FittingLearner(Learner):
         The learner is unchanged, and no graph is kept. `steps` is ignored, since the model's weights do not move.
         """
         check_examples("support", support_x, support_y)
-        with self._testing():
-            tensors, extractor = self._scratch(), self._extractor()
-            features, statistics = self._run(tensors, support_x, how=extractor)
-            rule = self.head._fit(features, support_y)
+        with self.testing_mode():
+            tensors, extractor = self.copy_tensors(), self.feature_extractor()
+            features, statistics = self.run_model(tensors, support_x, how=extractor)
+            rule = self.head.fit(features, support_y)
             return HeadPredictor(self.model, tensors, statistics, self.normalization, extractor, rule)
 
-    def _judge_each(
-        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, judge: Judge
+    def score_each(
+        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, judge: Scorer
     ) -> list[list[Any]]:
-        features = self._features_of_each(self._extractor(), [(e.support_x, e.query_x) for e in episodes], batch)
-        with self._testing():
+        features = self.features_of_each(self.feature_extractor(), [(e.support_x, e.query_x) for e in episodes], batch)
+        with self.testing_mode():
             return [
                 [judge(self.head(support, episode.support_y, query), episode)] * len(steps)
                 for (support, query), episode in zip(features, episodes, strict=True)
             ]
 
-    def _extractor(self) -> Extractor:
+    def feature_extractor(self) -> Extractor:
         return Extractor(self._layers)
 
-    def _settings(self) -> dict[str, object]:
+    def resume_settings(self) -> dict[str, object]:
         own = {"learner": type(self).__name__, "normalization": self.normalization}
         return own | plain_settings("head", self.head)

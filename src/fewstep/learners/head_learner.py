@@ -42,30 +42,30 @@ class HeadLearner(FittingLearner):
         self, model: nn.Module, head: Head, loss: Loss = F.cross_entropy, *, normalization: Normalization = "running"
     ) -> None:
         super().__init__(model, loss, normalization, copy.deepcopy(head))
-        self._compiles_by_default = head._pays_to_compile
+        self.compiles_by_default = head.pays_to_compile
         if loss in _REGRESSION_LOSSES or isinstance(loss, nn.MSELoss | nn.L1Loss | nn.SmoothL1Loss | nn.HuberLoss):
-            head._require_regression()
+            head.require_regression()
         if (weight := next(model.parameters(), None)) is not None and weight.is_floating_point():
             self.head.to(weight.device, torch.promote_types(weight.dtype, torch.float32))
 
     def meta_loss(self, episode: Episode) -> Tensor:
         support_x, support_y, query_x, query_y = episode = checked(episode)
         if holds_values(support_y):
-            self._classes(episode)
+            self.count_classes(episode)
         if not torch.is_grad_enabled():
             return self._tested_loss(episode)
-        tensors, extractor = tensors_of(self.model) if self.training else self._scratch(), self._extractor()
+        tensors, extractor = tensors_of(self.model) if self.training else self.copy_tensors(), self.feature_extractor()
         if self.normalization == "running" and support_x.shape[1:] == query_x.shape[1:]:
-            features = self._run(tensors, torch.cat([support_x, query_x]), how=extractor)[0]
+            features = self.run_model(tensors, torch.cat([support_x, query_x]), how=extractor)[0]
             support, query = features.split([len(support_x), len(query_x)])
         else:
-            with evaluating(batch_norms(self.model) if self._steers_batch_norm() else []):
+            with evaluating(batch_norms(self.model) if self.controls_batch_norm() else []):
                 support, query = self._run_both(tensors, support_x, query_x, extractor)
-        return self._loss(self.head(support, support_y, query), query_y)
+        return self.compute_loss(self.head(support, support_y, query), query_y)
 
-    def _classes(self, episode: Episode) -> int | None:
+    def count_classes(self, episode: Episode) -> int | None:
         if episode.support_y.is_floating_point():
-            self.head._require_regression()
+            self.head.require_regression()
             if self.loss is F.cross_entropy:
                 raise FewstepError("The targets are real numbers, but the loss is cross-entropy. Give loss=F.mse_loss.")
             return None

@@ -22,7 +22,7 @@ from fewstep.learners.predictor import HeadPredictor
 from fewstep.learners.selection import Patterns
 from fewstep.learners.stepping import SteppingLearner, Support
 from fewstep.learners.wrapping import adapted_names, attach, check_attached
-from fewstep.preconditioners.base import Preconditioner, Step, descended
+from fewstep.rules.base import Preconditioner, Step, descended
 
 
 class MAML(SteppingLearner):
@@ -54,7 +54,7 @@ class MAML(SteppingLearner):
     Reference: Finn et al. 2017, "Model-Agnostic Meta-Learning for Fast Adaptation of Deep Networks".
     """
 
-    _compiles_by_default = True
+    compiles_by_default = True
 
     def __init__(
         self,
@@ -81,9 +81,9 @@ class MAML(SteppingLearner):
 
     def meta_loss(self, episode: Episode) -> Tensor:
         episode = checked(episode)
-        self._check_model()
+        self.check_model()
         if holds_values(episode.support_y):
-            self._classes(episode)
+            self.count_classes(episode)
         if not torch.is_grad_enabled():
             return self._tested_loss(episode)
         with self._training():
@@ -92,8 +92,8 @@ class MAML(SteppingLearner):
                 state = self._advance(episode, state, step)
             return self._end(episode, state)
 
-    def _check_model(self) -> None:
-        super()._check_model()
+    def check_model(self) -> None:
+        super().check_model()
         if self.preconditioner is not None:
             check_attached(self.preconditioner, self.model)
 
@@ -104,7 +104,7 @@ class MAML(SteppingLearner):
 
     def _begin(self, episode: Episode) -> Tensors:
         """A task's state before its first step. The steps keep its names and shapes."""
-        tensors = tensors_of(self.model) if self.training else self._scratch()
+        tensors = tensors_of(self.model) if self.training else self.copy_tensors()
         features = None if self.head is None else self._support_features(tensors, episode.support_x)
         # Views, so that the inner gradients do not see the head's start.
         views = {name: w.view_as(w) if w.requires_grad else w for name, w in tensors.items()}
@@ -116,9 +116,9 @@ class MAML(SteppingLearner):
 
     def _support_features(self, tensors: Tensors, x: Tensor) -> Tensor:
         if isinstance(self.head, Head):
-            return self._run(tensors, x)[0]
+            return self.run_model(tensors, x)[0]
         with torch.no_grad(), evaluating(self.model.modules()):  # a zero head needs only their number
-            return self._run(tensors, x[:2])[0]
+            return self.run_model(tensors, x[:2])[0]
 
     def _advance(self, episode: Episode, state: Tensors, step: int) -> Tensors:
         return self._step(state, episode.support_x, episode.support_y, step, meta=True)
@@ -126,7 +126,7 @@ class MAML(SteppingLearner):
     def _end(self, episode: Episode, state: Tensors) -> Tensor:
         return self._query_loss(state, episode)
 
-    def _settings(self) -> dict[str, object]:
+    def resume_settings(self) -> dict[str, object]:
         own = {"steps": self.steps, "inner_lr": self.lr, "first_order": self.first_order, "adapted": self._adapted}
         return own | {
             "normalization": self.normalization,
@@ -137,7 +137,7 @@ class MAML(SteppingLearner):
         }
 
     def _walk(self, supports: Sequence[Support], batch: Batch) -> Iterator[list[Tensors]]:
-        rows = [(self._scratch(), x) for x, _ in supports]
+        rows = [(self.copy_tensors(), x) for x, _ in supports]
         features = [None] * len(rows) if self.head is None else batch.each(self._support_features, rows)
         adapted = [self._started(t, f, y) for (t, _), f, (_, y) in zip(rows, features, supports, strict=True)]
         for step in itertools.count():
@@ -183,10 +183,10 @@ class MAML(SteppingLearner):
             return super()._predictor(tensors, statistics)
         return HeadPredictor(self.model, tensors, statistics, self.normalization, Extractor(), task_head.rule(tensors))
 
-    def _extractor(self) -> Extractor:
-        return super()._extractor() if self.head is None else Extractor()
+    def feature_extractor(self) -> Extractor:
+        return super().feature_extractor() if self.head is None else Extractor()
 
-    def _classes(self, episode: Episode) -> int | None:
+    def count_classes(self, episode: Episode) -> int | None:
         if self.head is None or episode.support_y.is_floating_point():
             return None
         return task_classes(episode.support_y, episode.query_y)

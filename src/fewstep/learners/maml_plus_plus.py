@@ -11,8 +11,8 @@ from fewstep.learners.functional import batch_norms
 from fewstep.learners.maml import MAML
 from fewstep.learners.normalization import Normalization
 from fewstep.learners.selection import Patterns
-from fewstep.preconditioners.base import carried, of_step
-from fewstep.preconditioners.step_rates import StepRates
+from fewstep.rules.base import carried, of_step
+from fewstep.rules.step_rates import StepRates
 
 _LOSS = carried("loss")
 
@@ -63,9 +63,9 @@ class MAMLPlusPlus(MAML):
         self._norms = list(norms)
         self.norms = nn.ParameterList(weight.detach().repeat(steps, 1) for weight in norms.values())
         self.register_buffer("step_weights", model.get_parameter(self._adapted[0]).new_empty(steps))
-        self._reach(0)
+        self.on_update_start(0)
 
-    def _reach(self, iteration: int) -> None:
+    def on_update_start(self, iteration: int) -> None:
         steps = len(self.step_weights)
         early = max(0.0, 1 - iteration / self.anneal) / steps if self.anneal else 0.0
         self.step_weights.fill_(early)[-1] = 1 - early * (steps - 1)
@@ -84,5 +84,5 @@ class MAMLPlusPlus(MAML):
         own = {name: of_step(values, number).clone() for name, values in zip(self._norms, self.norms, strict=True)}
         return super()._step(tensors, x, y, number, meta=meta) | own
 
-    def _settings(self) -> dict[str, object]:
-        return super()._settings() | {"anneal": self.anneal}
+    def resume_settings(self) -> dict[str, object]:
+        return super().resume_settings() | {"anneal": self.anneal}

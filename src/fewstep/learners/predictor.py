@@ -37,13 +37,13 @@ class Predictor(nn.Module):
         with evaluating(layers):
             if not layers or self.normalization == "running":
                 return self._output(x)
-            given = self._statistics() if queries_use_support(self.normalization, x) else None
+            given = self.support_statistics() if queries_use_support(self.normalization, x) else None
             with BatchStatistics(self._as_adapted(), given):
                 return self._output(x)
 
     def _store_statistics(self) -> None:
         self._added: list[str] = []  # buffers that the user's model does not have
-        statistics = self._statistics()
+        statistics = self.support_statistics()
         for name, calls in statistics.items():
             path, _, key = name.rpartition(".")
             if name and isinstance(layer := self.model.get_submodule(path), _BatchNorm):
@@ -60,7 +60,7 @@ class Predictor(nn.Module):
     def _output(self, x: Tensor) -> Tensor:
         return self.model(x)
 
-    def _statistics(self) -> Statistics:
+    def support_statistics(self) -> Statistics:
         statistics: dict[str, list[Tensor]] = {}
         for index, layer in enumerate(self._layers):
             statistics.setdefault(layer, []).append(getattr(self, f"statistics_{index}"))
@@ -68,7 +68,7 @@ class Predictor(nn.Module):
 
 
 def _steered(predictor: Predictor, forward: Callable[[nn.Module, Tensor], Tensor], x: Tensor) -> Tensor:
-    with BatchStatistics(predictor._as_adapted(), predictor._statistics()):
+    with BatchStatistics(predictor._as_adapted(), predictor.support_statistics()):
         return forward(predictor.model, x)
 
 

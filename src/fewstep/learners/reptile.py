@@ -56,9 +56,9 @@ class Reptile(SteppingLearner):
     References: Nichol et al. 2018, "On First-Order Meta-Learning Algorithms"; Goldblum et al. 2020.
     """
 
-    _outer = "sgd", 1.0
-    _clip = None  # its gradient is a distance to travel
-    _tasks_interact = True
+    default_optimizer = "sgd", 1.0
+    default_clip = None  # its gradient is a distance to travel
+    tasks_interact = True
     adam_steps: Tensor
 
     def __init__(
@@ -86,18 +86,18 @@ class Reptile(SteppingLearner):
     def meta_loss(self, episode: Episode, *others: Episode) -> Tensor:
         """The mean over one or more tasks, which run in lockstep. Weight clustering needs a whole batch in one call."""
         episodes = [episode, *others]
-        self._check_model()
+        self.check_model()
         if not torch.is_grad_enabled():
             return torch.stack([self._tested_loss(checked(each)) for each in episodes]).mean()
         return self._in_lockstep(episodes, Batch(len(episodes))) / len(episodes)
 
-    def _check_model(self) -> None:
-        super()._check_model()
+    def check_model(self) -> None:
+        super().check_model()
         for name, square in zip(self._adapted, self.adam_squares.buffers(), strict=True):
             check_same_shape(self.model, name, square.shape)
 
-    def _batch_loss(self, episodes: Sequence[Episode], batch: Batch) -> Tensor:
-        if not self._overrides("meta_loss"):
+    def batch_loss(self, episodes: Sequence[Episode], batch: Batch) -> Tensor:
+        if not self.is_overridden("meta_loss"):
             return self._in_lockstep(episodes, batch)
         if batch.size > len(episodes):
             raise FewstepError("Reptile with a meta_loss of your own needs the whole batch. Train in one process.")
@@ -121,7 +121,7 @@ class Reptile(SteppingLearner):
         zero_with_gradient = sum(((own[name] - own[name].detach()) * travel[name]).sum() for name in self._adapted)
         return torch.as_tensor(sum(losses) + zero_with_gradient)
 
-    def _settings(self) -> dict[str, object]:
+    def resume_settings(self) -> dict[str, object]:
         own = {"steps": self.steps, "inner_lr": self.lr, "inner_batch": self.inner_batch, "clustering": self.clustering}
         return {"learner": "Reptile", "normalization": self.normalization, **own}
 
@@ -130,7 +130,7 @@ class Reptile(SteppingLearner):
 
     def _fine_tune(self, supports: Sequence[Support], batch: Batch, clustered: bool) -> Iterator[list[_Copy]]:
         """The tasks' copies after 0, 1, 2, … steps."""
-        copies = [_Copy(self._scratch(), list(self.adam_squares.buffers())) for _ in supports]
+        copies = [_Copy(self.copy_tensors(), list(self.adam_squares.buffers())) for _ in supports]
         examples = [_batches(x, y, self.inner_batch) for x, y in supports]
         for step in itertools.count(1):
             yield copies

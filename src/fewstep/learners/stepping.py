@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fewstep.data.episode import Episode, check_examples
 from fewstep.errors import check_count, check_rate
-from fewstep.learners.base import Judge, Learner, Loss, Tensors
+from fewstep.learners.base import Learner, Loss, Scorer, Tensors
 from fewstep.learners.batch import Batch
 from fewstep.learners.features import Extractor
 from fewstep.learners.functional import holding
@@ -45,24 +45,24 @@ class SteppingLearner(Learner):
         `steps` overrides the number trained with, and may be 0. Dropout is off, so the result is deterministic.
         """
         check_examples("support", support_x, support_y)
-        self._check_model()
-        with self._testing():
-            ((tensors,),) = self._path([(support_x, support_y)], [steps], Batch(1))
-            return self._predictor(tensors, self._statistics(tensors, support_x))
+        self.check_model()
+        with self.testing_mode():
+            ((tensors,),) = self.weights_after([(support_x, support_y)], [steps], Batch(1))
+            return self._predictor(tensors, self.support_statistics(tensors, support_x))
 
     def _predictor(self, tensors: Tensors, statistics: Statistics) -> nn.Module:
         return Predictor(self.model, tensors, statistics, self.normalization)
 
-    def _check_model(self) -> None:
+    def check_model(self) -> None:
         check_same_names(self.model, self._parameter_names)
 
-    def _judge_each(
-        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, judge: Judge
+    def score_each(
+        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, judge: Scorer
     ) -> list[list[Any]]:
         wanted = self._counts(steps)
         judged: list[dict[int, Any]] = [{} for _ in episodes]
-        with self._testing():
-            path = self._path([episode[:2] for episode in episodes], steps, batch)
+        with self.testing_mode():
+            path = self.weights_after([episode[:2] for episode in episodes], steps, batch)
             for count, adapted in zip(sorted(set(wanted)), path, strict=True):
                 rows = [(tensors, e.support_x, e.query_x) for tensors, e in zip(adapted, episodes, strict=True)]
                 for task, predictions in enumerate(batch.each(self._predict, rows)):
@@ -70,10 +70,12 @@ class SteppingLearner(Learner):
                         judged[task][count] = judge(predictions, episodes[task])
         return [[task[count] for count in wanted] for task in judged]
 
-    def _extractor(self) -> Extractor:
+    def feature_extractor(self) -> Extractor:
         return Extractor(output_modules(self.model))
 
-    def _path(self, supports: Sequence[Support], steps: Sequence[int | None], batch: Batch) -> Iterator[list[Tensors]]:
+    def weights_after(
+        self, supports: Sequence[Support], steps: Sequence[int | None], batch: Batch
+    ) -> Iterator[list[Tensors]]:
         """The tasks' weights after each of the distinct step counts, in ascending order."""
         wanted = set(self._counts(steps))
         supports = [(_ordinary(x), _ordinary(y)) for x, y in supports]
@@ -88,26 +90,28 @@ class SteppingLearner(Learner):
         return counts
 
     def _predict(self, tensors: Tensors, support_x: Tensor, query_x: Tensor) -> Tensor:
-        given = self._statistics(tensors, support_x) if queries_use_support(self.normalization, query_x) else None
+        given = (
+            self.support_statistics(tensors, support_x) if queries_use_support(self.normalization, query_x) else None
+        )
         return self._outputs(tensors, query_x, given)
 
     def _outputs(self, tensors: Tensors, x: Tensor, given: Statistics | None = None, fused: bool = False) -> Tensor:
-        return self._run(tensors, x, given, fused=fused)[0]
+        return self.run_model(tensors, x, given, fused=fused)[0]
 
     def _query_loss(self, tensors: Tensors, episode: Episode) -> Tensor:
         predictions = self._predict(tensors, episode.support_x, episode.query_x)
         with holding(self.model, tensors):  # a penalty in the loss is on the adapted weights
-            return self._loss(predictions, episode.query_y)
+            return self.compute_loss(predictions, episode.query_y)
 
     def _support_loss(self, tensors: Tensors, x: Tensor, y: Tensor, fused: bool) -> Tensor:
         predictions = self._outputs(tensors, x, fused=fused)
         with holding(self.model, tensors):
-            loss = self._loss(predictions, y)
+            loss = self.compute_loss(predictions, y)
         check_no_own_reference(loss, self.model, self._adapted, [*tensors.values(), x, y])
         return loss
 
-    def _statistics(self, tensors: Tensors, support_x: Tensor) -> Statistics:
-        return self._run(tensors, support_x)[1] if self._steers_batch_norm() else {}
+    def support_statistics(self, tensors: Tensors, support_x: Tensor) -> Statistics:
+        return self.run_model(tensors, support_x)[1] if self.controls_batch_norm() else {}
 
 
 def _ordinary(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from fewstep.data.labels import class_count
 from fewstep.errors import FewstepError
 from fewstep.heads.base import Head, Rule
-from fewstep.preconditioners.base import Tensors, carried
+from fewstep.rules.base import Tensors, carried
 
 HeadStart = Head | Literal["zero"]
 
@@ -26,7 +26,7 @@ def own_copy(head: object, like: Tensor) -> HeadStart | None:
 
 def started(head: HeadStart, features: Tensor, y: Tensor) -> Tensors:
     if isinstance(head, Head):
-        return {name: tensor.contiguous() for name, tensor in zip(NAMES, head._fit(features, y), strict=True)}
+        return {name: tensor.contiguous() for name, tensor in zip(NAMES, head.fit(features, y), strict=True)}
     bias = features.new_zeros(y.shape[1:] if y.is_floating_point() else (class_count(y),))
     return dict(zip(NAMES, (features.new_zeros(features[0].numel(), bias.numel()), bias), strict=True))
 

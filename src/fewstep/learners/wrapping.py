@@ -12,7 +12,7 @@ from fewstep.errors import FewstepError, check_choice
 from fewstep.learners.functional import batch_norms, loose_values, tensors_of
 from fewstep.learners.normalization import Normalization
 from fewstep.learners.selection import Patterns, output_layer, select
-from fewstep.preconditioners.base import Preconditioner
+from fewstep.rules.base import Preconditioner
 
 log = logging.getLogger("fewstep")
 

@@ -71,5 +71,5 @@ def _scaling(record: Mapping[str, Any]) -> Scaling | None:
     return Scaling(**record["scaling"]) if record.get("scaling") else None
 
 
-def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def strip_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

@@ -68,7 +68,7 @@ def fitted_waves(learner: Learner, episodes: Sequence[Episode], steps: int | Non
     for axes, episode in zip(made, episodes, strict=True):
         order = episode.query_x[:, 0].argsort()
         x, y = episode.query_x[order, 0].numpy(), episode.query_y[order, 0].numpy()
-        before, after = (guess[order, 0].numpy() for guess in learner._predictions(episode, [0, steps]))
+        before, after = (guess[order, 0].numpy() for guess in learner.predict_queries(episode, [0, steps]))
         axes.plot(x, y, color="black", linewidth=1, label="true wave")
         if steps is not None:
             axes.plot(x, before, color=GREY, linestyle="--", label="before adapting")
@@ -81,7 +81,7 @@ def fitted_waves(learner: Learner, episodes: Sequence[Episode], steps: int | Non
 
 def example_episode(learner: Learner, episode: Episode, steps: int | None) -> Figure:
     """A row per class: its support images, then its queries with the class that each was given."""
-    guesses = learner._predictions(episode, [steps])[0].argmax(1)
+    guesses = learner.predict_queries(episode, [steps])[0].argmax(1)
     labels = episode.support_y.unique().tolist()[:MOST_CLASSES]
     shots = min(MOST_SHOTS, int(episode.support_y.bincount()[labels].min()))
     queries = min(MOST_QUERIES, int((episode.query_y == 0).sum()))

@@ -9,10 +9,10 @@ from fewstep.data.episode import Episode
 from fewstep.learners.base import Learner
 from fewstep.learners.maml import MAML
 from fewstep.learners.stepping import SteppingLearner
-from fewstep.preconditioners.gap import GAP
-from fewstep.preconditioners.unfolded import UnfoldedPreconditioner
 from fewstep.report import figures
 from fewstep.report.page import Section, render
+from fewstep.rules.gap import GAP
+from fewstep.rules.unfolded import UnfoldedPreconditioner
 from fewstep.training.evaluation import Score
 
 

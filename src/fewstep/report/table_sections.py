@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fewstep.analysis.baselines import Baseline
 from fewstep.analysis.uncertainty import Estimate
-from fewstep.data.cells import CLOCK
-from fewstep.data.schema import Schema
+from fewstep.data.tables.cells import CLOCK
+from fewstep.data.tables.schema import Schema
 from fewstep.report.page import Section
 from fewstep.report.style import BLUE, GREY, ORANGE, literal, metric_axis, panels
 from fewstep.training.evaluation import Score

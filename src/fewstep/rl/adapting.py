@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from fewstep.adapted.policy import Policy
+from fewstep.deploy.policy import Policy
 from fewstep.errors import DivergenceError, check_count
 from fewstep.learners.functional import copy_with, tensors_of
 from fewstep.learners.maml import MAML
@@ -29,7 +29,7 @@ def adapt(learner: MAML, tasks: Tasks, task: Any, *, steps: int | None = None, s
     steps = learner.steps if steps is None else steps
     check_count("steps", steps, minimum=0)
     check_count("seed", seed, minimum=0)
-    drawn, by_steps = [tasks._given(task, seed)], []
+    drawn, by_steps = [tasks.as_task(task, seed)], []
     try:
         for stage in agent.walk(drawn, steps):
             by_steps.append(stage.rollouts.returns.item())
@@ -42,4 +42,4 @@ def adapt(learner: MAML, tasks: Tasks, task: Any, *, steps: int | None = None, s
     if network.statistics is not None:
         log.info("The policy holds NormalizeObservation's statistics, so give it raw observations.")
     summary = {"metric": "return", "mean": steady, "by_steps": by_steps, "steps": int(steps)}
-    return Policy(network.float(), summary | {"rollouts": tasks._rollouts})
+    return Policy(network.float(), summary | {"rollouts": tasks.rollouts})

@@ -44,13 +44,13 @@ def evaluate(
 def returns(agent: Agent, split: Split, count: int, steps: int, team: Team) -> Array:
     """(steps + 1, count): each task's return after 0, 1, … steps, and NaN from where adapting diverges."""
     tasks, table, share = agent.tasks, np.full((steps + 1, count), math.nan), team.share(count)
-    spaces = tasks._simulator.spaces
-    per_episode = tasks._horizon * (spaces.observations + spaces.actions.units)
-    chunk = max(1, min(tasks._simulator.at_once, _NUMBERS_AT_ONCE // per_episode) // tasks._rollouts)
+    spaces = tasks.simulator.spaces
+    per_episode = tasks.horizon * (spaces.observations + spaces.actions.units)
+    chunk = max(1, min(tasks.simulator.at_once, _NUMBERS_AT_ONCE // per_episode) // tasks.rollouts)
     for first in share[::chunk]:
         places = range(first, min(first + chunk, share.stop))
         try:
-            for number, stage in enumerate(agent.walk([tasks._draw(split, place) for place in places], steps)):
+            for number, stage in enumerate(agent.walk([tasks.sample(split, place) for place in places], steps)):
                 table[number, places] = stage.rollouts.returns
         except DivergenceError as error:
             log.debug("Adapting diverged: %s.", error)

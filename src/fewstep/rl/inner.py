@@ -31,7 +31,7 @@ class Agent:
     def refresh(self) -> None:
         """Check the learner as it is now, and choose the path again if it has changed."""
         network = _network(self.learner, self.tasks)
-        self.learner._check_model()
+        self.learner.check_model()
         layout = [(name, weight.shape, weight.dtype) for name, weight in network.named_parameters()]
         if (state := (network, layout, obstacle(self.learner, network))) != self._chosen_for:
             self.path, self._chosen_for = path_for(self.learner, network, self._engine), state
@@ -59,7 +59,7 @@ class Agent:
     def roll_out(self, drawn: Sequence[Task], weights: Sequence[Tensors], stage: int, explore: bool = True) -> Rollouts:
         network = self.path.network
         if (statistics := network.statistics) is not None:
-            self.tasks._simulator.normalize_by(statistics.mean.numpy().copy(), statistics.deviation().numpy())
+            self.tasks.simulator.normalize_by(statistics.mean.numpy().copy(), statistics.deviation().numpy())
         return roll_out(self.tasks, drawn, self.path.actors(weights), next(network.parameters()).dtype, stage, explore)
 
 
@@ -73,9 +73,7 @@ class Stage:
     @cached_property
     def experiences(self) -> list[Experience]:
         agent = self._agent
-        found = experiences(
-            self.rollouts, agent.tasks._discount, agent.tasks._gae_lambda, agent.path.network.statistics
-        )
+        found = experiences(self.rollouts, agent.tasks.discount, agent.tasks.gae_lambda, agent.path.network.statistics)
         return agent.path.each(lambda row: self._prepared(*row), zip(found, self.weights, strict=True))
 
     def _prepared(self, experience: Experience, weights: Tensors) -> Experience:
@@ -95,14 +93,14 @@ def _network(learner: MAML, tasks: Tasks) -> PolicyNetwork:
         network.log_loss,
     ):
         raise FewstepError("Build the learner as fewstep.MAML(network, network.loss), with network = tasks.network().")
-    if tasks._simulator.spaces.normalized and not network.spaces.normalized:
+    if tasks.simulator.spaces.normalized and not network.spaces.normalized:
         raise FewstepError(
             "The environment has NormalizeObservation, and this policy holds no statistics for it. "
             "Remove the wrapper if the policy was trained without it. Otherwise train again."
         )
-    if network.spaces != dataclasses.replace(tasks._simulator.spaces, normalized=network.spaces.normalized):
+    if network.spaces != dataclasses.replace(tasks.simulator.spaces, normalized=network.spaces.normalized):
         raise FewstepError(
-            f"The policy is for {network.spaces}, and this environment has {tasks._simulator.spaces}. "
+            f"The policy is for {network.spaces}, and this environment has {tasks.simulator.spaces}. "
             "Give the environment that it was made for."
         )
     if not (weight := next(network.parameters())).is_cpu or weight.dtype not in (torch.float32, torch.float64):

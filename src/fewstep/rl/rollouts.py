@@ -47,7 +47,7 @@ def roll_out(
     explore: bool = True,
 ) -> Rollouts:
     """Without `explore`, actions are the likeliest."""
-    simulator, horizon, shape = tasks._simulator, tasks._horizon, (len(drawn), tasks._rollouts)
+    simulator, horizon, shape = tasks.simulator, tasks.horizon, (len(drawn), tasks.rollouts)
     size, kind = simulator.spaces.observations, simulator.spaces.actions
     if (numbers := horizon * shape[0] * shape[1] * (size + kind.units)) > MAX_NUMBERS:
         raise FewstepError(
@@ -88,9 +88,9 @@ def roll_out(
         running = ~(terminated | truncated)
         if not running.any():
             break
-    if running.any() and tasks._expects_an_end:
+    if running.any() and tasks.expects_an_end:
         log.warning("Episodes have not ended after %d time steps, and are stopped there. Set the horizon.", horizon)
-        tasks._expects_an_end = False
+        tasks.expects_an_end = False
     steps, ends = len(actions), (terminated, truncated & ~terminated)
     return Rollouts(observations[: steps + 1], np.stack(actions), rewards[:steps], lengths, *ends)
 

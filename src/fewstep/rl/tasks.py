@@ -68,24 +68,24 @@ class Tasks:
         check_fraction("discount", discount)
         check_fraction("gae_lambda", gae_lambda)
         self._environment, self._options = environment, options
-        horizon = self._simulator.horizon if horizon is None else horizon
-        self._expects_an_end = horizon is None
+        horizon = self.simulator.horizon if horizon is None else horizon
+        self.expects_an_end = horizon is None
         horizon = LONGEST if horizon is None else horizon
         check_count("horizon", horizon)
-        self._rollouts, self._horizon = int(rollouts), int(horizon)
-        self._discount, self._gae_lambda = float(discount), float(gae_lambda)
+        self.rollouts, self.horizon = int(rollouts), int(horizon)
+        self.discount, self.gae_lambda = float(discount), float(gae_lambda)
 
     def network(self, *, width: int = 100, depth: int = 2) -> PolicyNetwork:
         """A new policy network for these tasks. Give `fewstep.MAML` its `loss`, or the papers' `log_loss`."""
         check_count("width", width)
         check_count("depth", depth)
-        network = PolicyNetwork(self._simulator.spaces, int(width), int(depth))
-        self._start_statistics(network)
+        network = PolicyNetwork(self.simulator.spaces, int(width), int(depth))
+        self.start_statistics(network)
         return network
 
     def close(self) -> None:
         """Close the environments that have been made. Leaving a `with` block does the same."""
-        self._simulator.close()
+        self.simulator.close()
 
     def __enter__(self) -> Self:
         return self
@@ -95,40 +95,40 @@ class Tasks:
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process makes its own environments."""
-        return {name: value for name, value in vars(self).items() if name != "_simulator"}
+        return {name: value for name, value in vars(self).items() if name != "simulator"}
 
     @functools.cached_property
-    def _simulator(self) -> Simulator:
+    def simulator(self) -> Simulator:
         if isinstance(self._environment, str):
             return BUILT_IN[self._environment](**self._options)
         from fewstep.rl.one_by_one import OneByOne  # needs Gymnasium
 
         return OneByOne(functools.partial(self._environment, **self._options))
 
-    def _start_statistics(self, network: PolicyNetwork) -> None:
+    def start_statistics(self, network: PolicyNetwork) -> None:
         """A network that has seen no observation takes the statistics that the environment's wrapper starts with."""
-        own, given = network.statistics, self._simulator.statistics
+        own, given = network.statistics, self.simulator.statistics
         if own is not None and given is not None and not own.count:
             own.mean.copy_(torch.from_numpy(given.mean))
             own.variance.copy_(torch.from_numpy(given.variance))
             own.epsilon.fill_(given.epsilon)
             own.count.fill_(given.seen if given.updated else max(given.seen, 1))
 
-    def _differs_from(self, recorded: Signature | None) -> bool:
+    def differs_from(self, recorded: Signature | None) -> bool:
         """Whether the environment is known to be another than the one whose signature was recorded."""
-        own = self._simulator.signature
+        own = self.simulator.signature
         return recorded is not None and own is not None and not alike(recorded, own)
 
-    def _draw(self, split: Split, index: int, seed: int = 0) -> Task:
+    def sample(self, split: Split, index: int, seed: int = 0) -> Task:
         key = (SPLITS.index(split), index, seed)
-        return Task(self._simulator.sample_task(np.random.default_rng(key)), key)
+        return Task(self.simulator.sample_task(np.random.default_rng(key)), key)
 
-    def _given(self, value: Any, seed: int) -> Task:
-        return Task(self._simulator.checked(value), (len(SPLITS), 0, seed))
+    def as_task(self, value: Any, seed: int) -> Task:
+        return Task(self.simulator.checked(value), (len(SPLITS), 0, seed))
 
-    def _settings(self) -> dict[str, object]:
+    def resume_settings(self) -> dict[str, object]:
         """What a checkpoint must have been made with."""
         own = {name: vars(self)[f"_{name}"] for name in ("rollouts", "horizon", "discount", "gae_lambda")}
-        options = {name: value for name, value in vars(self._simulator).items() if not name.startswith("_")}
+        options = {name: value for name, value in vars(self.simulator).items() if not name.startswith("_")}
         plain = {name: value for name, value in (self._options | options).items() if type(value) in (int, float, str)}
         return plain | own | {"environment": self._environment if isinstance(self._environment, str) else "one's own"}

@@ -75,7 +75,7 @@ class Trainer(Loop):
         engine: EngineChoice = "auto",
         distributed: bool = False,
     ) -> None:
-        self._agent = Agent(learner, tasks, engine)
+        self.agent = Agent(learner, tasks, engine)
         check_count("seed", seed, minimum=0)
         outer = trpo.Settings(
             batch_size=batch_size,
@@ -87,18 +87,18 @@ class Trainer(Loop):
             backtrack_factor=backtrack_factor,
             preconditioner_lr=preconditioner_lr,
         )
-        settings = tasks._settings() | dataclasses.asdict(outer) | learner._settings()
+        settings = tasks.resume_settings() | dataclasses.asdict(outer) | learner.resume_settings()
         settings |= {"seed": int(seed), "loss": _RECORDED_AS.get(_name(learner.loss), _name(learner.loss))}
         super().__init__(learner, join() if distributed else ALONE, settings)
         self._batch_size, self._seed = int(batch_size), int(seed)
-        self._trpo = trpo.TRPO(self._agent, outer, self._team)
-        tasks._start_statistics(self._agent.path.network)
+        self._trpo = trpo.TRPO(self.agent, outer, self._team)
+        tasks.start_statistics(self.agent.path.network)
         align(self._team, learner)
 
     @property
     def engine(self) -> str:
         """The path taken, "compiled" or "plain"."""
-        return self._agent.path.name
+        return self.agent.path.name
 
     def step(self) -> float:
         """Make one outer update, and return the batch's mean return after adapting.
@@ -108,7 +108,7 @@ class Trainer(Loop):
         """
         try:
             with self._team.telling():
-                self._agent.refresh()
+                self.agent.refresh()
                 self._trpo.check_parameters()
                 if (statistics := self._running_statistics()) is not None and not statistics.count:
                     self._observe(statistics, self._sums_under_random_actions(statistics))
@@ -144,19 +144,19 @@ class Trainer(Loop):
             out: a folder for the latest and the best checkpoint. If it holds one, training resumes from there.
             callback: called after each update with the iteration, its return, and the score if it was validated.
         """
-        steps = self._agent.learner.steps if validation_steps is None else validation_steps
+        steps = self.agent.learner.steps if validation_steps is None else validation_steps
         check_count("validation_episodes", validation_episodes)
         check_count("validation_steps", steps, minimum=0)
 
         def validate() -> Score:
-            return scored(returns(self._agent, "val", validation_episodes, steps, self._team)[-1]).summary()
+            return scored(returns(self.agent, "val", validation_episodes, steps, self._team)[-1]).summary()
 
         return self._fit(iterations, validate, validate_every, out, callback)
 
     def _own_tasks(self) -> dict[int, Task]:
         """By their place in the batch. They go to the processes in turn, so those that give the curvature do too."""
         places, first = range(self._team.rank, self._batch_size, self._team.size), self._iteration * self._batch_size
-        return {place: self._agent.tasks._draw("train", first + place, self._seed) for place in places}
+        return {place: self.agent.tasks.sample("train", first + place, self._seed) for place in places}
 
     def _gather(self) -> tuple[dict[int, Objective], list[float], list[Tensor]]:
         """This process's objectives by their place in the batch, the whole batch's mean return before and after
@@ -168,23 +168,23 @@ class Trainer(Loop):
         totals = [0.0]
         if drawn:
             totals.clear()
-            for stage in self._agent.walk(list(drawn.values()), self._agent.learner.steps):
+            for stage in self.agent.walk(list(drawn.values()), self.agent.learner.steps):
                 stored.append(stage.experiences)
                 totals.append(stage.rollouts.returns.sum())
                 if statistics is not None:
                     sums.append(_sums(statistics, stage.rollouts))
         (ends,) = self._team.total([torch.tensor([totals[0], totals[-1]], dtype=torch.float64)])
-        objectives = [Objective(self._agent.path, own) for own in zip(*stored, strict=True)]
+        objectives = [Objective(self.agent.path, own) for own in zip(*stored, strict=True)]
         return dict(zip(drawn, objectives, strict=True)), (ends / self._batch_size).tolist(), sums
 
     def _running_statistics(self) -> ObservationStatistics | None:
-        given = self._agent.tasks._simulator.statistics
-        return self._agent.path.network.statistics if given is not None and given.updated else None
+        given = self.agent.tasks.simulator.statistics
+        return self.agent.path.network.statistics if given is not None and given.updated else None
 
     def _sums_under_random_actions(self, statistics: ObservationStatistics) -> list[Tensor]:
         """To start the statistics, so that the first update is not made on raw observations."""
-        tasks, drawn = self._agent.tasks, list(self._own_tasks().values())
-        actors = Actors(lambda x: x.new_zeros(*x.shape[:2], tasks._simulator.spaces.actions.units), 1.0)
+        tasks, drawn = self.agent.tasks, list(self._own_tasks().values())
+        actors = Actors(lambda x: x.new_zeros(*x.shape[:2], tasks.simulator.spaces.actions.units), 1.0)
         return [_sums(statistics, roll_out(tasks, drawn, actors, statistics.mean.dtype, 0))] if drawn else []
 
     def _observe(self, statistics: ObservationStatistics, sums: Iterable[Tensor]) -> None:
@@ -192,11 +192,11 @@ class Trainer(Loop):
         statistics.include(self._team.total([sum(sums, nothing)])[0])
 
     def _resume(self, saved: Checkpoint) -> None:
-        network, papers = self._agent.path.network, _RECORDED_AS["PolicyNetwork.log_loss"]
+        network, papers = self.agent.path.network, _RECORDED_AS["PolicyNetwork.log_loss"]
         if saved.state["settings"].get("loss", papers) == papers and _name(self.learner.loss) == "PolicyNetwork.loss":
             log.info("%s was trained with the network's log_loss, and keeps it.", saved.path.parent)
             self.learner.loss, self._settings = network.log_loss, {**self._settings, "loss": papers}
-        if self._agent.tasks._differs_from(saved.state.get("environment")):
+        if self.agent.tasks.differs_from(saved.state.get("environment")):
             raise FewstepError(
                 f"{saved.path.parent} was trained on another environment: this one gives other episodes for the same "
                 "seeds and actions. Give the same environment to resume, or choose another folder."
@@ -204,7 +204,7 @@ class Trainer(Loop):
         super()._resume(saved)
 
     def _saved(self) -> Saved:
-        return {"optimizer": self._trpo.state}, {"environment": self._agent.tasks._simulator.signature}
+        return {"optimizer": self._trpo.state}, {"environment": self.agent.tasks.simulator.signature}
 
     def _restore(self, saved: Checkpoint) -> None:
         saved.load_into(self.learner)

@@ -96,7 +96,7 @@ def take_share(team: Team, tasks: Iterable[Episode], episodes: int | None) -> It
     if team.size == 1:
         return chosen
     if isinstance(tasks, TaskStream):
-        return map(tasks._task, range(team.rank, episodes or DEFAULT_EPISODES, team.size))
+        return map(tasks.task_at, range(team.rank, episodes or DEFAULT_EPISODES, team.size))
     return itertools.islice(chosen, team.rank, None, team.size)
 
 
@@ -139,21 +139,21 @@ def score_heads(
 def _by_steps(
     learner: Learner, episodes: Iterable[Episode], steps: Sequence[int | None], fast: bool
 ) -> list[list[Measured]]:
-    by_head = isinstance(learner, FittingLearner) and not learner._overrides("adapt")
+    by_head = isinstance(learner, FittingLearner) and not learner.is_overridden("adapt")
     judge = functools.partial(measure_head if by_head else measure, learner)
     return list(
-        predictions(learner, episodes, lambda some, batch: learner._predict_each(some, steps, batch, judge), fast)
+        predictions(learner, episodes, lambda some, batch: learner.predict_each(some, steps, batch, judge), fast)
     )
 
 
 def _by_heads(learner: Learner, episodes: Iterable[Episode], heads: Sequence[Head], fast: bool) -> list[list[Measured]]:
     for head in heads:
         check_head(head)
-    extractor = learner._extractor()
+    extractor = learner.feature_extractor()
 
     @torch.no_grad()
     def judge(chunk: Sequence[Episode], batch: Batch) -> list[list[Measured]]:
-        features = learner._features_of_each(extractor, [(e.support_x, e.query_x) for e in chunk], batch)
+        features = learner.features_of_each(extractor, [(e.support_x, e.query_x) for e in chunk], batch)
         return [
             [measure_head(learner, head(support, episode.support_y, query), episode) for head in heads]
             for (support, query), episode in zip(features, chunk, strict=True)

@@ -48,12 +48,12 @@ class Feed:
         if not isinstance(self._tasks, TaskStream):
             return self.draw(count)[share.start : share.stop]
         start, self.position = self.position, self.position + count
-        return [self._as_episode(self._tasks._task(start + place)) for place in share]
+        return [self._as_episode(self._tasks.task_at(start + place)) for place in share]
 
     def first(self) -> Episode:
         """Looking at it does not change what is drawn."""
         if isinstance(self._tasks, TaskStream):
-            return self._as_episode(self._tasks._task(0))
+            return self._as_episode(self._tasks.task_at(0))
         if self._first is None:
             self._episodes = itertools.chain(self.draw(1), self._episodes)
             self.position -= 1
@@ -62,7 +62,7 @@ class Feed:
     def identity(self) -> Numbers:
         """Of a list whole, of a stream's data and first tasks, and otherwise of the first task and what else shows."""
         if isinstance(self._tasks, TaskStream):
-            return [*of_tasks(itertools.islice(self._tasks, SAMPLED)), *self._tasks._totals()]
+            return [*of_tasks(itertools.islice(self._tasks, SAMPLED)), *self._tasks.totals()]
         if isinstance(self._tasks, list | tuple):
             return of_tasks(map(self._as_episode, unstacked(self._tasks)))
         source: Any = self._tasks.dataset if isinstance(self._tasks, DataLoader) else self._tasks
@@ -78,7 +78,7 @@ class Feed:
         """Our own streams jump to the place. Any other iterable is replayed, which finds it if it is seeded."""
         position = state["position"]
         if isinstance(self._tasks, TaskStream):
-            self._episodes, self.position = self._tasks._starting_at(position), position
+            self._episodes, self.position = self._tasks.starting_at(position), position
             self._passes, self._generator = state["passes"], state["generator"]
             return
         generators = {1: state.get("first_generator", ""), state["passes"]: state["generator"]}

@@ -90,12 +90,12 @@ class LossProbe:
     def __init__(self, learner: Learner, episode: Episode) -> None:
         self._learner, self._episode, self._outputs = learner, episode, None
         # A subclass may use its loss in a way of its own, and training will report a mistake.
-        with contextlib.suppress(Exception), randomness.set_apart(episode.query_x.device), learner._testing():
+        with contextlib.suppress(Exception), randomness.set_apart(episode.query_x.device), learner.testing_mode():
             if isinstance(learner, Classical):
-                both: Any = learner._extractor().with_output
-                self._outputs = learner._run(learner._scratch(), torch.cat(episode[::2]), how=both)[0]
+                both: Any = learner.feature_extractor().with_output
+                self._outputs = learner.run_model(learner.copy_tensors(), torch.cat(episode[::2]), how=both)[0]
             else:
-                ((self._outputs,),) = learner._judge_each([episode], [0], Batch(1), lambda outputs, _: outputs)
+                ((self._outputs,),) = learner.score_each([episode], [0], Batch(1), lambda outputs, _: outputs)
 
     def numbers(self) -> Numbers:
         learner = self._learner
@@ -104,14 +104,14 @@ class LossProbe:
         functions = [learner.loss, getattr(learner, "regularizer", None)]
         with randomness.set_apart(self._episode.query_x.device), torch.no_grad(), holding(learner, tensors):
             values = _values(functions, self._loss, [(0.05, 0.95), (-8.0, 8.0)])
-        own = vars(learner).values() if learner._overrides("meta_loss") else ()
+        own = vars(learner).values() if learner.is_overridden("meta_loss") else ()
         return [*values, *(float(value) for value in own if type(value) in (int, float))]
 
     def _loss(self, limits: tuple[float, float]) -> Tensor:
         given: Any = tree_map_only(Tensor, lambda output: _made_up(output, *limits), self._outputs)
         if isinstance(self._learner, Classical):
-            return self._learner._loss_through(lambda *_: given, self._episode)
-        return self._learner._loss(given, self._episode.query_y)
+            return self._learner.loss_through(lambda *_: given, self._episode)
+        return self._learner.compute_loss(given, self._episode.query_y)
 
 
 def _values(users: list[Any], function: Callable[[Any], Any], arguments: Sequence[Any]) -> Numbers:

@@ -36,7 +36,7 @@ def measure(learner: Learner, predictions: Any, episode: Episode) -> Measured:
     is_module = type(function) in (nn.MSELoss, ScaledMSE)  # a subclass may compute anything
     squared = function is F.mse_loss or (is_module and vars(function)["reduction"] == "mean")
     unit = function.scale**2 if isinstance(function, ScaledMSE) else 1
-    measured = Measured("mse" if squared else "loss", unit * learner._loss(predictions, targets).item())
+    measured = Measured("mse" if squared else "loss", unit * learner.compute_loss(predictions, targets).item())
     if (reading := _as_classes(function, predictions, targets)) is None:
         return measured
     return _counted(measured, predictions, targets, *reading)
@@ -53,7 +53,7 @@ def measure_head(learner: Learner, predictions: Tensor, episode: Episode) -> Mea
             )
         counts = (targets >= 0) & (targets != getattr(learner.loss, "ignore_index", -1))
         return _counted(Measured(), predictions, targets, 1, counts)
-    if learner._labels_are_global or learner.loss is F.cross_entropy:
+    if learner.labels_are_global or learner.loss is F.cross_entropy:
         return Measured("mse", checked_loss(F.mse_loss, predictions, targets).item())
     return measure(learner, predictions, episode)
 

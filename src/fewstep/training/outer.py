@@ -13,7 +13,7 @@ from torch.optim.sgd import sgd
 from fewstep.engine.plain import trainable
 from fewstep.errors import DivergenceError, FewstepError, check_choice, check_rate
 from fewstep.learners.base import Learner, Optimizer
-from fewstep.preconditioners.base import Preconditioner
+from fewstep.rules.base import Preconditioner
 
 
 @dataclass(frozen=True)

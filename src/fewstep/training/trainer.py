@@ -22,7 +22,7 @@ from fewstep.learners.batch import Batch
 from fewstep.learners.functional import tensors_of
 from fewstep.training import identity
 from fewstep.training.checkpoints import Checkpoint
-from fewstep.training.distributed.joining import align, claim_card, join
+from fewstep.training.distributed.joining import align, claim_gpu, join
 from fewstep.training.distributed.sharing import Sharing
 from fewstep.training.distributed.team import ALONE
 from fewstep.training.evaluation import Score, score_share, take_share
@@ -52,7 +52,7 @@ class Trainer(Loop):
         distributed: share the work among torchrun's processes, each of which makes the same calls.
     """
 
-    _checks_identity = True
+    checks_identity = True
 
     def __init__(
         self,
@@ -76,19 +76,25 @@ class Trainer(Loop):
         if not isinstance(learner, Learner):
             raise FewstepError(f"Trainer takes a learner, not a {type(learner).__name__}. Use fewstep.MAML(model).")
         check_count("batch_size", batch_size)
-        if isinstance(tasks, TaskStream) and tasks._labels_are_global != learner._labels_are_global:
+        if isinstance(tasks, TaskStream) and tasks.labels_are_global != learner.labels_are_global:
             raise FewstepError(
                 "Classical training takes ImageSet.batches, in which a label always names the same class. "
                 "The other learners take tasks, in which labels are drawn afresh."
             )
-        optimizer = optimizer or learner._outer[0]
+        optimizer = optimizer or learner.default_optimizer[0]
         if lr is None:
-            lr = learner._outer[1] if optimizer == learner._outer[0] else Learner._outer[1]
+            lr = (
+                learner.default_optimizer[1]
+                if optimizer == learner.default_optimizer[0]
+                else Learner.default_optimizer[1]
+            )
         rates = lr, lr if preconditioner_lr is None else preconditioner_lr
-        outer = OuterSettings(optimizer, *rates, learner._clip if clip == "auto" else clip, momentum, weight_decay)
+        outer = OuterSettings(
+            optimizer, *rates, learner.default_clip if clip == "auto" else clip, momentum, weight_decay
+        )
         team = join() if distributed else ALONE
         with team.together():
-            claim_card(team, device)
+            claim_gpu(team, device)
             learner = learner if device is None else _moved(learner, usable_device(device))
         self._optimizer = OuterOptimizer(learner, outer)
         self._engine = Engine(learner, engine, chunk_size, precision)
@@ -104,7 +110,7 @@ class Trainer(Loop):
         self._resumed_loss: identity.Numbers | None = None  # as the checkpoint had it, until the next update
         self._validation: dict[str, identity.Numbers] = {}
         self._sharing = Sharing(team, learner, self._engine, self._batch_size) if team.size > 1 else None
-        settings = {"batch_size": self._batch_size, **dataclasses.asdict(outer), **learner._settings()}
+        settings = {"batch_size": self._batch_size, **dataclasses.asdict(outer), **learner.resume_settings()}
         super().__init__(learner, team, settings)
         self._feed = self._new_feed()
         align(team, learner)
@@ -137,7 +143,7 @@ class Trainer(Loop):
         if self._device.type != "cpu":
             episodes = [Episode(*(upload(tensor, self._device) for tensor in episode)) for episode in episodes]
         factor = 1.0 if self._schedule is None else self._schedule(self._iteration)
-        self.learner._reach(self._iteration)
+        self.learner.on_update_start(self._iteration)
         seed = torch.initial_seed()
         streams = [randomness.Stream(self._device, seed, self._iteration, task) for task in places]
         results: Iterable[Sequence[torch.Tensor]] = ()
@@ -189,7 +195,7 @@ class Trainer(Loop):
             if validation is not None and not held_out and team.leads:
                 raise FewstepError("There are no validation tasks. A generator can be used once only: pass a list.")
             self._validation = {}
-            if validation is not None and self._checks_identity and team.anyone(out is not None):
+            if validation is not None and self.checks_identity and team.anyone(out is not None):
                 parts = team.gather(identity.of_tasks(map(checked, held_out), itertools.count(team.rank, team.size)))
                 steps = getattr(self.learner, "steps", None) if validation_steps is None else validation_steps
                 self._validation = {"validation": [steps, *map(sum, zip(*parts, strict=True))]}
@@ -201,12 +207,12 @@ class Trainer(Loop):
 
     def _new_feed(self) -> Feed:
         on_cpu = self._device.type == "cpu"
-        return Feed(self._tasks if on_cpu else drawn_on(self._device, self._tasks), self.learner._episode)
+        return Feed(self._tasks if on_cpu else drawn_on(self._device, self._tasks), self.learner.as_episode)
 
     def _identified(self) -> dict[str, identity.Numbers]:
-        if self._checks_identity and "loss" not in self._identity:
+        if self.checks_identity and "loss" not in self._identity:
             # A stream's pixels round differently when they are augmented on a card.
-            feed = Feed(self._tasks, self.learner._episode) if isinstance(self._tasks, TaskStream) else self._feed
+            feed = Feed(self._tasks, self.learner.as_episode) if isinstance(self._tasks, TaskStream) else self._feed
             self._probe = identity.LossProbe(self.learner, feed.first().to(self._device))
             self._identity |= {
                 "loss": self._probe.numbers(),

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewstep.data.pickles import load_record
-from fewstep.data.sources import ImageFile
+from fewstep.data.benchmarks.pickles import load_record
+from fewstep.data.images.sources import ImageFile
 from fewstep.data.stream import SPLIT_WORDS, SPLITS, Split
 from fewstep.errors import FewstepError
 

@@ -9,12 +9,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from fewstep.data import omniglot
-from fewstep.data.benchmarks import fine_grained, mini_imagenet, tiered_imagenet, torchmeta
+from fewstep.data.benchmarks import fine_grained, mini_imagenet, omniglot, tiered_imagenet, torchmeta
 from fewstep.data.benchmarks.contents import AGAIN, Contents
 from fewstep.data.benchmarks.fine_grained import ANNOTATIONS, BIRDS, CARS, CUB
-from fewstep.data.published import published_split
-from fewstep.data.sources import SUFFIXES, is_ignored
+from fewstep.data.benchmarks.published import published_split
+from fewstep.data.images.sources import SUFFIXES, is_ignored
 from fewstep.data.stream import SPLITS, Split
 from fewstep.errors import FewstepError
 

@@ -13,10 +13,10 @@ from typing import Any
 
 from PIL import Image
 
-from fewstep.data import folders
 from fewstep.data.benchmarks import contents
 from fewstep.data.benchmarks.contents import AGAIN, Box, Contents, Packed, wrong
-from fewstep.data.sources import MAX_FILE_BYTES, ImageFile, on_disk
+from fewstep.data.images import folders
+from fewstep.data.images.sources import MAX_FILE_BYTES, ImageFile, on_disk
 from fewstep.data.stream import SPLITS, Split
 from fewstep.errors import FewstepError, missing_extra
 

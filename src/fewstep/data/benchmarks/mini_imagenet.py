@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from fewstep.data.benchmarks import contents
 from fewstep.data.benchmarks.contents import Contents, Packed, wrong
-from fewstep.data.pickles import text
-from fewstep.data.published import published_split
-from fewstep.data.sources import ImageFile, on_disk
+from fewstep.data.benchmarks.pickles import text
+from fewstep.data.benchmarks.published import published_split
+from fewstep.data.images.sources import ImageFile, on_disk
 from fewstep.data.stream import SPLITS, Split
-from fewstep.data.table_files import open_table
+from fewstep.data.tables.table_files import open_table
 from fewstep.errors import FewstepError
 
 TITLE = "mini-ImageNet"

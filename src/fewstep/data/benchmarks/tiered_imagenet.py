@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from fewstep.data.benchmarks import contents
 from fewstep.data.benchmarks.contents import AGAIN, Contents, Packed, wrong
-from fewstep.data.pickles import text
+from fewstep.data.benchmarks.pickles import text
 from fewstep.data.stream import SPLITS, Split
 from fewstep.errors import FewstepError
 

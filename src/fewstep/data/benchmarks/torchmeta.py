@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewstep.data import omniglot
-from fewstep.data.benchmarks import contents, fine_grained, tiered_imagenet
+from fewstep.data.benchmarks import contents, fine_grained, omniglot, tiered_imagenet
 from fewstep.data.benchmarks.contents import AGAIN, MAX_IMAGES, Contents, Packed, Picture, wrong
 from fewstep.data.stream import SPLITS, Split
 from fewstep.errors import FewstepError, missing_extra

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fewstep.data import decoding
 from fewstep.data.benchmarks.contents import Packed, Picture, wrong
 from fewstep.data.caching import cached_array
-from fewstep.data.identities import THUMBNAIL, Identities, identify_once
-from fewstep.data.sources import ImageFile, on_disk
+from fewstep.data.images import decoding
+from fewstep.data.images.identities import THUMBNAIL, Identities, identify_once
+from fewstep.data.images.sources import ImageFile, on_disk
 from fewstep.resizing import SQUARE, Resize
 
 log = logging.getLogger("fewstep")

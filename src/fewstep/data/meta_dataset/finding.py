@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from fewstep.data import cifar, folders, omniglot
-from fewstep.data.benchmarks import finding
-from fewstep.data.images import ImageSet
+from fewstep.data.benchmarks import cifar, finding, omniglot
+from fewstep.data.benchmarks.published import published_split
+from fewstep.data.images import folders
+from fewstep.data.images.image_set import ImageSet
+from fewstep.data.images.sources import SUFFIXES
 from fewstep.data.meta_dataset.source import Images, Source
 from fewstep.data.meta_dataset.specification import holds_records, read_records
-from fewstep.data.published import published_split
-from fewstep.data.sources import SUFFIXES
 from fewstep.data.stream import SPLITS
-from fewstep.data.table_files import is_table
+from fewstep.data.tables.table_files import is_table
 from fewstep.errors import FewstepError
 from fewstep.resizing import CORNERS, Resize
 
@@ -69,8 +69,8 @@ def _is_class(folder: Path) -> bool:
 
 def _decoded(path: Path, size: int, channels: int, resize: Resize | None) -> Source:
     images = ImageSet.read(path, size=size, channels=channels, resize=resize)
-    classes = {name: images._values[rows.start : rows.stop] for name, rows in images._rows.items()}
-    return Source(classes, images.split if images._split_is_given else {}, decoded=images)
+    classes = {name: images.values[rows.start : rows.stop] for name, rows in images.rows.items()}
+    return Source(classes, images.split if images.split_is_given else {}, decoded=images)
 
 
 def _omniglot(characters: Mapping[str, Images]) -> Source:

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 
 from fewstep.data.class_tasks import Pool
-from fewstep.data.groups import Groups, deal
-from fewstep.data.identities import Identities
+from fewstep.data.groups import Groups, assign_splits
+from fewstep.data.images.identities import Identities
 from fewstep.data.meta_dataset.source import Source
 from fewstep.data.stream import SPLIT_WORDS, SPLITS, Split
 from fewstep.errors import FewstepError
@@ -40,7 +40,7 @@ class Mixture(Groups):
         for name, source in sources.items():
             own = {part: list(names) for part, names in source.split.items()}
             if name in training:
-                splits[name] = deal(source.classes, own, split_seed, held_out)
+                splits[name] = assign_splits(source.classes, own, split_seed, held_out)
             else:
                 splits[name] = own if "test" in own else {"test": sorted(source.classes)}
         if resize is not None:  # a run of format version 1 has none, and pooled its split folders
@@ -58,10 +58,10 @@ class Mixture(Groups):
         )
         self.sources = dict(sources)
         self._kept: Mapping[str, NDArray[np.int64]] = {}  # the places in use, of a class that has lost some images
-        self._synsets = {
+        self.synsets = {
             f"{name}/{each}": synset
             for name, source in sources.items()
-            for each, synset in (source.decoded._synsets if source.decoded else {}).items()
+            for each, synset in (source.decoded.synsets if source.decoded else {}).items()
         }
 
         @functools.lru_cache(KEPT_BYTES // (channels * size**2 + 500))
@@ -72,7 +72,7 @@ class Mixture(Groups):
         self._pixels = pixels
 
     def size_of(self, name: str) -> int:
-        return len(self._rows[name])
+        return len(self.rows[name])
 
     def images(self, wanted: Iterable[tuple[str, int]]) -> torch.Tensor:
         """(images, channels, size, size) from 0 to 1, for pairs of a class and a place in it."""
@@ -91,16 +91,16 @@ class Mixture(Groups):
             )
         return classes
 
-    def _pool(self, split: Split) -> Pool:
-        return _LazyPool(np.empty(0), self._rows_of(split), self)
+    def pool(self, split: Split) -> Pool:
+        return _LazyPool(np.empty(0), self.rows_of(split), self)
 
-    def _fingerprints(self) -> dict[str, str]:
+    def fingerprints(self) -> dict[str, str]:
         for name in (name for names in self.split.values() for name in names if name not in self._hashes):
             source, _, own = name.partition("/")
             self._hashes[name] = self.sources[source].fingerprint(own)
         return self._hashes
 
-    def _identities(self, name: str) -> Identities:
+    def identities(self, name: str) -> Identities:
         source, _, own = name.partition("/")
         return self.sources[source].identities(own)
 

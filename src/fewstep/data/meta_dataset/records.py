@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewstep.data.caching import cached_array
-from fewstep.data.sources import MAX_FILE_BYTES, ImageFile, on_disk
+from fewstep.data.images.sources import MAX_FILE_BYTES, ImageFile, on_disk
 from fewstep.errors import FewstepError
 
 _HEADER, _FOOTER = 12, 4

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from fewstep.data.decoding import decode
-from fewstep.data.folders import without_held_out
 from fewstep.data.groups import ranges
-from fewstep.data.identities import Identities, identify_files, identify_once, thumbnail
-from fewstep.data.images import ImageSet
+from fewstep.data.images.decoding import decode
+from fewstep.data.images.folders import without_held_out
+from fewstep.data.images.identities import Identities, identify_files, identify_once, thumbnail
+from fewstep.data.images.image_set import ImageSet
+from fewstep.data.images.sources import ImageFile
 from fewstep.data.meta_dataset.records import Records
-from fewstep.data.sources import ImageFile
 from fewstep.data.stream import Split
 from fewstep.resizing import CORNERS, Resize
 
@@ -63,7 +63,7 @@ class Source:
     def identities(self, name: str) -> Identities:
         images = self.classes[name]
         if self.decoded is not None:
-            return self.decoded._identities(name)
+            return self.decoded.identities(name)
         if not isinstance(images, Records):
             return self._identified[name]
         count = min(len(images), MAX_IDENTIFIED)

@@ -59,7 +59,7 @@ class MixtureTasks(TaskStream):
             )
         return [group for group in groups if len(group) >= ways]
 
-    def _task(self, index: int) -> Episode:
+    def task_at(self, index: int) -> Episode:
         if self.split == "train":
             random = self._generator(index)
             source = self.names[random.integers(len(self.names))]
@@ -86,7 +86,7 @@ class MixtureTasks(TaskStream):
 class MixtureBatches(TaskStream):
     """`ways` training classes, each from a source picked at random. A label is the class's number among all of them."""
 
-    _labels_are_global = True
+    labels_are_global = True
 
     def __init__(self, mixture: Mixture, ways: int, shots: int, queries: int, augment: Augmentation, seed: int) -> None:
         super().__init__("train", shots, queries, seed)
@@ -94,7 +94,7 @@ class MixtureBatches(TaskStream):
         self._classes = list(mixture.by_source("train").values())
         self._labels = {name: label for label, name in enumerate(mixture.split["train"])}
 
-    def _task(self, index: int) -> Episode:
+    def task_at(self, index: int) -> Episode:
         random, each = self._generator(index), self.shots + self.queries
         shares = random.multinomial(self._ways, [1 / len(self._classes)] * len(self._classes))
         classes = [

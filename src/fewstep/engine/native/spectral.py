@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fewstep.engine.native.library import call, operator
-from fewstep.preconditioners.gap import NOISE
+from fewstep.rules.gap import NOISE
 
 MAX_ROWS = 160  # beyond it LAPACK's blocked algorithms are faster
 

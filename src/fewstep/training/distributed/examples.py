@@ -36,7 +36,7 @@ class ExampleSplit:
     def result(self, episode: Episode) -> list[Tensor]:
         """[loss, *gradients], whose sum over the processes is the batch's."""
         with torch.enable_grad():
-            loss = self._learner._loss_through(self._forward, episode) / self._team.size
+            loss = self._learner.loss_through(self._forward, episode) / self._team.size
             weights = trainable(self._learner)
             if not loss.requires_grad:
                 return [loss, *map(torch.zeros_like, weights)]
@@ -51,7 +51,7 @@ class ExampleSplit:
         return self._whole(model, x)
 
     def _whole(self, model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self._learner._extractor().with_output(model, x)
+        return self._learner.feature_extractor().with_output(model, x)
 
     def _split(self, model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
         rows = _Rows(self._team, len(x))
@@ -68,7 +68,7 @@ class ExampleSplit:
         """Whether splitting leaves the outputs and buffers as they are. A model may mix examples in its own ways."""
 
         def run(forward: Callable[[nn.Module, Tensor], tuple[Tensor, Tensor]]) -> list[Tensor]:
-            with randomness.set_apart(x.device), holding(model, self._learner._scratch()):
+            with randomness.set_apart(x.device), holding(model, self._learner.copy_tensors()):
                 return [*forward(model, x.clone()), *other_buffers(model)]
 
         whole = run(self._whole)

@@ -49,7 +49,7 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
-def claim_card(team: Team, device: torch.device | str | None) -> None:
+def claim_gpu(team: Team, device: torch.device | str | None) -> None:
     """Make a bare "cuda" mean the card of this process's LOCAL_RANK."""
     if team.size == 1 or str(device) != "cuda" or "LOCAL_RANK" not in os.environ or not torch.cuda.is_available():
         return

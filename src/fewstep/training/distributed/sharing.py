@@ -61,7 +61,7 @@ class Sharing:
         def compute() -> list[Tensor]:
             return self._summed(self._engine.results(episodes, batch))
 
-        if learner._tasks_interact:  # it sums its own state, and its model keeps the buffers of the first task
+        if learner.tasks_interact:  # it sums its own state, and its model keeps the buffers of the first task
             own = compute()
             if other_buffers(learner.model):
                 take_buffers_of(0, team, learner.model)

@@ -1,0 +1,162 @@
+"""The packed forms of CIFAR-100: the official pickles, MetaOptNet's pickles and Torchmeta's HDF5 file."""
+
+import tarfile
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewstep.data.benchmarks.pickles import load_record, text
+from fewstep.errors import FewstepError, missing_extra
+
+Pixels = NDArray[np.uint8]  # (images, height, width, 3)
+
+ARCHIVE = "cifar-100-python.tar.gz"
+MAX_BYTES = 2**31  # of a pickle, or of all the arrays in an HDF5 file. The real ones hold 184 MB
+_HDF5 = "data.hdf5"
+_OFFICIAL = ("meta", "train", "test")
+
+
+def find_whole(path: Path) -> Path | None:
+    """The archive, the HDF5 file or the folder of official pickles that is at `path` or one level below."""
+    if path.is_file() and path.name.lower().endswith((".tar.gz", ".tgz", ".tar", ".hdf5")):
+        return path
+    if (path / "test_labels.json").is_file() and (above := path.resolve().parent / _HDF5).is_file():
+        return above  # Torchmeta keeps the labels of cifar-fs and of fc100 in folders beside it
+    if folder := _near(path, lambda folder: any((folder / name).is_file() for name in _OFFICIAL), "cifar"):
+        return folder
+    found = ((name, _near(path, lambda folder: (folder / name).is_file(), "cifar")) for name in (ARCHIVE, _HDF5))  # noqa: B023
+    return next((folder / name for name, folder in found if folder), None)
+
+
+def find_split(path: Path, benchmark: str) -> Path | None:
+    """The folder of MetaOptNet's pickles for this benchmark."""
+    return _near(path, lambda folder: bool(_split_files(folder, benchmark)), benchmark[:2])
+
+
+def read_whole(path: Path) -> dict[str, Pixels]:
+    if path.suffix.lower() == ".hdf5":
+        return _read_hdf5(path)
+    records = {name: _load(path / name) for name in _OFFICIAL} if path.is_dir() else _read_archive(path)
+    names = _field(records["meta"], "fine_label_names", f"meta in {path}")
+    halves = [_examples(records[half], "fine_labels", f"{half} in {path}") for half in _OFFICIAL[1:]]
+    if halves[0][0].shape[1:] != halves[1][0].shape[1:]:
+        raise FewstepError(f"The images of train and of test in {path} differ in size. Replace it with {ARCHIVE}.")
+    classes = _by_label(*(np.concatenate(parts) for parts in zip(*halves, strict=True)))
+    if names.ndim != 1 or not classes.keys() <= set(range(len(names))):
+        raise FewstepError(f"Some labels in {path} have no name in its meta file. Replace it with {ARCHIVE}.")
+    return {text(names[label]): pixels for label, pixels in classes.items()}
+
+
+def read_split(folder: Path, benchmark: str, part: str) -> dict[int, Pixels]:
+    name = f"{benchmark.upper().replace('-', '_')}_{part}.pickle"
+    file = _split_files(folder, benchmark).get(name.lower(), folder / name)
+    return _by_label(*_examples(_load(file), "labels", str(file)))
+
+
+def _near(path: Path, holds: Callable[[Path], bool], prefix: str) -> Path | None:
+    """The folder itself, the folder of a given pickle, or a folder inside whose name starts with `prefix`."""
+    if path.is_file():
+        folders = [path.parent] if path.suffix.lower() in ("", ".pickle") else []
+    else:
+        inside = sorted(path.iterdir()) if path.is_dir() else []
+        folders = [path, *(child for child in inside if child.name.lower().startswith(prefix))]
+    return next((folder for folder in folders if folder.is_dir() and holds(folder)), None)
+
+
+def _split_files(folder: Path, benchmark: str) -> dict[str, Path]:
+    files = {file.name.lower().replace("-", "_"): file for file in folder.iterdir()}
+    prefix = benchmark.replace("-", "_") + "_"
+    return {name: file for name, file in files.items() if name.startswith(prefix) and name.endswith(".pickle")}
+
+
+def _load(file: Path) -> dict[str, Any]:
+    if not file.is_file():
+        raise FewstepError(f"{file} is missing. Put it beside the benchmark's other files.")
+    _check_size(file.stat().st_size, str(file))
+    with file.open("rb") as stream:
+        return load_record(stream, str(file))
+
+
+def _read_archive(path: Path) -> dict[str, dict[str, Any]]:
+    records, unpacked = {}, 0
+    try:
+        with tarfile.open(path) as archive:
+            for member in archive:
+                _check_size(unpacked := unpacked + member.size, str(path))
+                name = PurePosixPath(member.name).name
+                if name in _OFFICIAL and member.isfile() and (stream := archive.extractfile(member)):
+                    records[name] = load_record(stream, f"{member.name} in {path}")
+    except (tarfile.TarError, EOFError, zlib.error) as error:
+        raise FewstepError(
+            f"{path} is not a whole archive. If it was downloaded, it may be cut short or an error page: "
+            "download it again."
+        ) from error
+    if len(records) < len(_OFFICIAL):
+        raise FewstepError(f"{path} is not {ARCHIVE}. If it holds class folders, unpack it and give the folder.")
+    return records
+
+
+def _read_hdf5(path: Path) -> dict[str, Pixels]:
+    with missing_extra("benchmarks", f"Reading {path}"):
+        import h5py
+
+    def members(group: Any, kind: type) -> dict[str, Any]:
+        """Those in this file itself: a link could lead to any other."""
+        own = (name for name in group if isinstance(group.get(name, getlink=True), h5py.HardLink))
+        return {name: group[name] for name in own if isinstance(group[name], kind)}
+
+    try:
+        with h5py.File(path, "r") as file:
+            found = {
+                k: v for group in members(file, h5py.Group).values() for k, v in members(group, h5py.Dataset).items()
+            }
+            if not found or any(array.external or array.is_virtual for array in found.values()):
+                raise FewstepError(
+                    f"{path} is not Torchmeta's CIFAR-100, which holds an array at each <coarse>/<fine>."
+                )
+            _check_size(sum(array.nbytes for array in found.values()), str(path))
+            return {name: _images(array[()], f"{name} in {path}") for name, array in found.items()}
+    except OSError as error:
+        raise FewstepError(f"{path} is not a whole HDF5 file. If it was downloaded, download it again.") from error
+
+
+def _examples(record: Mapping[str, Any], key: str, location: str) -> tuple[Pixels, NDArray[Any]]:
+    pixels, labels = _images(_field(record, "data", location), location), _field(record, key, location)
+    if labels.dtype.kind not in "iu" or labels.shape != pixels.shape[:1]:
+        raise FewstepError(f"{location} has {len(pixels)} images, so {key!r} must be as many whole numbers.")
+    return pixels, labels
+
+
+def _field(record: Mapping[str, Any], key: str, location: str) -> NDArray[Any]:
+    value = record.get(key)
+    if isinstance(value, list | tuple) and all(isinstance(item, int | str | bytes) for item in value):
+        return np.array(value)
+    if not isinstance(value, np.ndarray):
+        raise FewstepError(
+            f"{location} has no array or flat list {key!r}. Its keys are: {', '.join(list(record)[:10])}."
+        )
+    return np.asarray(value)
+
+
+def _images(array: NDArray[Any], location: str) -> Pixels:
+    if array.shape[1:] == (3072,):
+        array = array.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+    if array.dtype != np.uint8 or array.ndim != 4 or array.shape[3] != 3 or not array.size:
+        raise FewstepError(
+            f"The images of {location} are {array.dtype} of shape {array.shape}. "
+            "Expected uint8, of n × 3072 or n × H × W × 3."
+        )
+    return array
+
+
+def _by_label(pixels: Pixels, labels: NDArray[Any]) -> dict[int, Pixels]:
+    return {int(label): pixels[labels == label] for label in np.unique(labels)}
+
+
+def _check_size(size: int, location: str) -> None:
+    if size > MAX_BYTES:
+        raise FewstepError(f"{location} holds over {MAX_BYTES >> 30} GiB, far more than CIFAR-100. Give another file.")

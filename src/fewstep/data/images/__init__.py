@@ -1,0 +1,1 @@
+"""Labelled images: finding their files, decoding them, and drawing them for tasks."""

@@ -1,0 +1,208 @@
+"""A table as a data set: its rows grouped by task, or by class."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fewstep.data.groups import Groups, assign_splits
+from fewstep.data.stream import SPLIT_WORDS, Split
+from fewstep.data.tables import cells, target_column
+from fewstep.data.tables.cells import Cell
+from fewstep.data.tables.column_fitting import fit_columns, spread_or_one
+from fewstep.data.tables.schema import Encoder, Schema
+from fewstep.data.tables.table import Table
+from fewstep.data.tables.table_columns import Cells, HeldTable
+from fewstep.data.tables.table_files import open_table
+from fewstep.data.tables.table_formats import Formats, Spelling
+from fewstep.data.tables.table_tasks import TableTasks
+from fewstep.errors import FewstepError
+
+log = logging.getLogger("fewstep")
+
+MAX_SHARED_CLASSES = 1000
+MAX_ENCODED = 1_000_000_000  # float32 numbers, where a category has one for each of its levels
+_ENCODED_AT_ONCE = 1_000_000
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What the user has said of the columns."""
+
+    target: str
+    task: str = ""
+    ignore: Sequence[str] = ()
+    categorical: Sequence[str] = ()
+    classify: bool = False
+
+    def open(self, path: Path) -> Table:
+        return open_table(path, [name for name in (self.target, self.task, *self.ignore, *self.categorical) if name])
+
+
+class TableSet(Groups):
+    """With no `schema`, one is fitted to the training groups.
+
+    `raw_values` holds each row as the columns' readers give it, and `values` the same encoded.
+    """
+
+    def __init__(self, path: Path, roles: Roles, split_seed: int, ways: int, schema: Schema | None = None) -> None:
+        table, numeric = roles.open(path), bool(roles.task) and not roles.classify
+        place, formats = _target(table, roles), Formats(table, schema.spelling if schema else Spelling())
+        held = HeldTable(table)
+        target = target_column.answered_rows(held, place, numeric)
+        if schema is None and not roles.classify:
+            target_column.refuse_unreadable(target, bool(roles.task))
+            if not roles.task:
+                target_column.refuse_measurements(target, formats)
+        by = held.column(table.require(roles.task, "")) if roles.task else target
+        names, group = target_column.names_of(by, compose=schema is None or schema.version > 1)
+        if roles.task and schema is None and len(names) < 3:
+            raise FewstepError(
+                f"The column {roles.task!r} of {path} has {len(names)} task(s), and training, validation and testing "
+                "need one each. Add tasks, or name another column with --task."
+            )
+        split = assign_splits(names, {}, split_seed, (1 if len(names) < 6 else 2) if roles.task else ways)
+        super().__init__(dict(zip(names, np.bincount(group).tolist(), strict=True)), split)
+        order = np.argsort(group, kind="stable")
+        members = {name: order[rows.start : rows.stop] for name, rows in self.rows.items()}  # views of `order`
+        answers, unit = np.zeros(len(group)), ""
+        if numeric:
+            trained = (schema.target_unit, schema.target_range) if schema else (None, None)
+            answers, unit = target_column.measurements(target, formats, *trained)
+        if schema is None:
+            training = [members[name] for name in split["train"] or names]
+            schema = _fit(held, formats, roles, np.isin(np.arange(len(group)), np.concatenate(training)))
+            if numeric:
+                scale = _target_scale(target.name, [answers[rows] for rows in training])
+                seen = answers[np.concatenate(training)]
+                target_range = float(seen.min()), float(seen.max())
+                schema = replace(schema, target_scale=scale, target_unit=unit, target_range=target_range)
+            elif roles.task:
+                schema = replace(schema, classes=_shared_classes(target, target_column.shared_classes(target)))
+        if schema.classes:
+            answers = _class_numbers(target, schema)
+        read = _features(held, formats, schema)
+        for name, rows in members.items():
+            block = np.column_stack([read[rows], answers[rows]])
+            ranks = np.lexsort(block.T)  # so that the order of the rows does not matter
+            rows[:] = rows[ranks]
+            self._hashes[name] = hashlib.sha256(block[ranks].tobytes()).hexdigest()[:16]
+        self.schema, self.raw_values, self.answers = schema, read[order], answers[order]
+        self.values = _encoded(self.raw_values, schema)
+        self._warned: set[tuple[Split, int]] = set()
+
+    def _reorder(self, order: NDArray[np.int64]) -> None:
+        self.values, self.answers, self.raw_values = self.values[order], self.answers[order], self.raw_values[order]
+
+    def tasks_by_group(self, split: Split, shots: int, queries: int, seed: int, renumber: bool) -> TableTasks:
+        """A task with too few rows for a support set and one query is left out."""
+        rows = self.rows_of(split)
+        usable = {name: each for name, each in rows.items() if len(each) > shots}
+        if not usable:
+            raise FewstepError(
+                f"An episode needs {shots + 1} rows of one task ({shots} shots and a query), but the largest "
+                f"{SPLIT_WORDS[split]} task has {max(map(len, rows.values()), default=0)}. Lower --shots, or add tasks."
+            )
+        if (short := [name for name in rows if name not in usable]) and (split, shots) not in self._warned:
+            self._warned.add((split, shots))
+            text = "Leaving out %d %s task(s) with no more than %d rows, such as %r. Lower --shots to use them."
+            log.warning(text, len(short), SPLIT_WORDS[split], shots, short[0])
+        for name, each in usable.items() if renumber else ():
+            if (classes := len(np.unique(self.answers[each.start : each.stop]))) > shots:
+                raise FewstepError(
+                    f"The task {name!r} has {classes} classes, and a head needs a row of each. Raise --shots to that, "
+                    "or use --method maml."
+                )
+        return TableTasks(self.values, self.answers, usable, self.schema, split, shots, queries, seed, renumber)
+
+
+def holds_numbers(path: Path, roles: Roles) -> bool:
+    """Whether the target is to be predicted as a number. A date counts, so that training can refuse it."""
+    table = roles.open(path)
+    place = _target(table, roles)
+    return target_column.is_measured(HeldTable(table, only=place).column(place))
+
+
+def _target(table: Table, roles: Roles) -> int:
+    if not roles.target:
+        raise FewstepError(
+            f"Say which column of {table.name} to predict with --target, and with --task which names the patient, "
+            f"machine or other task, if one does. It has: {', '.join(table.columns[:30])}."
+        )
+    place = table.require(roles.target, "Check --target.")
+    if roles.task and table.require(roles.task, "Check --task.") == place:
+        raise FewstepError(
+            f"--task and --target are both {roles.task!r}. To take its values as classes, leave out --task."
+        )
+    return place
+
+
+def _fit(held: HeldTable, formats: Formats, roles: Roles, training: NDArray[np.bool_]) -> Schema:
+    """All of a schema but what it says of the target's values."""
+    table = held.table
+    named = [table.require(name, "Check --ignore.") for name in (roles.target, roles.task, *roles.ignore) if name]
+    categorical = [table.require(name, "Check --categorical.") for name in roles.categorical]
+    columns = fit_columns(held, formats, training, named, categorical)
+    numbers, dates = ([table.columns.index(c.name) for c in columns if c.kind == kind] for kind in ("number", "date"))
+    task = table.columns[named[1]] if roles.task else ""
+    spelling = formats.spelling([*numbers, named[0]] if roles.task and not roles.classify else numbers, dates)
+    return Schema(columns, table.columns[named[0]], task, spelling=spelling, version=2)
+
+
+def _target_scale(name: str, answers: Sequence[NDArray[np.float64]]) -> float:
+    """The spread of the training tasks' `answers` about each task's mean."""
+    if len(distinct := np.unique(np.concatenate(answers))) <= 5:
+        text = "%r has only %d values, and is predicted as a number. For classes, give --classify."
+        log.warning(text, name, len(distinct))
+    spread = np.concatenate([each - each.mean() for each in map(np.sort, answers)]).std()
+    return spread_or_one(float(spread), float(np.abs(distinct).max()))
+
+
+def _shared_classes(target: Cells, names: Sequence[str]) -> tuple[str, ...]:
+    if not 2 <= len(names) <= min(MAX_SHARED_CLASSES, len(target.codes) // 2):
+        raise FewstepError(
+            f"{target.title} has {len(names):,} class(es) in {len(target.codes):,} rows, such as {names[0][:60]!r}. It "
+            f"may have from 2 to {MAX_SHARED_CLASSES:,}, with two rows for each on average. If it holds measurements, "
+            "write them as plain numbers. Otherwise name another column with --target."
+        )
+    return tuple(names)
+
+
+def _class_numbers(target: Cells, schema: Schema) -> NDArray[np.float64]:
+    def number(cell: Cell) -> float:
+        if (name := schema.shared_class(cells.text(cell))) is None:
+            raise FewstepError(f"the run has no class {cells.text(cell)!r}. Remove the row")
+        return schema.classes.index(name)
+
+    return target.read(number)
+
+
+def _features(held: HeldTable, formats: Formats, schema: Schema) -> NDArray[np.float64]:
+    """(rows, columns), as each column's reader gives them."""
+    if len(held.rows) * schema.width > MAX_ENCODED:
+        raise FewstepError(
+            f"{held.table.name} has {len(held.rows):,} rows of {schema.width:,} inputs, counting one for each value of "
+            f"a category, and the limit is {MAX_ENCODED:,} in all. Remove some rows, or columns of categories."
+        )
+    read = np.empty((len(held.rows), len(schema.columns)))
+    for at, (column, place) in enumerate(zip(schema.columns, schema.places(held.table), strict=True)):
+        own = held.column(place)
+        read[:, at] = own.read(column.reader(formats, place))
+        unread = (own.distinct[code] for code in np.unique(own.codes[np.isnan(read[:, at])]))
+        if (rare := next((cell for cell in unread if not cells.is_missing(cell)), None)) is not None:
+            text = "%s: %r is rare or absent in the training rows. All such values count as one."
+            log.warning(text, own.where(rare), cells.text(rare)[:60])
+    return read
+
+
+def _encoded(read: NDArray[np.float64], schema: Schema) -> NDArray[np.float32]:
+    encoder, values = Encoder(schema), np.empty((len(read), schema.width), np.float32)
+    step = 1 + _ENCODED_AT_ONCE // schema.width
+    for start in range(0, len(read), step):
+        values[start : start + step] = encoder(torch.from_numpy(read[start : start + step]).to(schema.dtype)).numpy()
+    return values

@@ -1,0 +1,93 @@
+"""An adapted policy, as a model whose predictions are actions."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from fewstep.data.tables.schema import Column, Schema
+from fewstep.deploy.items import Item
+from fewstep.deploy.model import Model
+from fewstep.deploy.rows import Rows
+from fewstep.errors import FewstepError
+from fewstep.models.actions import Continuous, Spaces
+from fewstep.models.blueprint import Blueprint
+from fewstep.models.policy_network import PolicyNetwork
+
+
+class _Observations(Rows):
+    bounded = False
+
+    def items(self, inputs: Any) -> Iterator[Item]:
+        for name, values in super().items(inputs):
+            whole = isinstance(values, FewstepError) or np.isfinite(values).all()
+            yield name, values if whole else FewstepError(f"Row {name} lacks a value. A policy needs all of them.")
+
+
+class Policy(Model):
+    """What adapting to a reinforcement-learning task makes, and `fewstep.load` opens.
+
+    Called on a tensor, it is the exported graph: (batch, observations) → the likeliest actions, within their bounds.
+    `predict` takes a table with the columns o1, o2, …. A policy that was trained under NormalizeObservation holds the
+    statistics, and takes the observations from before that wrapper.
+    """
+
+    _output = "action"
+
+    def __init__(self, network: PolicyNetwork, summary: Mapping[str, Any]) -> None:
+        self._spaces, self._standard = network.spaces, network.is_standard()
+        spaces = network.spaces
+        columns = tuple(Column(f"o{place + 1}", "number") for place in range(spaces.observations))
+        blueprint = Blueprint("mlp", network.width, spaces.observations, 1, depth=network.depth)
+        super().__init__(_Observations(Schema(columns, target="action")), blueprint, network, None, summary)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._actions(x, None)
+
+    @torch.no_grad()
+    def act(self, observation: ArrayLike, *, generator: np.random.Generator | None = None) -> Any:
+        """The action to give an environment's `step`: the likeliest, or with a `generator` a draw, as in training."""
+        weight, size = next(self.parameters()), self._spaces.observations
+        try:
+            x = torch.from_numpy(np.array(observation, float).reshape(1, size)).to(weight)
+        except (TypeError, ValueError):
+            raise FewstepError(
+                f"This policy takes one observation of {size} number(s), not {observation!r:.80}. For a Discrete, Dict "
+                "or Tuple space, give gymnasium.spaces.flatten(space, observation)."
+            ) from None
+        if not x.isfinite().all():
+            raise FewstepError(f"The observation holds NaN or infinity: {observation!r:.80}.")
+        noise = None if generator is None else torch.from_numpy(self._spaces.actions.noise(generator, 1)).to(weight)
+        return self._actions(x, noise).numpy(force=True)[0]
+
+    def _actions(self, x: Tensor, noise: Tensor | None) -> Tensor:
+        kind, outputs = self._spaces.actions, self._network(x)
+        if noise is not None and isinstance(kind, Continuous):
+            noise = noise * outputs[:, kind.units :].exp()
+        return kind.allowed(kind.chosen(outputs[:, : kind.units], noise)).reshape(-1, *kind.shape)
+
+    def _record(self) -> dict[str, Any]:
+        if not self._standard:
+            raise FewstepError(
+                "A saved policy holds weights and no code, so it would lose this network's own layers, hooks or "
+                "forward. Export it to .onnx or .pt2, which keep what it computes."
+            )
+        shape = {"width": self._blueprint.width, "depth": self._blueprint.depth}
+        return {"policy": {"spaces": dataclasses.asdict(self._spaces), **shape}, "summary": self.summary}
+
+    def _about(self) -> dict[str, Any]:
+        return {"observations": self._spaces.observations, "actions": dataclasses.asdict(self._spaces.actions)}
+
+
+def rebuilt_policy(record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Policy:
+    own = record["policy"]
+    if own["depth"] > len(tensors):
+        raise ValueError("it has more layers than weights")
+    with torch.device("meta"):  # so no size in the header can ask for more memory than the file's own tensors
+        network = PolicyNetwork(Spaces.from_record(own["spaces"]), own["width"], own["depth"])
+    network.load_state_dict(tensors, assign=True)
+    return Policy(network, record["summary"])

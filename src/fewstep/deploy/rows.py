@@ -1,0 +1,230 @@
+"""The rows that an adapted model reads, brought to the form that its training had."""
+
+import logging
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fewstep.data.images.sources import SUFFIXES
+from fewstep.data.tables import cells, letter_case
+from fewstep.data.tables.cells import Cell
+from fewstep.data.tables.schema import Column, Encoder, Schema
+from fewstep.data.tables.table import Row, Table, from_frame, from_records
+from fewstep.data.tables.table_files import open_table
+from fewstep.data.tables.table_formats import Formats
+from fewstep.deploy.items import Item, unreadable
+from fewstep.errors import FewstepError
+
+log = logging.getLogger("fewstep")
+
+OTHER = -1  # the number of a category's value that is not among its levels
+
+
+@dataclass(frozen=True)
+class Rows:
+    schema: Schema
+    task: str = ""  # the one that it was adapted to, if the support set said
+    new_levels: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column: the support set's other values
+    new_limits: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # of columns that it has widened
+
+    batch_size = 1024
+    bounded = True  # whether the columns' limits apply
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "Rows":
+        limits = {name: (low, high) for name, (low, high) in record.get("new_limits", {}).items()}
+        return cls(Schema.from_record(record["schema"]), record["task"], dict(record.get("new_levels", {})), limits)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.schema.columns),)
+
+    def encoder(self) -> nn.Module:
+        """Version 1 clips at a column's own limits, which would answer a value beyond them as another."""
+        return Encoder(replace(self.schema, version=2) if self.new_limits else self.schema)
+
+    def tensor(self, values: NDArray[Any]) -> Tensor:
+        return torch.tensor(values).to(self.schema.dtype)
+
+    def example(self, count: int) -> Tensor:
+        """Rows that the model answers for."""
+        random = np.random.default_rng(0)
+        columns = [
+            random.integers(len(c.levels), size=count) if c.levels else c.mean + c.scale * random.random(count)
+            for c in self.schema.columns
+        ]
+        return self.tensor(np.stack(columns, 1))
+
+    def limits(self, column: Column) -> tuple[float, float]:
+        """Of the numbers that stand for the column's values."""
+        if column.kind != "category":
+            return self.new_limits.get(column.name, column.limits)
+        return OTHER if column.others or column.name in self.new_levels else 0, len(column.levels) - 1
+
+    def describe(self) -> dict[str, Any]:
+        columns = [
+            {"name": c.name, "kind": c.kind, "levels": c.levels, "unit": c.unit, "limits": self.limits(c)}
+            for c in self.schema.columns
+        ]
+        return {
+            "target": self.schema.target,
+            "columns": columns,
+            "dtype": str(self.schema.dtype).removeprefix("torch."),
+        }
+
+    def table(self, given: Any) -> Table:
+        """From a path, a data frame, or one or more mappings from a column's name to a value."""
+        if isinstance(given, str | os.PathLike):
+            if (path := Path(given)).is_dir() or path.suffix.lower() in (*SUFFIXES, ".zip"):
+                raise FewstepError(
+                    f"{path} is not a table, and this model was trained on one. Give CSV, TSV or Parquet."
+                )
+            return open_table(path, self.schema.names)
+        if hasattr(given, "iloc"):
+            if given.ndim == 2:
+                return from_frame(given)
+            given = given.to_dict()
+        records = list(given) if isinstance(given, Iterable) and not isinstance(given, Mapping) else [given]
+        if not records or not all(isinstance(each, Mapping) for each in records):
+            raise FewstepError("Give a table's path, a pandas data frame, or a dict from column to value for each row.")
+        return from_records(records)
+
+    def items(self, inputs: Any) -> Iterator[Item]:
+        paths = isinstance(inputs, list | tuple) and all(isinstance(each, str | os.PathLike) for each in inputs)
+        sources = inputs if paths else [inputs]
+        for given in sources:
+            begun = False
+            try:
+                for item in self._rows(self.table(given), f"{given}:" if sources[1:] else ""):
+                    begun = True
+                    yield item
+            except (FewstepError, OSError) as error:
+                if not begun and not sources[1:]:
+                    raise
+                yield str(given), unreadable(error, str(given))
+
+    def reader(self, formats: Formats) -> Callable[[Row], list[float]]:
+        """A function from a row to a number for each column. It refuses a value that the model knows nothing of."""
+        table, places = formats.table, self.schema.places(formats.table)
+        readers = [
+            (self._level_reader if column.kind == "category" else self._number_reader)(column, formats, place)
+            for column, place in zip(self.schema.columns, places, strict=True)
+        ]
+
+        def read(row: Row) -> list[float]:
+            values = []
+            for place, reader in zip(places, readers, strict=True):
+                try:
+                    values.append(reader(row.values[place]))
+                except FewstepError as error:
+                    raise FewstepError(f"{table.where(row, place)}: {error}.") from None
+            return values
+
+        return read
+
+    def _number_reader(self, column: Column, formats: Formats, place: int) -> Callable[[Cell], float]:
+        read, (low, high) = column.reader(formats, place), self.limits(column)
+        known = "training and the support set" if column.name in self.new_limits else "training"
+
+        def number(cell: Cell) -> float:
+            value = read(cell)
+            if self.bounded and (value < low or value > high):
+                raise FewstepError(
+                    f"{cells.text(cell)!r} is far outside what {known} had. The model takes {column.shown(low)} to "
+                    f"{column.shown(high)}. Correct it, or adapt to a support set of mostly such rows"
+                )
+            return value
+
+        return number
+
+    def _level_reader(self, column: Column, formats: Formats, place: int) -> Callable[[Cell], float]:
+        read, new, noticed = column.reader(formats, place), self.new_levels.get(column.name, ()), False
+
+        def level(cell: Cell) -> float:
+            nonlocal noticed
+            if not math.isnan(found := read(cell)) or is_blank(cell):
+                return found
+            if any(cells.same_name(cell, name) for name in new):
+                return OTHER
+            if not column.others:
+                listed = ", ".join(map(repr, column.levels[:10])) + (", …" if column.levels[10:] else "")
+                raise FewstepError(
+                    f"{cells.text(cell)[:60]!r} was rare or absent in training, and is not in the support set. "
+                    f"Write one of {listed}, leave the cell empty, or adapt to rows that have it"
+                )
+            if cells.is_missing(cell):
+                return found
+            if not noticed:
+                text = "%s, column %r: %r was rare or absent in training. All such values count as one."
+                log.warning(text, formats.table.name, column.name, cells.text(cell)[:60])
+            noticed = True
+            return OTHER
+
+        return level
+
+    def _rows(self, table: Table, prefix: str) -> Iterator[Item]:
+        read, task = self.reader(Formats(table, self.schema.spelling)), self._task_column(table)
+        for row in table.rows():
+            try:
+                table.check(row)
+                if task is not None:
+                    self._check_task(table, row, task)
+                if all(map(math.isnan, values := read(row))):
+                    raise FewstepError(f"{table.where(row)} has no value to predict from. Fill it in, or remove it.")
+                yield f"{prefix}{row.number}", np.array(values)
+            except FewstepError as error:
+                yield f"{prefix}{row.number}", error
+
+    def _task_column(self, table: Table) -> int | None:
+        """The column to check each row's task by. If the model's own is not known, the table must hold only one."""
+        place = table.find(self.schema.task) if self.schema.task else None
+        if place is None or self.task:
+            return place
+        first = ""
+        for name in filter(None, (cells.text(row.values[place]) for row in table.complete_rows())):
+            if not cells.same_name(name, first := first or name):
+                raise FewstepError(
+                    f"{table.name}, column {self.schema.task!r}, has both {first!r} and {name!r}. The model was "
+                    "adapted to one task, which its support set did not name. Give that task's rows alone, or adapt "
+                    "again with this column."
+                )
+        return None
+
+    def _check_task(self, table: Table, row: Row, place: int) -> None:
+        cell = row.values[place]
+        if (name := cells.text(cell)) in (self.task, ""):
+            return
+        if not cells.same_name(cell, self.task) or letter_case.cased_names((name, self.task)):
+            raise FewstepError(
+                f"{table.where(row)} has {self.schema.task} = {name[:60]!r}, but the model was adapted to "
+                f"{self.task!r}. Adapt one model for each."
+            )
+
+
+def is_blank(cell: Cell) -> bool:
+    """Whether a category's cell that is none of its levels is missing. R writes NA for that."""
+    return cells.is_absent(cell) or cells.text(cell).upper() == "NA"
+
+
+class Answerable(nn.Module):
+    """(rows, columns) → whether each row has a value, and none outside its column's limits."""
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, rows: Rows) -> None:
+        super().__init__()
+        limits = torch.tensor([rows.limits(column) for column in rows.schema.columns], dtype=rows.schema.dtype)
+        self.register_buffer("low", limits[:, 0].clone(), persistent=False)
+        self.register_buffer("high", limits[:, 1].clone(), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ~(((x < self.low) | (x > self.high)).any(1) | x.isnan().all(1))

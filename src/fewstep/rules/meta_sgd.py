@@ -1,0 +1,33 @@
+"""A learned rate for every number in the model."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from fewstep.rules.base import Preconditioner
+from fewstep.rules.positive import ONE, positive
+
+
+class MetaSGD(Preconditioner):
+    """Scale the gradient elementwise by learned numbers, which start at 1.
+
+        P(g) = s ⊙ g        or        P(g) = Sp(s) ⊙ g
+
+    The paper learns the rates α·s themselves. Adam at β on those is Adam at β/α on s.
+
+    Args:
+        positive: keep the scales positive, so that P is positive definite. This is an ablation in GAP's paper.
+
+    Reference: Li et al. 2017, "Meta-SGD: Learning to Learn Quickly for Few-Shot Learning".
+    """
+
+    def __init__(self, *, positive: bool = False) -> None:
+        super().__init__()
+        self.positive = bool(positive)
+
+    def initial(self, weight: Tensor) -> dict[str, Tensor]:
+        return {"scale": torch.full_like(weight, ONE if self.positive else 1.0)}
+
+    def precondition(self, gradient: Tensor, learned: Mapping[str, Tensor], step: int) -> Tensor:
+        return (positive(learned["scale"]) if self.positive else learned["scale"]) * gradient
