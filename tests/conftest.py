@@ -54,10 +54,10 @@ def graphs(monkeypatch):
     """Run traced graphs as they are, without the minute that compiling each would take, and list them."""
     import torch._inductor
 
-    from fewstep.engine import running
+    from fewstep.engine import backends
 
     seen = []
-    monkeypatch.setattr(running, "require_compiler", lambda: None)
+    monkeypatch.setattr(backends, "require_compiler", lambda: None)
     monkeypatch.setattr(torch._inductor, "compile", lambda graph, inputs, options: seen.append(graph) or graph)
     return seen
 

@@ -20,10 +20,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import fewstep
-from fewstep.engine import batching, compiling, running
+from fewstep.engine import backends, batching
+from fewstep.engine import program as compiling
 from fewstep.engine.batching import Plan
 from fewstep.engine.engine import MAX_SHAPES, Engine
-from fewstep.engine.failures import CannotCompileError
+from fewstep.engine.errors import CannotCompileError
 from fewstep.engine.graphs import size_of
 from fewstep.models.blueprint import Blueprint
 
@@ -228,6 +229,6 @@ def test_a_resumed_run_keeps_to_its_path(graphs, tmp_path, monkeypatch):
 
     assert [resume("a", 1, engine="plain"), resume("a", 2)] == ["plain", "plain"]
     assert [resume("b", 1), resume("b", 2)] == ["compiled", "compiled"]
-    monkeypatch.setattr(running, "require_compiler", no_compiler)
+    monkeypatch.setattr(backends, "require_compiler", no_compiler)
     with pytest.raises(fewstep.FewstepError, match="took the compiled path and keeps to it"):
         resume("b", 3)

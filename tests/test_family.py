@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import fewstep
 from fewstep import heads
-from fewstep.engine.mapping import Mapper
+from fewstep.engine.mapper import Mapper
 from fewstep.learners.batch import Batch
 
 RATE, STEPS = 0.1, 5

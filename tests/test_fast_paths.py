@@ -11,7 +11,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import fewstep
-from fewstep.engine import compiling, mapping, precision, predicting, stepwise
+from fewstep.engine import mapper as mapping
+from fewstep.engine import precision, stepwise
+from fewstep.engine import predictions as predicting
+from fewstep.engine import program as compiling
 from fewstep.engine.engine import MAX_SHAPES, Engine
 from fewstep.engine.native import spectral
 from fewstep.engine.program import Program

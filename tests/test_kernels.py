@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
-from fewstep.engine.forms import FasterForms
+from fewstep.engine.fast_layers import FastLayers
 from fewstep.engine.native import convolution, library, memory, spectral
 from fewstep.learners import normalization
 from fewstep.rules import gap
@@ -31,7 +31,7 @@ def derivatives(function, leaves):
 
 def assert_same(function, leaves, **options):
     def faster():
-        with FasterForms(**options):
+        with FastLayers(**options):
             return function()
 
     ours, theirs = derivatives(faster, leaves), derivatives(function, leaves)
@@ -111,7 +111,7 @@ def test_equal_values_in_a_window_and_nan():
     x = torch.randint(-1, 2, (2, 3, 6, 6)).double().requires_grad_()
     assert_same(lambda: F.max_pool2d(F.batch_norm(x, None, None, training=True), 2), [x])
     x = torch.tensor([[-torch.inf, 1, torch.nan, 2, 0, 0], [0, -torch.inf, 3, 4, torch.inf, 0]])[None, None]
-    with FasterForms():
+    with FastLayers():
         pooled = F.max_pool2d(F.batch_norm(x, torch.zeros(1), torch.ones(1), eps=0).relu(), 2)
     assert_close(pooled.flatten(), torch.tensor([1, torch.nan, torch.inf]), equal_nan=True)
 
@@ -121,7 +121,7 @@ def test_stored_statistics_are_updated_and_survive_a_large_mean(inputs):
     x = torch.randn(5, inputs, 21, 20) + 100
     ours, theirs = (nn.Sequential(nn.Conv2d(inputs, 10, 3), nn.BatchNorm2d(10), nn.MaxPool2d(2)) for _ in "12")
     theirs.double().load_state_dict(ours.state_dict())
-    with FasterForms():
+    with FastLayers():
         y = ours(x)
     assert distance(y, theirs(x.double())) < 2e-4
     assert_close(ours.state_dict(), theirs.float().state_dict(), rtol=1e-4, atol=1e-5)

@@ -20,8 +20,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fewstep
 from fewstep import devices, heads
-from fewstep.engine import compiling, running
-from fewstep.engine.capture import Captured
+from fewstep.engine import backends
+from fewstep.engine import program as compiling
+from fewstep.engine.cuda_graphs import Captured
 from fewstep.engine.engine import Engine
 from fewstep.engine.native import convolution, library, spectral
 from fewstep.errors import WriteError
@@ -81,7 +82,7 @@ def test_a_capture_of_one_task_pauses_for_what_waits(method, monkeypatch, caplog
     )
     first, second = classification((6,)), classification((6,))
     with fewstep.data.labels.assuming(3):
-        graph = running.direct(compiling.unrolled(learner, first))
+        graph = backends.direct(compiling.unrolled(learner, first))
     tensors = [tensor.detach() for tensor in tensors_of(learner).values()]
     captured = Captured(lambda tensors, task: graph(None, *tensors, *task))
     with card:

@@ -22,7 +22,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import fewstep
-from fewstep.engine import compiling, guard
+from fewstep.engine import guard
+from fewstep.engine import program as compiling
 from fewstep.engine.engine import Engine
 from fewstep.engine.native import library
 
@@ -293,7 +294,7 @@ def test_autocast_is_not_ignored(graphs):
 
 def test_reptile_does_not_trace_at_every_step(monkeypatch, float64):
     traces, record = [], compiling.trace
-    monkeypatch.setattr("fewstep.engine.mapping.trace", lambda *given: traces.append(1) or record(*given))
+    monkeypatch.setattr("fewstep.engine.mapper.trace", lambda *given: traces.append(1) or record(*given))
     found, episodes, loss = [], [regression()], Busy()
     for engine, model in zip(("plain", "compiled"), map(copy.deepcopy, [nn.Linear(3, 1)] * 2), strict=True):
         trainer = fewstep.Trainer(fewstep.Reptile(model, loss, steps=6, lr=0.1), episodes, 2, engine=engine)

@@ -15,7 +15,7 @@ from worlds import PRECONDITIONERS, small_learner, small_tasks
 
 import fewstep
 from fewstep import rl
-from fewstep.engine.failures import CannotCompileError
+from fewstep.engine.errors import CannotCompileError
 from fewstep.engine.native import library, mlp
 from fewstep.rl.trpo import conjugate_gradient
 

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import fewstep
-from fewstep.engine.predicting import CHUNK_TASKS
+from fewstep.engine.predictions import CHUNK_TASKS
 
 
 def small(loss=F.mse_loss, kind=fewstep.MAML, **options):

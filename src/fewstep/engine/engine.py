@@ -11,14 +11,13 @@ from torch import Tensor
 
 from fewstep import randomness
 from fewstep.data.episode import Episode
-from fewstep.engine.compiling import compile_program, has_convolutions, runs_directly
-from fewstep.engine.failures import CannotCompileError
+from fewstep.engine.eager import has_hooks, task_gradient
+from fewstep.engine.errors import CannotCompileError
 from fewstep.engine.guard import Guard
-from fewstep.engine.mapping import Mapper
+from fewstep.engine.mapper import Mapper
 from fewstep.engine.native.library import available
-from fewstep.engine.plain import is_watched, task_gradient
 from fewstep.engine.precision import Precision, warn_if_slower
-from fewstep.engine.program import Program
+from fewstep.engine.program import Program, compile_program, has_convolutions, runs_directly
 from fewstep.engine.tracing import modes
 from fewstep.errors import FewstepError, check_choice, check_count
 from fewstep.learners.base import Learner
@@ -89,7 +88,7 @@ class Engine:
     def _on_change(self) -> None:
         self.changes += 1
         self._learner.check_model()
-        self._hooked = self.path != "plain" and not self._insists and is_watched(self._learner)
+        self._hooked = self.path != "plain" and not self._insists and has_hooks(self._learner)
         if self.path is None and not self._learner.compiles_by_default:
             self.path = None if runs_directly(self._learner) and not self._hooked else "plain"
 

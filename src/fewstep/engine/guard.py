@@ -8,9 +8,9 @@ from typing import Generic, TypeVar
 
 from torch import Tensor, nn
 
-from fewstep.engine.failures import CannotCompileError, UntraceableError
-from fewstep.engine.reads import Reads, noting
+from fewstep.engine.errors import CannotCompileError, UntraceableError
 from fewstep.engine.snapshot import Snapshot
+from fewstep.engine.user_functions import Reads, noting
 from fewstep.learners.functional import tensors_of
 
 T = TypeVar("T")

@@ -1,15 +1,30 @@
-"""Running a compiled meta-gradient over a batch."""
+"""From a learner and a shape of episode to the program that computes its meta-gradient."""
 
+import functools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.fx import GraphModule
 
 from fewstep.data.episode import Episode
-from fewstep.engine.batching import Plan
-from fewstep.engine.capture import Captured
-from fewstep.engine.running import on_threads
+from fewstep.data.labels import assuming
+from fewstep.engine import backends
+from fewstep.engine.batching import Plan, batched, plan
+from fewstep.engine.cuda_graphs import Captured
+from fewstep.engine.eager import task_gradient, trainable
+from fewstep.engine.graphs import draws, writes_inputs
+from fewstep.engine.stepwise import Stepwise
+from fewstep.engine.tracing import cause, quietly, trace
+from fewstep.learners.base import Learner
+from fewstep.learners.functional import tensors_of
+from fewstep.learners.maml import MAML
 from fewstep.randomness import Stream
+
+log = logging.getLogger("fewstep")
+
+UNROLLED_STEPS = 5  # up to here a small model is compiled whole, which saves the calls between its steps
 
 Task = Callable[..., Sequence[Tensor]]  # (random stream, *the learner's tensors, *a chunk's) → [loss, *gradients]
 
@@ -31,7 +46,7 @@ class Program:
             chunk = _joined(episodes[start : start + self.plan.width])
             return self._captured(tensors, chunk) if self._captured else self._task(streams[start], *tensors, *chunk)
 
-        return on_threads(run, range(0, len(episodes), self.plan.width), self.plan.workers)
+        return backends.on_threads(run, range(0, len(episodes), self.plan.width), self.plan.workers)
 
 
 def _joined(episodes: Sequence[Episode]) -> list[Tensor]:
@@ -39,3 +54,65 @@ def _joined(episodes: Sequence[Episode]) -> list[Tensor]:
     if len(episodes) == 1:
         return [tensor.contiguous() for tensor in episodes[0]]
     return [torch.stack(parts).contiguous() for parts in zip(*episodes, strict=True)]
+
+
+def has_convolutions(learner: nn.Module) -> bool:
+    return any(isinstance(module, nn.Conv2d) for module in learner.modules())
+
+
+def runs_directly(learner: nn.Module) -> bool:
+    """A conv net on a CPU spends its time in a few large kernels, and Inductor would add only the wait for it."""
+    return has_convolutions(learner) and next(learner.parameters()).is_cpu
+
+
+def compile_program(learner: Learner, episodes: Sequence[Episode], half: bool, chunk_size: int | None) -> Program:
+    """Compile for the shape that `episodes` share, at a width that divides their number."""
+    direct, device = runs_directly(learner), episodes[0].support_x.device
+    if not direct:
+        backends.require_compiler()
+    with assuming(learner.count_classes(episodes[0])):
+        stepwise = _stepwise(learner, episodes[0], half)
+        graphs = stepwise.graphs() if stepwise else [unrolled(learner, episodes[0], half)]
+    chosen, ready = plan(graphs, len(episodes), device, direct, chunk_size), {graph: graph for graph in graphs}
+    repeatable = not any(draws(graph) or writes_inputs(graph) for graph in graphs)
+    if chosen.width > 1:
+        try:
+            with quietly():
+                ready = {g: batched(g, len(tensors_of(learner)), chosen.width, summed=not stepwise) for g in graphs}
+        except Exception as error:  # such as an operator with no batching rule
+            log.warning("Computing the tasks one by one, which is slower, because batching failed: %s.", cause(error))
+            chosen = Plan()
+    if not direct:
+        log.info("Compiling the meta-gradient. The first time takes about a minute, and the result is cached.")
+
+    def make(graph: GraphModule) -> backends.Runnable:
+        # The first stage of plain MAML only hands the weights on.
+        idle = all(node.op != "call_function" for node in ready[graph].graph.nodes)
+        return (backends.direct if direct or idle else backends.inductor)(ready[graph])
+
+    if stepwise is None:
+        return Program(make(graphs[0]), chosen, captured=device.type == "cuda" and repeatable)
+    stepwise.prepare(make)
+    task: Task = functools.partial(_totals, stepwise, trainable(learner), chosen.width > 1)
+    return Program(task, chosen, captured=device.type == "cuda" and repeatable)
+
+
+def unrolled(learner: Learner, episode: Episode, half: bool = False) -> GraphModule:
+    return trace(learner, functools.partial(task_gradient, learner), (episode,), half).graph
+
+
+def _stepwise(learner: Learner, episode: Episode, half: bool) -> Stepwise | None:
+    if not isinstance(learner, MAML) or type(learner).meta_loss is not MAML.meta_loss:
+        return None
+    if learner.steps <= UNROLLED_STEPS and not has_convolutions(learner):
+        return None
+    stepwise = Stepwise(learner, episode, half)
+    # A step that writes to a buffer cannot be computed a second time.
+    return None if any(map(writes_inputs, stepwise.graphs())) else stepwise
+
+
+def _totals(
+    stepwise: Callable[..., list[Tensor | None]], weights: Sequence[Tensor], stacked: bool, *arguments: object
+) -> list[Tensor]:
+    results = zip(stepwise(*arguments), (weights[0], *weights), strict=True)
+    return [torch.zeros_like(like) if value is None else value.sum(0) if stacked else value for value, like in results]

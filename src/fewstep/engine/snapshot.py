@@ -33,9 +33,9 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from fewstep.engine.failures import UntraceableError
-from fewstep.engine.reads import HEAP_TYPE, Function, is_library, is_library_class, mentioned_by_libraries
-from fewstep.engine.watching import Watch, layout_of
+from fewstep.engine.errors import UntraceableError
+from fewstep.engine.user_functions import HEAP_TYPE, Function, is_library, is_library_class, mentioned_by_libraries
+from fewstep.engine.watch_list import WatchList, layout_of
 from fewstep.learners.functional import tensors_of
 
 MAX_VALUES = 100_000
@@ -75,7 +75,7 @@ class Snapshot:
         """`root` is a learner, whose parameters and buffers are a trace's inputs, or a list of the user's functions."""
         self.tensors = list(tensors_of(root).values()) if isinstance(root, nn.Module) else []
         self.description: list[Hashable] = []
-        self._watch = Watch()
+        self._watch = WatchList()
         self._caches = caches
         self._own = {id(tensor): place for place, tensor in enumerate(self.tensors)}
         self._seen: dict[int, tuple[int, object]] = {}  # it holds each object, so that no other gets the same id

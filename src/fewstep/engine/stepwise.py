@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from fewstep.data.episode import Episode
-from fewstep.engine.failures import CannotCompileError
+from fewstep.engine.backends import Runnable
+from fewstep.engine.eager import trainable
+from fewstep.engine.errors import CannotCompileError
 from fewstep.engine.graphs import inputs_of, outputs_of, part, size_of
 from fewstep.engine.native import spectral
-from fewstep.engine.plain import trainable
-from fewstep.engine.running import Runnable
 from fewstep.engine.tracing import AnyStep, trace
 from fewstep.learners.base import Tensors
 from fewstep.learners.functional import tensors_of

@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
-from fewstep.engine.failures import DATA_DEPENDENT, CannotCompileError, UntraceableError
-from fewstep.engine.forms import FasterForms
+from fewstep.engine.errors import DATA_DEPENDENT, CannotCompileError, UntraceableError
+from fewstep.engine.fast_layers import FastLayers
 from fewstep.engine.graphs import pruned, writes_constants
 from fewstep.engine.guard import without_side_effects
 from fewstep.engine.precision import HalfProducts
@@ -53,7 +53,7 @@ class AnyStep:
 def modes(half: bool, forms: bool, fusing: bool = True) -> Iterator[None]:
     with (
         HalfProducts() if half else contextlib.nullcontext(),
-        FasterForms(fusing, half) if forms else contextlib.nullcontext(),
+        FastLayers(fusing, half) if forms else contextlib.nullcontext(),
     ):
         yield
 

@@ -15,7 +15,7 @@ import torch
 from fewstep.analysis.preconditioning import Cost
 from fewstep.data.episode import Episode
 from fewstep.engine.allocator import keep_freed_memory
-from fewstep.engine.compiling import runs_directly
+from fewstep.engine.program import runs_directly
 from fewstep.errors import FewstepError
 from fewstep.experiments.assembly import build_trainer
 from fewstep.experiments.config import Config

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from fewstep.data.episode import Episode, checked
 from fewstep.devices import exact_cudnn
 from fewstep.errors import FewstepError
-from fewstep.learners.batch import Batch, Rows
+from fewstep.learners.batch import Batch, TaskArguments
 from fewstep.learners.features import Forward
 from fewstep.learners.functional import batch_norms, evaluating, holding, keeping_buffers, tensors_of
 from fewstep.learners.kernels import differentiable_kernels
@@ -59,7 +59,7 @@ class Learner(nn.Module, abc.ABC):
 
     @abc.abstractmethod
     def score_each(
-        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, judge: Scorer
+        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, scorer: Scorer
     ) -> list[list[Any]]:
         """`predict_each` for fewstep's own `adapt`, without building predictors."""
 
@@ -75,22 +75,22 @@ class Learner(nn.Module, abc.ABC):
         return self.meta_loss(episode)
 
     def predict_each(
-        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, judge: Scorer = _as_they_are
+        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, scorer: Scorer = _as_they_are
     ) -> list[list[Any]]:
-        """What `adapt(..., steps=k)(query_x)` gives for each task and each k, or what `judge` makes of that."""
+        """What `adapt(..., steps=k)(query_x)` gives for each task and each k, or what `scorer` makes of that."""
         self.check_model()
         if not self.is_overridden("adapt"):
-            return self.score_each(episodes, steps, batch, judge)
-        return [[self._judge_predictor(episode, count, judge) for count in steps] for episode in episodes]
+            return self.score_each(episodes, steps, batch, scorer)
+        return [[self._score_predictor(episode, count, scorer) for count in steps] for episode in episodes]
 
-    def _judge_predictor(self, episode: Episode, steps: int | None, judge: Scorer) -> Any:
+    def _score_predictor(self, episode: Episode, steps: int | None, scorer: Scorer) -> Any:
         with torch.inference_mode(False), torch.enable_grad():
             predictor = self.adapt(episode.support_x, episode.support_y, **({} if steps is None else {"steps": steps}))
         adapted = tensors_of(predictor.model) if isinstance(predictor, Predictor) else {}
         with torch.no_grad():
             predictions = predictor(episode.query_x.clone())
             with holding(self.model, tensors_of(self.model) | adapted):
-                return judge(predictions, episode)
+                return scorer(predictions, episode)
 
     def is_overridden(self, method: str) -> bool:
         """Whether a subclass or the user has replaced this method, so that no short cut may stand for it."""
@@ -129,7 +129,7 @@ class Learner(nn.Module, abc.ABC):
         """The support set's features and the queries', before any adapting and as in testing."""
         return self.features_of_each(extractor, [(support_x, query_x)], Batch(1))[0]
 
-    def features_of_each(self, extractor: Forward, rows: Rows, batch: Batch) -> list[tuple[Tensor, Tensor]]:
+    def features_of_each(self, extractor: Forward, rows: TaskArguments, batch: Batch) -> list[tuple[Tensor, Tensor]]:
         with self.testing_mode():
             return batch.each(self._scratch_run, [(*row, extractor) for row in rows])
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from fewstep.randomness import Stream
 
 T = TypeVar("T")
-Rows = Sequence[tuple[Any, ...]]
+TaskArguments = Sequence[tuple[Any, ...]]
 
 
 def _alone(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -30,9 +30,9 @@ class Batch:
     size: int
     streams: Sequence[Stream] = ()
     total: Callable[[Sequence[Tensor]], Sequence[Tensor]] = _alone
-    mapper: Callable[[Callable[..., Any], Rows, Sequence[Stream]], list[Any] | None] | None = None
+    mapper: Callable[[Callable[..., Any], TaskArguments, Sequence[Stream]], list[Any] | None] | None = None
 
-    def each(self, function: Callable[..., T], rows: Rows) -> list[T]:
+    def each(self, function: Callable[..., T], rows: TaskArguments) -> list[T]:
         """`function(*row)` for each task held here. It is a method of the learner, from tensors to tensors."""
         if self.mapper is not None and rows and (results := self.mapper(function, rows, self.streams)) is not None:
             return results

@@ -37,12 +37,12 @@ class FittingLearner(Learner):
             return HeadPredictor(self.model, tensors, statistics, self.normalization, extractor, rule)
 
     def score_each(
-        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, judge: Scorer
+        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, scorer: Scorer
     ) -> list[list[Any]]:
         features = self.features_of_each(self.feature_extractor(), [(e.support_x, e.query_x) for e in episodes], batch)
         with self.testing_mode():
             return [
-                [judge(self.head(support, episode.support_y, query), episode)] * len(steps)
+                [scorer(self.head(support, episode.support_y, query), episode)] * len(steps)
                 for (support, query), episode in zip(features, episodes, strict=True)
             ]
 

@@ -20,7 +20,7 @@ from fewstep.learners.kernels import differentiable_kernels
 from fewstep.learners.normalization import Normalization, Statistics
 from fewstep.learners.predictor import HeadPredictor
 from fewstep.learners.selection import Patterns
-from fewstep.learners.stepping import SteppingLearner, Support
+from fewstep.learners.stepping import SteppingLearner, SupportSet
 from fewstep.learners.wrapping import adapted_names, attach, check_attached
 from fewstep.rules.base import Preconditioner, Step, descended
 
@@ -136,7 +136,7 @@ class MAML(SteppingLearner):
             **({"head": self.head} if isinstance(self.head, str) else {}),
         }
 
-    def _walk(self, supports: Sequence[Support], batch: Batch) -> Iterator[list[Tensors]]:
+    def _walk(self, supports: Sequence[SupportSet], batch: Batch) -> Iterator[list[Tensors]]:
         rows = [(self.copy_tensors(), x) for x, _ in supports]
         features = [None] * len(rows) if self.head is None else batch.each(self._support_features, rows)
         adapted = [self._started(t, f, y) for (t, _), f, (_, y) in zip(rows, features, supports, strict=True)]

@@ -18,7 +18,7 @@ from fewstep.learners.predictor import Predictor
 from fewstep.learners.selection import output_modules
 from fewstep.learners.wrapping import check_same_names, warn_without_statistics
 
-Support = tuple[Tensor, Tensor]
+SupportSet = tuple[Tensor, Tensor]
 
 
 class SteppingLearner(Learner):
@@ -36,7 +36,7 @@ class SteppingLearner(Learner):
         self._parameter_names = frozenset(name for name, _ in model.named_parameters())
 
     @abc.abstractmethod
-    def _walk(self, supports: Sequence[Support], batch: Batch) -> Iterator[list[Tensors]]:
+    def _walk(self, supports: Sequence[SupportSet], batch: Batch) -> Iterator[list[Tensors]]:
         """Each task's tensors after 0, 1, 2, … steps, without end and without a graph."""
 
     def adapt(self, support_x: Tensor, support_y: Tensor, *, steps: int | None = None) -> nn.Module:
@@ -57,24 +57,24 @@ class SteppingLearner(Learner):
         check_same_names(self.model, self._parameter_names)
 
     def score_each(
-        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, judge: Scorer
+        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, scorer: Scorer
     ) -> list[list[Any]]:
         wanted = self._counts(steps)
-        judged: list[dict[int, Any]] = [{} for _ in episodes]
+        scores: list[dict[int, Any]] = [{} for _ in episodes]
         with self.testing_mode():
             path = self.weights_after([episode[:2] for episode in episodes], steps, batch)
             for count, adapted in zip(sorted(set(wanted)), path, strict=True):
                 rows = [(tensors, e.support_x, e.query_x) for tensors, e in zip(adapted, episodes, strict=True)]
                 for task, predictions in enumerate(batch.each(self._predict, rows)):
                     with holding(self.model, adapted[task]):
-                        judged[task][count] = judge(predictions, episodes[task])
-        return [[task[count] for count in wanted] for task in judged]
+                        scores[task][count] = scorer(predictions, episodes[task])
+        return [[task[count] for count in wanted] for task in scores]
 
     def feature_extractor(self) -> Extractor:
         return Extractor(output_modules(self.model))
 
     def weights_after(
-        self, supports: Sequence[Support], steps: Sequence[int | None], batch: Batch
+        self, supports: Sequence[SupportSet], steps: Sequence[int | None], batch: Batch
     ) -> Iterator[list[Tensors]]:
         """The tasks' weights after each of the distinct step counts, in ascending order."""
         wanted = set(self._counts(steps))

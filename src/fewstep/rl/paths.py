@@ -7,10 +7,10 @@ from typing import Any, TypeVar, get_args
 import torch
 from torch import Tensor
 
+from fewstep.engine.backends import on_threads
 from fewstep.engine.engine import EngineChoice
-from fewstep.engine.failures import CannotCompileError
+from fewstep.engine.errors import CannotCompileError
 from fewstep.engine.native import library, mlp
-from fewstep.engine.running import on_threads
 from fewstep.errors import FewstepError, check_choice
 from fewstep.learners.base import Tensors
 from fewstep.learners.functional import tensors_of

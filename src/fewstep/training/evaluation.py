@@ -12,7 +12,7 @@ import torch
 from fewstep.data.episode import Episode
 from fewstep.data.loaders import unstacked
 from fewstep.data.stream import TaskStream
-from fewstep.engine.predicting import predictions
+from fewstep.engine.predictions import predictions
 from fewstep.errors import FewstepError, check_choice, check_count
 from fewstep.heads.base import Head, check_head
 from fewstep.learners.base import Learner

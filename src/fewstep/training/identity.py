@@ -19,7 +19,7 @@ from torch.utils.data import TensorDataset
 
 from fewstep import randomness
 from fewstep.data.episode import Episode
-from fewstep.engine.failures import UntraceableError
+from fewstep.engine.errors import UntraceableError
 from fewstep.engine.guard import undoing
 from fewstep.errors import FewstepError
 from fewstep.learners.base import Learner

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from fewstep.engine.plain import trainable
+from fewstep.engine.eager import trainable
 from fewstep.errors import DivergenceError, FewstepError, check_choice, check_rate
 from fewstep.learners.base import Learner, Optimizer
 from fewstep.rules.base import Preconditioner

@@ -18,7 +18,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from fewstep.engine.failures import NO_COMPILER, CannotCompileError
+from fewstep.engine.errors import NO_COMPILER, CannotCompileError
 from fewstep.errors import WriteError
 from fewstep.files import cache_folder, write_whole
 

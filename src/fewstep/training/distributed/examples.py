@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from fewstep import randomness
 from fewstep.data.episode import Episode
-from fewstep.engine.plain import trainable
+from fewstep.engine.eager import trainable
 from fewstep.learners.classical import Classical
 from fewstep.learners.functional import holding
 from fewstep.models.layers import DropBlock

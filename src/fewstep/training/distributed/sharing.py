@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fewstep.data.episode import Episode
+from fewstep.engine.eager import trainable
 from fewstep.engine.engine import Engine
-from fewstep.engine.plain import trainable
 from fewstep.engine.tracing import modes
 from fewstep.learners.base import Learner
 from fewstep.learners.batch import Batch

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import torch
 
 from fewstep.data.episode import Episode, checked
-from fewstep.engine.compiling import runs_directly
-from fewstep.engine.mapping import Mapper
+from fewstep.engine.eager import has_hooks
+from fewstep.engine.mapper import Mapper
 from fewstep.engine.native.library import available
-from fewstep.engine.plain import is_watched
+from fewstep.engine.program import runs_directly
 from fewstep.engine.tracing import modes
 from fewstep.learners.base import Learner
 from fewstep.learners.batch import Batch
@@ -37,7 +37,7 @@ def predictions(
         return results
 
     for chunk, full in _chunks(learner, tasks):
-        if mapper is None and full and fast and not is_watched(learner) and not learner.is_overridden("adapt"):
+        if mapper is None and full and fast and not has_hooks(learner) and not learner.is_overridden("adapt"):
             mapper, native = Mapper(learner), runs_directly(learner) and available()
         mixed, results = len({tuple(tensor.shape for tensor in episode) for episode in chunk}) > 1, None
         if mapper is not None and mapper.failure is None and not mixed:

@@ -27,7 +27,7 @@ def task_gradient(learner: Learner, *episodes: Episode, batch: Batch | None = No
     return [loss.detach(), *gradients]
 
 
-def is_watched(learner: nn.Module) -> bool:
+def has_hooks(learner: nn.Module) -> bool:
     """Whether hooks expect to see each pass, which a trace would show them once."""
     kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     hooks = [hook for module in learner.modules() for kind in kinds for hook in getattr(module, kind).values()]

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from fewstep.engine.batching import examples
-from fewstep.engine.failures import NO_COMPILER, CannotCompileError
+from fewstep.engine.errors import NO_COMPILER, CannotCompileError
 from fewstep.engine.graphs import draws, inputs_of, is_random, outputs_of, part, with_reshapes, without_alphas
 from fewstep.engine.native.library import FUNCTIONS
 from fewstep.engine.tracing import cause, quietly

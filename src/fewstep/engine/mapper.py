@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
+from fewstep.engine.backends import Runnable, direct, on_threads
 from fewstep.engine.batching import Plan, batchable, plan
-from fewstep.engine.compiling import runs_directly
-from fewstep.engine.failures import CannotCompileError
+from fewstep.engine.errors import CannotCompileError
 from fewstep.engine.graphs import draws, writes_inputs
 from fewstep.engine.guard import Guard
 from fewstep.engine.native import memory
-from fewstep.engine.running import Runnable, direct, on_threads
+from fewstep.engine.program import runs_directly
 from fewstep.engine.tracing import AnyStep, Trace, cause, quietly, trace
 from fewstep.learners.base import Learner
-from fewstep.learners.batch import Rows
+from fewstep.learners.batch import TaskArguments
 from fewstep.randomness import Stream
 
 log = logging.getLogger("fewstep")
@@ -50,7 +50,9 @@ class Mapper:
         weakref.finalize(self, memory.release)
         self._guard = Guard[_Mapped | None](learner)
 
-    def __call__(self, function: Callable[..., Any], rows: Rows, streams: Sequence[Stream]) -> list[Any] | None:
+    def __call__(
+        self, function: Callable[..., Any], rows: TaskArguments, streams: Sequence[Stream]
+    ) -> list[Any] | None:
         flat = [tree_flatten([None if type(value) is int else value for value in row]) for row in rows]
         shapes = {tuple((v.shape, v.dtype) if isinstance(v, Tensor) else v for v in leaves) for leaves, _ in flat}
         if self.failure or len(shapes) > 1:
@@ -70,7 +72,7 @@ class Mapper:
             results = list(on_threads(lambda t: mapped.single(t[0], *tensors, *t[1]), tasks, mapped.plan.workers))
         return [mapped.trace.result(result) for result in results]
 
-    def _find(self, key: Hashable, function: Callable[..., Any], rows: Rows) -> _Mapped | None:
+    def _find(self, key: Hashable, function: Callable[..., Any], rows: TaskArguments) -> _Mapped | None:
         steps, known = tuple(value for value in rows[0] if type(value) is int), self._guard.traced
         for name in dict.fromkeys([(key, ()), (key, steps)]):  # first for every step, and then for this one
             if name not in known and len(known) < MAX_TRACES and self._guard.is_settled():

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from fewstep.engine.failures import UntraceableError
+from fewstep.engine.errors import UntraceableError
 
 # These read only their arguments and the attributes that their classes mention. All other code is the user's.
 _LIBRARIES = sys.stdlib_module_names | {"fewstep", "torch", "torchgen", "functorch", "numpy"}

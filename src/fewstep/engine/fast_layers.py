@@ -61,7 +61,7 @@ class _Note:
     stamp: tuple[object, ...]
 
 
-class FasterForms(TorchFunctionMode):
+class FastLayers(TorchFunctionMode):
     """While active, layers go through the forms below wherever those apply. Each gives None where it does not.
 
     Args:

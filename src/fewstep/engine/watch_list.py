@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fewstep.engine.failures import UntraceableError
+from fewstep.engine.errors import UntraceableError
 
 MAX_COMPARED_BYTES = 2**22  # a graph holds a larger tensor by reference, and PyTorch's count of its changes is enough
 MAX_ARRAY_BYTES = 2**26
@@ -22,7 +22,7 @@ MAX_ARRAY_BYTES = 2**26
 layout_of = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
 
-class Watch:
+class WatchList:
     """Values are kept in columns, so that `holds` runs no Python for each.
 
     Attributes:
