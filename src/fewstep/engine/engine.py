@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fewstep import randomness
-from fewstep.data.episode import Episode
+from fewstep.data.episode import Episode, shapes_of
 from fewstep.engine.eager import has_hooks, task_gradient
 from fewstep.engine.errors import CannotCompileError
 from fewstep.engine.guard import Guard
@@ -160,10 +160,7 @@ class Engine:
             return task_gradient(self._learner, *episodes, batch=batch)
 
     def _shape(self, episode: Episode) -> Hashable:
-        shape, classes = (
-            tuple([(tensor.shape, tensor.dtype) for tensor in episode]),
-            self._learner.count_classes(episode),
-        )
+        shape, classes = tuple(map(shapes_of, episode)), self._learner.count_classes(episode)
         return shape if classes is None else (*shape, classes)
 
     def _program(self, shape: Hashable, episodes: Sequence[Episode]) -> Program | None:
@@ -198,7 +195,7 @@ class Engine:
         if self.path is None:
             self._obstacle = error
         elif required is not None and not self._has_compiled:
-            with randomness.set_apart(required.support_x.device):  # a mistake in the model raises as itself
+            with randomness.set_apart(required.support_y.device):  # a mistake in the model raises as itself
                 self._learner.predict_queries(required, [1])
             wish = "This run took the compiled path and keeps to it" if self._resumed else "engine is 'compiled'"
             remedy = "start a new run" if self._resumed else "choose the engine 'auto' or 'plain'"

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from fewstep.data.episode import Episode, checked
+from fewstep.data.episode import Episode, checked, shapes_of, tensors_in
 from fewstep.engine.eager import has_hooks
 from fewstep.engine.mapper import Mapper
 from fewstep.engine.native.library import available
@@ -39,7 +39,7 @@ def predictions(
     for chunk, full in _chunks(learner, tasks):
         if mapper is None and full and fast and not has_hooks(learner) and not learner.is_overridden("adapt"):
             mapper, native = Mapper(learner), runs_directly(learner) and available()
-        mixed, results = len({tuple(tensor.shape for tensor in episode) for episode in chunk}) > 1, None
+        mixed, results = len(set(map(shapes_of, chunk))) > 1, None
         if mapper is not None and mapper.failure is None and not mixed:
             with contextlib.suppress(_NotTracedError):
                 results = predict(chunk, Batch(len(chunk), mapper=traced))
@@ -57,7 +57,7 @@ def _chunks(learner: Learner, tasks: Iterable[Episode]) -> Iterator[tuple[list[E
     chunk, size = [], 0
     for task in tasks:
         chunk.append(checked(task).to(device))
-        size += copied + sum(tensor.nbytes for tensor in chunk[-1])
+        size += copied + sum(tensor.nbytes for tensor in tensors_in(chunk[-1]))
         if len(chunk) >= CHUNK_TASKS or (size >= budget and len(chunk) % threads == 0):
             yield chunk, True
             chunk, size = [], 0

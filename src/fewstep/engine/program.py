@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from fewstep.data.episode import Episode
+from fewstep.data.episode import Episode, tensors_in
 from fewstep.data.labels import assuming
 from fewstep.engine import backends
 from fewstep.engine.batching import Plan, batched, plan
@@ -52,8 +52,8 @@ class Program:
 def _joined(episodes: Sequence[Episode]) -> list[Tensor]:
     """One episode's tensors as they are, or several episodes' stacked."""
     if len(episodes) == 1:
-        return [tensor.contiguous() for tensor in episodes[0]]
-    return [torch.stack(parts).contiguous() for parts in zip(*episodes, strict=True)]
+        return [tensor.contiguous() for tensor in tensors_in(episodes[0])]
+    return [torch.stack(parts).contiguous() for parts in zip(*map(tensors_in, episodes), strict=True)]
 
 
 def has_convolutions(learner: nn.Module) -> bool:
@@ -67,7 +67,7 @@ def runs_directly(learner: nn.Module) -> bool:
 
 def compile_program(learner: Learner, episodes: Sequence[Episode], half: bool, chunk_size: int | None) -> Program:
     """Compile for the shape that `episodes` share, at a width that divides their number."""
-    direct, device = runs_directly(learner), episodes[0].support_x.device
+    direct, device = runs_directly(learner), episodes[0].support_y.device
     if not direct:
         backends.require_compiler()
     with assuming(learner.count_classes(episodes[0])):

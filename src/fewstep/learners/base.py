@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from fewstep.data.episode import Episode, checked
+from fewstep.data.episode import Episode, Inputs, checked, map_tensors
 from fewstep.devices import exact_cudnn
 from fewstep.errors import FewstepError
 from fewstep.learners.batch import Batch, TaskArguments
+from fewstep.learners.calling import call_model
 from fewstep.learners.features import Forward
 from fewstep.learners.functional import batch_norms, evaluating, holding, keeping_buffers, tensors_of
 from fewstep.learners.kernels import differentiable_kernels
@@ -23,11 +24,11 @@ from fewstep.learners.wrapping import check_model
 from fewstep.rules.base import Tensors as Tensors
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-Scorer = Callable[[Any, Episode], Any]  # of a task's predictions, called while the model holds its adapted weights
+Scorer = Callable[[Any, Episode], Any]  # scores a task's predictions, while the model holds its adapted weights
 Optimizer = Literal["adam", "sgd"]
 
 
-def _as_they_are(predictions: Any, episode: Episode) -> Any:
+def _unscored(predictions: Any, episode: Episode) -> Any:
     return predictions
 
 
@@ -54,18 +55,18 @@ class Learner(nn.Module, abc.ABC):
         """The loss that training lowers, differentiable in `self.parameters()`."""
 
     @abc.abstractmethod
-    def adapt(self, support_x: Tensor, support_y: Tensor, *, steps: int | None = None) -> nn.Module:
+    def adapt(self, support_x: Inputs, support_y: Tensor, *, steps: int | None = None) -> nn.Module:
         """A separate module that predicts for this task. The learner is unchanged."""
 
     @abc.abstractmethod
     def score_each(
         self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, scorer: Scorer
     ) -> list[list[Any]]:
-        """`predict_each` for fewstep's own `adapt`, without building predictors."""
+        """Compute `predict_each` without building predictors. It is used unless a subclass overrides `adapt`."""
 
     @abc.abstractmethod
     def resume_settings(self) -> dict[str, object]:
-        """What decides the result besides the tensors, as JSON values. A checkpoint resumes only under the same."""
+        """Return the settings that affect training, as JSON values. A checkpoint resumes only if they are equal."""
 
     @abc.abstractmethod
     def feature_extractor(self) -> Forward:
@@ -75,9 +76,9 @@ class Learner(nn.Module, abc.ABC):
         return self.meta_loss(episode)
 
     def predict_each(
-        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, scorer: Scorer = _as_they_are
+        self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, scorer: Scorer = _unscored
     ) -> list[list[Any]]:
-        """What `adapt(..., steps=k)(query_x)` gives for each task and each k, or what `scorer` makes of that."""
+        """Return `scorer(adapt(..., steps=k)(query_x), episode)` for each task and each k in `steps`."""
         self.check_model()
         if not self.is_overridden("adapt"):
             return self.score_each(episodes, steps, batch, scorer)
@@ -88,12 +89,12 @@ class Learner(nn.Module, abc.ABC):
             predictor = self.adapt(episode.support_x, episode.support_y, **({} if steps is None else {"steps": steps}))
         adapted = tensors_of(predictor.model) if isinstance(predictor, Predictor) else {}
         with torch.no_grad():
-            predictions = predictor(episode.query_x.clone())
+            predictions = predictor(map_tensors(torch.clone, episode.query_x))
             with holding(self.model, tensors_of(self.model) | adapted):
                 return scorer(predictions, episode)
 
     def is_overridden(self, method: str) -> bool:
-        """Whether a subclass or the user has replaced this method, so that no short cut may stand for it."""
+        """Whether a subclass or the user has replaced this method, so that a faster equivalent cannot be used."""
         module = getattr(getattr(self, method), "__module__", None) or ""
         return method in vars(self) or not module.startswith("fewstep.")
 
@@ -103,7 +104,7 @@ class Learner(nn.Module, abc.ABC):
     def _tested_loss(self, episode: Episode) -> Tensor:
         """The query loss after adapting as in testing."""
         ((loss,),) = self.score_each(
-            [episode], [None], Batch(1), lambda guess, task: self.compute_loss(guess, task.query_y)
+            [episode], [None], Batch(1), lambda outputs, task: self.compute_loss(outputs, task.query_y)
         )
         return loss
 
@@ -115,28 +116,25 @@ class Learner(nn.Module, abc.ABC):
         return torch.stack(batch.each(self.meta_loss, [(episode,) for episode in episodes])).sum()
 
     def on_update_start(self, iteration: int) -> None:
-        """The trainer is about to make its update of this number, from 0."""
+        """Called before each outer update. `iteration` counts from 0."""
 
     def as_episode(self, item: object) -> Episode:
-        """An item of the training data as an episode."""
+        """Convert an item of the training data to an episode."""
         return checked(item)
 
     def count_classes(self, episode: Episode) -> int | None:
         """The number of classes, if the shape of a result depends on it."""
         return None
 
-    def _features(self, extractor: Forward, support_x: Tensor, query_x: Tensor) -> tuple[Tensor, Tensor]:
-        """The support set's features and the queries', before any adapting and as in testing."""
-        return self.features_of_each(extractor, [(support_x, query_x)], Batch(1))[0]
-
     def features_of_each(self, extractor: Forward, rows: TaskArguments, batch: Batch) -> list[tuple[Tensor, Tensor]]:
+        """Return the features of each pair (support_x, query_x), before adapting and as in testing."""
         with self.testing_mode():
-            return batch.each(self._scratch_run, [(*row, extractor) for row in rows])
+            return batch.each(self._run_on_copy, [(*row, extractor) for row in rows])
 
-    def _scratch_run(self, support_x: Tensor, query_x: Tensor, how: Forward) -> tuple[Tensor, Tensor]:
+    def _run_on_copy(self, support_x: Inputs, query_x: Inputs, how: Forward) -> tuple[Tensor, Tensor]:
         return self._run_both(self.copy_tensors(), support_x, query_x, how)
 
-    def _run_both(self, tensors: Tensors, support_x: Tensor, query_x: Tensor, how: Forward) -> tuple[Tensor, Tensor]:
+    def _run_both(self, tensors: Tensors, support_x: Inputs, query_x: Inputs, how: Forward) -> tuple[Tensor, Tensor]:
         support, statistics = self.run_model(tensors, support_x, how=how)
         given = statistics if queries_use_support(self.normalization, query_x) else None
         return support, self.run_model(tensors, query_x, given, how=how)[0]
@@ -144,25 +142,33 @@ class Learner(nn.Module, abc.ABC):
     def run_model(
         self,
         tensors: Tensors,
-        x: Tensor,
+        x: Inputs,
         given: Statistics | None = None,
         *,
-        how: Forward = nn.Module.__call__,
+        how: Forward = call_model,
         fused: bool = False,
     ) -> tuple[Tensor, Statistics]:
-        x, testing = x.clone(), not torch.is_grad_enabled()  # the model may start with an in-place layer
-        steering = BatchStatistics(tensors, given, fused) if self.controls_batch_norm() else None
+        """Run the model with `tensors` as its weights, and return its output and the batch's BatchNorm statistics.
+
+        Args:
+            given: statistics for BatchNorm to use in place of the batch's own.
+            how: calls the model. An `Extractor` gives the features.
+            fused: use PyTorch's BatchNorm kernel, which is faster but returns no statistics.
+        """
+        x, testing = map_tensors(torch.clone, x), not torch.is_grad_enabled()  # the first layer may work in place
+        batch_statistics = BatchStatistics(tensors, given, fused) if self.controls_batch_norm() else None
         # A model may take derivatives of its own, in testing too. The weights then need none, so nothing else is kept.
         with (
             holding(self.model, tensors),
             torch.enable_grad(),
             explaining_shapes(x),
-            steering or contextlib.nullcontext(),
+            batch_statistics or contextlib.nullcontext(),
         ):
             outputs = how(self.model, x)
-        return _detached(outputs) if testing else outputs, {} if steering is None else steering.seen
+        return _detached(outputs) if testing else outputs, {} if batch_statistics is None else batch_statistics.seen
 
     def controls_batch_norm(self) -> bool:
+        """Whether the model has BatchNorm layers that use a task's statistics in place of their stored ones."""
         return self.normalization != "running" and bool(batch_norms(self.model))
 
     def compute_loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
@@ -180,6 +186,7 @@ class Learner(nn.Module, abc.ABC):
 
     @contextlib.contextmanager
     def testing_mode(self) -> Iterator[None]:
+        """Turn off dropout and gradients, and discard what the loss writes to its buffers."""
         with (
             torch.inference_mode(False),
             torch.no_grad(),
@@ -196,7 +203,7 @@ def _detached(outputs: Any) -> Any:
 
 
 def plain_settings(prefix: str, part: nn.Module | None) -> dict[str, object]:
-    """A preconditioner's or a head's kind and numbers."""
+    """Return the class name and the scalar attributes of a rule or a head, for `resume_settings`."""
     values = {} if part is None else vars(part)
     own = {f"{prefix}.{k}": v for k, v in values.items() if isinstance(v, int | float | str) and k != "training"}
     return {prefix: None if part is None else type(part).__name__, **own}

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fewstep.data.episode import Episode, checked
+from fewstep.data.episode import Episode, Inputs, can_concatenate, checked, concatenate, take_examples
 from fewstep.data.labels import class_count, holds_values
 from fewstep.errors import FewstepError, check_rate
 from fewstep.heads.base import Head
@@ -69,21 +69,28 @@ class Classical(FittingLearner):
         self.regularizer = regularizer
         self.coefficient = float(coefficient)
 
-    def meta_loss(self, episode: Episode | tuple[Tensor, Tensor]) -> Tensor:
+    def meta_loss(self, episode: Episode | tuple[Inputs, Tensor]) -> Tensor:
         """The training loss of a batch (x, y)."""
         return self.loss_through(self.feature_extractor().with_output, episode)
 
-    def loss_through(self, forward: Callable[[nn.Module, Tensor], tuple[Tensor, Tensor]], episode: object) -> Tensor:
-        """`forward` gives the model's features and logits for a batch."""
+    def loss_through(self, forward: Callable[[nn.Module, Inputs], tuple[Tensor, Tensor]], episode: object) -> Tensor:
+        """Compute the training loss, with `forward` giving the model's features and logits."""
         support_x, support_y, query_x, query_y = self.as_episode(episode)
-        x, labels = torch.cat([support_x, query_x]), torch.cat([support_y, query_y])
+        parts = [concatenate([support_x, query_x])] if can_concatenate(support_x, query_x) else [support_x, query_x]
+        labels = torch.cat([support_y, query_y])
         learning = self.training and torch.is_grad_enabled()
         with (
             holding(self.model, tensors_of(self.model) if learning else self.copy_tensors()),
             evaluating([] if learning else batch_norms(self.model)),
-            explaining_shapes(x),
+            explaining_shapes(parts[0]),
         ):
-            features, logits = forward(self.model, x)
+            results = [forward(self.model, x) for x in parts]
+        if not isinstance(results[0][1], Tensor):
+            raise FewstepError(
+                f"Classical training needs logits, but the model returns a {type(results[0][1]).__name__}. "
+                "End it in an output layer with one output for each training class."
+            )
+        features, logits = concatenate(results) if len(results) > 1 else results[0]
         if holds_values(labels) and class_count(labels) > logits.shape[-1]:
             raise FewstepError(
                 f"A label is {int(labels.max())}, but the model has {logits.shape[-1]} outputs. "
@@ -102,7 +109,8 @@ class Classical(FittingLearner):
         if isinstance(item, tuple | list) and len(item) == 2:
             x, y, *_ = checked((*item, *item))
             # A batch of one is given twice, which leaves its mean loss as it is.
-            item = (x[:1], y[:1], x[1:], y[1:]) if len(x) > 1 else (x, y, x, y)
+            first, rest = slice(1), slice(1 if len(y) > 1 else 0, None)
+            item = take_examples(x, first), y[first], take_examples(x, rest), y[rest]
         episode = checked(item)
         if episode.support_y.is_floating_point():
             raise FewstepError("Classical training needs class labels, and cannot do regression. Use the ridge head.")

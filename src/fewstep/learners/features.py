@@ -3,42 +3,61 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
+from fewstep.data.episode import Inputs, count_examples
 from fewstep.errors import FewstepError
+from fewstep.learners.calling import call_model, is_hugging_face_output
 
-Forward = Callable[[nn.Module, Tensor], Tensor]
+Forward = Callable[[nn.Module, Inputs], Tensor]
 
 
 @dataclass(frozen=True)
 class Extractor:
-    """(model, examples) → (examples, features): what enters the last of `layers` to run, or with none the output."""
+    """Runs a model and returns its features, of shape (examples, features).
+
+    Attributes:
+        layers: the features are the input of the last of these modules to run. With none, they are the model's output.
+    """
 
     layers: tuple[str, ...] = ()
 
-    def __call__(self, model: nn.Module, x: Tensor) -> Tensor:
+    def __call__(self, model: nn.Module, x: Inputs) -> Tensor:
         return self.with_output(model, x)[0]
 
-    def with_output(self, model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    def with_output(self, model: nn.Module, x: Inputs) -> tuple[Tensor, Tensor]:
+        """Return the features and the model's output."""
         seen: list[Tensor] = []
 
-        def note(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        def remember(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
             seen[:] = inputs[:1]
 
         with contextlib.ExitStack() as hooks:
             for name in self.layers:
-                hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(note))
-            output = model(x)
-        return _flat(seen if self.layers else [output], x), output
+                hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(remember))
+            output = call_model(model, x)
+        if self.layers and not seen:
+            raise FewstepError(
+                "The features are what enters the model's output layer, but the model never called that layer. "
+                "End it in a module such as nn.Linear, called as layer(features)."
+            )
+        features, count = seen[0] if self.layers else _pooled(output), count_examples(x)
+        if not isinstance(features, Tensor) or features.shape[:1] != (count,):
+            raise FewstepError("The model's features must be one tensor, with the examples along its first dimension.")
+        return features.reshape(count, -1), output
 
 
-def _flat(seen: list[Tensor], x: Tensor) -> Tensor:
-    if not seen:
-        raise FewstepError(
-            "The features are what enters the model's output layer, but the model never called that layer. "
-            "End it in a module such as nn.Linear, called as layer(features)."
-        )
-    if not isinstance(seen[0], Tensor) or seen[0].shape[:1] != x.shape[:1]:
-        raise FewstepError("The model's features must be one tensor, with the examples along its first dimension.")
-    return seen[0].reshape(len(x), -1)
+def _pooled(output: Any) -> Any:
+    """Pick the tensor that has one vector for each example from a Hugging Face output. Other outputs are unchanged."""
+    if not is_hugging_face_output(output):
+        return output
+    if "pooler_output" in output:
+        return output["pooler_output"]
+    if "last_hidden_state" in output and output["last_hidden_state"].ndim == 2:
+        return output["last_hidden_state"]
+    raise FewstepError(
+        f"The model returns {', '.join(output)} and no pooler_output, so its features could be pooled in several ways. "
+        "Wrap it in a module that returns one vector for each example, such as output.last_hidden_state[:, 0]."
+    )

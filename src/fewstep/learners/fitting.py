@@ -1,11 +1,11 @@
-"""What the learners share that adapt by fitting a head to fixed features."""
+"""The base class of learners that adapt by fitting a head to fixed features."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from fewstep.data.episode import Episode, check_examples
+from fewstep.data.episode import Episode, Inputs, check_examples
 from fewstep.heads.base import Head, check_head
 from fewstep.learners.base import Learner, Loss, Scorer, plain_settings
 from fewstep.learners.batch import Batch
@@ -24,12 +24,12 @@ class FittingLearner(Learner):
         check_head(head)
         self.head = head
 
-    def adapt(self, support_x: Tensor, support_y: Tensor, *, steps: int | None = None) -> nn.Module:
+    def adapt(self, support_x: Inputs, support_y: Tensor, *, steps: int | None = None) -> nn.Module:
         """Return a separate module that predicts for this task, which may have any number of classes.
 
         The learner is unchanged, and no graph is kept. `steps` is ignored, since the model's weights do not move.
         """
-        check_examples("support", support_x, support_y)
+        support_x = check_examples("support", support_x, support_y)
         with self.testing_mode():
             tensors, extractor = self.copy_tensors(), self.feature_extractor()
             features, statistics = self.run_model(tensors, support_x, how=extractor)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fewstep.data.episode import Episode, checked
+from fewstep.data.episode import Episode, can_concatenate, checked, concatenate
 from fewstep.data.labels import holds_values, task_classes
 from fewstep.errors import FewstepError
 from fewstep.heads.base import Head
@@ -24,7 +24,7 @@ class HeadLearner(FittingLearner):
     With `heads.Prototypes` this is ProtoNet, with `heads.Ridge` R2-D2, and with `heads.SVM` MetaOptNet.
 
     Args:
-        model: maps one tensor of examples to their features. It is used as it is, not copied.
+        model: maps examples to their features, or to a Hugging Face output with `pooler_output`. It is not copied.
         head: from `fewstep.heads`. The learner trains a copy of it.
         loss: maps (predictions, targets) to one number.
         normalization: "running" is ordinary BatchNorm: training normalises a task's examples together and updates the
@@ -55,9 +55,9 @@ class HeadLearner(FittingLearner):
         if not torch.is_grad_enabled():
             return self._tested_loss(episode)
         tensors, extractor = tensors_of(self.model) if self.training else self.copy_tensors(), self.feature_extractor()
-        if self.normalization == "running" and support_x.shape[1:] == query_x.shape[1:]:
-            features = self.run_model(tensors, torch.cat([support_x, query_x]), how=extractor)[0]
-            support, query = features.split([len(support_x), len(query_x)])
+        if self.normalization == "running" and can_concatenate(support_x, query_x):
+            features = self.run_model(tensors, concatenate([support_x, query_x]), how=extractor)[0]
+            support, query = features.split([len(support_y), len(query_y)])
         else:
             with evaluating(batch_norms(self.model) if self.controls_batch_norm() else []):
                 support, query = self._run_both(tensors, support_x, query_x, extractor)

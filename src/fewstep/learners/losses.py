@@ -1,4 +1,4 @@
-"""Calling the user's model and loss, and refusing what would give a wrong number without an error."""
+"""Calling the user's loss, explaining errors about shapes, and refusing what would silently give a wrong number."""
 
 import contextlib
 import functools
@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fewstep.data.episode import Inputs, describe_shapes
 from fewstep.errors import FewstepError
+from fewstep.learners.calling import is_hugging_face_output
 
 _ELEMENTWISE_LOSSES = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.poisson_nll_loss, F.kl_div)
 _ELEMENTWISE = {"add", "sub", "rsub", "mul", "div", "truediv", "eq", "ne", "xlogy", "broadcast_tensors"}
@@ -20,14 +22,25 @@ _ABOUT_SHAPES = re.compile(r"shape|size|dimension|\dD|channels|elements|out of b
 
 
 class ShapeError(FewstepError, RuntimeError):
-    """PyTorch raises a RuntimeError for most of these, and a caller may be catching that."""
+    """Shapes do not fit. It is also a RuntimeError, which is what a caller of PyTorch expects."""
 
 
 def checked_loss(function: Callable[[Any, Tensor], Tensor], predictions: Any, targets: Tensor) -> Tensor:
+    """Call the loss, and check that it gives one number without broadcasting predictions against targets."""
     comparing = isinstance(predictions, Tensor) and _may_broadcast(function, predictions.shape, targets.shape)
     watching = _NoBroadcasting(predictions, targets) if comparing else contextlib.nullcontext()
-    with _explaining(functools.partial(_mismatch, predictions, targets)), watching:
-        loss = function(predictions, targets)
+    try:
+        with _explaining(functools.partial(_mismatch, predictions, targets)), watching:
+            loss = function(predictions, targets)
+    except (TypeError, AttributeError) as error:
+        if is_hugging_face_output(predictions):
+            raise FewstepError(
+                f"The model returns {', '.join(predictions)} and no logits, and the loss cannot take that: {error}. "
+                "Use a model with an output layer, a head from fewstep.heads, or a loss that takes this output."
+            ) from error
+        if isinstance(predictions, Tensor) and getattr(error, "name", None) == "logits":
+            raise FewstepError("The loss is given a Hugging Face model's logits themselves. Drop `.logits`.") from error
+        raise
     if not isinstance(loss, Tensor):
         raise FewstepError(f"The loss must give a tensor with one number, not a {type(loss).__name__}.")
     if loss.numel() != 1:
@@ -35,12 +48,13 @@ def checked_loss(function: Callable[[Any, Tensor], Tensor], predictions: Any, ta
     return loss.reshape(())
 
 
-def explaining_shapes(x: Tensor) -> contextlib.AbstractContextManager[None]:
-    return _explaining(lambda: f"The model cannot take examples of shape {tuple(x.shape)}")
+def explaining_shapes(x: Inputs) -> contextlib.AbstractContextManager[None]:
+    """Add the shapes of the inputs to the errors about shapes that the model raises inside."""
+    return _explaining(lambda: f"The model cannot take examples of shape {describe_shapes(x)}")
 
 
 def check_no_own_reference(loss: Tensor, model: nn.Module, adapted: Collection[str], given: Sequence[Tensor]) -> None:
-    """A reference that was taken before adapting leads to the old weight, which no inner step would change."""
+    """Refuse a loss that uses a reference to a weight from before adapting, which no inner step would change."""
     seen: set[Any] = {tensor.grad_fn for tensor in given}
     waiting = [loss.grad_fn]
     while waiting:
@@ -83,7 +97,7 @@ def _explaining(what: Callable[[], str]) -> Iterator[None]:
 
 
 class _NoBroadcasting(TorchFunctionMode):
-    """Predictions (n, 1) less targets (n,) are n × n differences, whose mean looks like a loss."""
+    """Refuses to broadcast predictions (n, 1) against targets (n,): the mean of n × n errors looks like a loss."""
 
     def __init__(self, predictions: Tensor, targets: Tensor) -> None:
         super().__init__()

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 
+from fewstep.data.episode import Inputs, count_examples
 from fewstep.errors import FewstepError
 
 Normalization = Literal["support", "transductive", "running"]
@@ -17,9 +18,9 @@ Normalization = Literal["support", "transductive", "running"]
 Statistics = Mapping[str, Sequence[Tensor]]
 
 
-def queries_use_support(normalization: str, queries: Tensor) -> bool:
-    """A lone query has no batch to take statistics from, so it borrows the support set's even when transductive."""
-    return normalization == "support" or (normalization == "transductive" and len(queries) == 1)
+def queries_use_support(normalization: str, queries: Inputs) -> bool:
+    """Whether queries use the support set's statistics. A single query does so even when transductive."""
+    return normalization == "support" or (normalization == "transductive" and count_examples(queries) == 1)
 
 
 @wrap_torch_function(lambda x, *_: (x,))
@@ -72,13 +73,13 @@ class BatchStatistics(TorchFunctionMode):
             return F.batch_norm(x, None, None, weight, bias, training=True, eps=eps)
         # A layer is known by a tensor that it owns. Those that own none are told apart by the order of their calls.
         layer = self._names.get(id(running_mean)) or self._names.get(id(weight), "")
-        given = None if self._given is None else self._recall(self._given, layer, running_mean, running_var)
+        given = None if self._given is None else self._given_for(self._given, layer, running_mean, running_var)
         y, statistics = normalize(x, given, weight, bias, eps)
         if given is None:
             self.seen.setdefault(layer, []).append(statistics)
         return y
 
-    def _recall(
+    def _given_for(
         self, given: Statistics, layer: str, running_mean: Tensor | None, running_var: Tensor | None
     ) -> tuple[Tensor, ...]:
         # Control flow can send queries through a layer more often than the support set went, or where it never did.

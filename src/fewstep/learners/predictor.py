@@ -1,28 +1,42 @@
 """The value that adapting returns."""
 
 import functools
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Mapping
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.weak import WeakIdKeyDictionary
 
+from fewstep.data.episode import Inputs, map_tensors
 from fewstep.heads.base import Rule
+from fewstep.learners.calling import call_model
 from fewstep.learners.features import Extractor
 from fewstep.learners.functional import batch_norms, copy_with, evaluating, tensors_of
 from fewstep.learners.normalization import BatchStatistics, Statistics, queries_use_support
 
+# One copy of each frozen weight, which predictors share: by the weight's storage, and then by its offset there.
+_frozen_copies = WeakIdKeyDictionary()
+
 
 class Predictor(nn.Module):
-    """A model of its own with adapted weights and the support set's statistics. It shares nothing with the learner.
+    """A model adapted to one task. Changing it does not affect the learner or other predictors, nor the reverse.
 
-    `model` has those statistics stored in its BatchNorm layers.
+    Predictors share the memory of frozen weights, until one of them writes to it.
+
+    Attributes:
+        model: a copy of the learner's model with the adapted weights. Its BatchNorm layers store the support set's
+            statistics.
     """
 
     def __init__(
         self, model: nn.Module, tensors: Mapping[str, Tensor], statistics: Statistics, normalization: str
     ) -> None:
         super().__init__()
-        own = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+        shared = _shareable(model)
+        own = {name: _copy_on_write(t) if id(t) in shared else t.detach().clone() for name, t in tensors.items()}
         own |= {name: nn.Parameter(own[name], requires_grad=False) for name, _ in model.named_parameters()}
         self.model = copy_with(model, own)
         self.normalization = normalization
@@ -32,13 +46,13 @@ class Predictor(nn.Module):
         self._store_statistics()
         self.eval()
 
-    def forward(self, x: Tensor) -> Tensor:
-        layers = batch_norms(self.model)
+    def forward(self, x: Inputs) -> Tensor:
+        x, layers = map_tensors(lambda tensor: tensor, x), batch_norms(self.model)  # as in adapting: plain dicts
         with evaluating(layers):
             if not layers or self.normalization == "running":
                 return self._output(x)
             given = self.support_statistics() if queries_use_support(self.normalization, x) else None
-            with BatchStatistics(self._as_adapted(), given):
+            with self.using_statistics(given):
                 return self._output(x)
 
     def _store_statistics(self) -> None:
@@ -51,14 +65,14 @@ class Predictor(nn.Module):
                 self._added += [f"{path}.running_mean".lstrip(".")] if key == "weight" else []
         if self.normalization == "support" and any(not name or calls[1:] for name, calls in statistics.items()):
             # One pair of buffers cannot hold a layer's several calls, and a layer with no tensors has no name.
-            self.model.forward = functools.partial(_steered, self, type(self.model).forward)
+            self.model.forward = _ForwardWithStatistics(self)
 
-    def _as_adapted(self) -> dict[str, Tensor]:
-        """The model's tensors, by whose names the statistics were kept."""
-        return {name: tensor for name, tensor in tensors_of(self.model).items() if name not in self._added}
+    def using_statistics(self, given: Statistics | None) -> BatchStatistics:
+        """A context in which the model's BatchNorm layers use `given` statistics, or with None each batch's own."""
+        return BatchStatistics({n: t for n, t in tensors_of(self.model).items() if n not in self._added}, given)
 
-    def _output(self, x: Tensor) -> Tensor:
-        return self.model(x)
+    def _output(self, x: Inputs) -> Tensor:
+        return call_model(self.model, x)
 
     def support_statistics(self) -> Statistics:
         statistics: dict[str, list[Tensor]] = {}
@@ -67,9 +81,42 @@ class Predictor(nn.Module):
         return statistics
 
 
-def _steered(predictor: Predictor, forward: Callable[[nn.Module, Tensor], Tensor], x: Tensor) -> Tensor:
-    with BatchStatistics(predictor._as_adapted(), predictor.support_statistics()):
-        return forward(predictor.model, x)
+class _ForwardWithStatistics:
+    """The `forward` of a predictor's model, made to use the support set's statistics when it is called directly."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor = predictor
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._forward())
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        with self._predictor.using_statistics(self._predictor.support_statistics()):
+            return self._forward()(*arguments, **keywords)
+
+    def _forward(self) -> functools.partial[Any]:
+        return functools.partial(type(self._predictor.model).forward, self._predictor.model)
+
+
+def _shareable(model: nn.Module) -> set[int]:
+    """The ids of the frozen weights that predictors can share. Recurrent kernels take write access, so they cannot."""
+    layers = [module for module in model.modules() if not isinstance(module, nn.RNNBase)]
+    frozen = [weight for layer in layers for weight in layer.parameters(recurse=False) if not weight.requires_grad]
+    return {id(w) for w in frozen if type(w) is nn.Parameter and w.layout == torch.strided and (w.is_cpu or w.is_cuda)}
+
+
+def _copy_on_write(weight: Tensor) -> Tensor:
+    """Return a copy of a frozen weight that takes no memory of its own until it is written to.
+
+    It shares a private copy and not the learner's memory, which NumPy arrays and CUDA graphs may point to. The values
+    are compared each time, because PyTorch's version counter misses writes through `.data`.
+    """
+    copies = _frozen_copies.setdefault(weight.untyped_storage(), {})
+    kept = copies.get(offset := weight.storage_offset())
+    if kept is None or kept.dtype != weight.dtype or not kept.equal(weight):
+        kept = copies[offset] = weight.detach().clone()
+    return torch._lazy_clone(kept)
 
 
 class HeadPredictor(Predictor):
@@ -93,5 +140,5 @@ class HeadPredictor(Predictor):
         self.register_buffer("bias", rule.bias.detach().clone())
         self.eval()
 
-    def _output(self, x: Tensor) -> Tensor:
+    def _output(self, x: Inputs) -> Tensor:
         return Rule(self.weight, self.bias)(self._extractor(self.model, x))

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fewstep.data.episode import Episode, checked
+from fewstep.data.episode import Episode, Inputs, checked, take_examples
 from fewstep.data.labels import interleaved
 from fewstep.devices import to_float64
 from fewstep.errors import FewstepError, check_count, check_rate
@@ -24,7 +24,7 @@ from fewstep.learners.wrapping import adapted_names, check_same_shape
 _BETA2, _EPSILON = 0.999, 1e-8
 
 
-class _Copy(NamedTuple):
+class _TaskState(NamedTuple):
     """One task's model while it is fine-tuned."""
 
     tensors: Tensors
@@ -45,7 +45,7 @@ class Reptile(SteppingLearner):
     difference is divided by its norm in θ̄, and vectors are left out.
 
     Args:
-        model: maps one tensor of examples to predictions. It is used as it is, not copied.
+        model: maps examples to predictions. It is used as it is, not copied.
         loss: maps (predictions, targets) to one number.
         steps: how many inner steps to take.
         lr: the inner rate.
@@ -89,7 +89,7 @@ class Reptile(SteppingLearner):
         self.check_model()
         if not torch.is_grad_enabled():
             return torch.stack([self._tested_loss(checked(each)) for each in episodes]).mean()
-        return self._in_lockstep(episodes, Batch(len(episodes))) / len(episodes)
+        return self._interacting_loss(episodes, Batch(len(episodes))) / len(episodes)
 
     def check_model(self) -> None:
         super().check_model()
@@ -98,12 +98,12 @@ class Reptile(SteppingLearner):
 
     def batch_loss(self, episodes: Sequence[Episode], batch: Batch) -> Tensor:
         if not self.is_overridden("meta_loss"):
-            return self._in_lockstep(episodes, batch)
+            return self._interacting_loss(episodes, batch)
         if batch.size > len(episodes):
             raise FewstepError("Reptile with a meta_loss of your own needs the whole batch. Train in one process.")
         return self.meta_loss(*episodes) * len(episodes)
 
-    def _in_lockstep(self, episodes: Sequence[Episode], batch: Batch) -> Tensor:
+    def _interacting_loss(self, episodes: Sequence[Episode], batch: Batch) -> Tensor:
         episodes = [checked(episode) for episode in episodes]
         if self.clustering and batch.size == 1:
             warnings.warn(
@@ -115,10 +115,12 @@ class Reptile(SteppingLearner):
             copies = next(itertools.islice(walk, self.steps, None))
             losses = batch.each(self._query_loss, [(c.tensors, e) for c, e in zip(copies, episodes, strict=True)])
             own = tensors_of(self.model)
-            travel = {name: sum(own[name] - copy.tensors[name] for copy in copies) for name in self._adapted}
+            shift = {name: sum(own[name] - copy.tensors[name] for copy in copies) for name in self._adapted}
             if self.training:
-                self._keep_state(copies, batch)
-        zero_with_gradient = sum(((own[name] - own[name].detach()) * travel[name]).sum() for name in self._adapted)
+                self._store_mean_state(copies, batch)
+        zero_with_gradient = sum(
+            ((own[name] - own[name].detach()) * shift[name]).sum() for name in self._adapted
+        )
         return torch.as_tensor(sum(losses) + zero_with_gradient)
 
     def resume_settings(self) -> dict[str, object]:
@@ -128,9 +130,9 @@ class Reptile(SteppingLearner):
     def _walk(self, supports: Sequence[SupportSet], batch: Batch) -> Iterator[list[Tensors]]:
         return ([copy.tensors for copy in copies] for copies in self._fine_tune(supports, batch, clustered=False))
 
-    def _fine_tune(self, supports: Sequence[SupportSet], batch: Batch, clustered: bool) -> Iterator[list[_Copy]]:
+    def _fine_tune(self, supports: Sequence[SupportSet], batch: Batch, clustered: bool) -> Iterator[list[_TaskState]]:
         """The tasks' copies after 0, 1, 2, … steps."""
-        copies = [_Copy(self.copy_tensors(), list(self.adam_squares.buffers())) for _ in supports]
+        copies = [_TaskState(self.copy_tensors(), list(self.adam_squares.buffers())) for _ in supports]
         examples = [_batches(x, y, self.inner_batch) for x, y in supports]
         for step in itertools.count(1):
             yield copies
@@ -139,14 +141,14 @@ class Reptile(SteppingLearner):
             rows = [(copy, *next(some), debias, centre) for copy, some in zip(copies, examples, strict=True)]
             copies = batch.each(self._step, rows)
 
-    def _centre(self, copies: Sequence[_Copy], batch: Batch) -> Tensors:
-        """θ̄, without the vectors."""
+    def _centre(self, copies: Sequence[_TaskState], batch: Batch) -> Tensors:
+        """Return θ̄, the mean of the tasks' weights, for those with at least two dimensions."""
         own = tensors_of(self.model)
         names = [name for name in self._adapted if own[name].ndim >= 2]
         sums = [sum((copy.tensors[name] for copy in copies), torch.zeros_like(own[name])) for name in names]
         return {name: total / batch.size for name, total in zip(names, batch.total(sums), strict=True)}
 
-    def _step(self, copy: _Copy, x: Tensor, y: Tensor, debias: Tensor, centre: Tensors) -> _Copy:
+    def _step(self, copy: _TaskState, x: Inputs, y: Tensor, debias: Tensor, centre: Tensors) -> _TaskState:
         weights = {name: copy.tensors[name].detach().requires_grad_() for name in self._adapted}
         with torch.enable_grad():
             loss = self._support_loss(copy.tensors | weights, x, y, fused=True)
@@ -162,9 +164,9 @@ class Reptile(SteppingLearner):
             squares.append(torch.addcmul(square * _BETA2, gradient, gradient, value=1 - _BETA2))
             root = squares[-1].sqrt() * debias.to(gradient.dtype) + _EPSILON
             tensors[name] = torch.addcdiv(tensors[name], gradient, root, value=-self.lr)
-        return _Copy(tensors, squares)
+        return _TaskState(tensors, squares)
 
-    def _keep_state(self, copies: Sequence[_Copy], batch: Batch) -> None:
+    def _store_mean_state(self, copies: Sequence[_TaskState], batch: Batch) -> None:
         self.adam_steps.add_(self.steps)
         kept = list(self.adam_squares.buffers())
         sums = [sum((copy.squares[index] for copy in copies), torch.zeros_like(old)) for index, old in enumerate(kept)]
@@ -180,11 +182,12 @@ def filter_weights(weight: Tensor) -> Tensor:
     return torch.where(squared == 0, 0, 1 / squared)
 
 
-def _batches(x: Tensor, y: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor]]:
-    if len(x) <= size:
+def _batches(x: Inputs, y: Tensor, size: int) -> Iterator[SupportSet]:
+    """Cycle through the support set in batches of `size`, with the classes interleaved."""
+    if len(y) <= size:
         yield from itertools.repeat((x, y))
     places = torch.arange(size, device=y.device)
     order = interleaved(y) if y.ndim == 1 and not y.is_floating_point() else torch.arange(len(y), device=y.device)
     for start in itertools.count(0, size):
-        rows = order[(start + places) % len(x)]
-        yield x[rows], y[rows]
+        rows = order[(start + places) % len(y)]
+        yield take_examples(x, rows), y[rows]

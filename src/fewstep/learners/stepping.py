@@ -1,4 +1,4 @@
-"""What the learners share that adapt by changing the model's weights."""
+"""The base class of learners that adapt by changing the model's weights."""
 
 import abc
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fewstep.data.episode import Episode, check_examples
+from fewstep.data.episode import Episode, Inputs, check_examples, map_tensors, tensors_in
 from fewstep.errors import check_count, check_rate
 from fewstep.learners.base import Learner, Loss, Scorer, Tensors
 from fewstep.learners.batch import Batch
@@ -18,7 +18,7 @@ from fewstep.learners.predictor import Predictor
 from fewstep.learners.selection import output_modules
 from fewstep.learners.wrapping import check_same_names, warn_without_statistics
 
-SupportSet = tuple[Tensor, Tensor]
+SupportSet = tuple[Inputs, Tensor]
 
 
 class SteppingLearner(Learner):
@@ -39,12 +39,12 @@ class SteppingLearner(Learner):
     def _walk(self, supports: Sequence[SupportSet], batch: Batch) -> Iterator[list[Tensors]]:
         """Each task's tensors after 0, 1, 2, … steps, without end and without a graph."""
 
-    def adapt(self, support_x: Tensor, support_y: Tensor, *, steps: int | None = None) -> nn.Module:
+    def adapt(self, support_x: Inputs, support_y: Tensor, *, steps: int | None = None) -> nn.Module:
         """Return a separate module that predicts for this task. The learner is unchanged, and no graph is kept.
 
         `steps` overrides the number trained with, and may be 0. Dropout is off, so the result is deterministic.
         """
-        check_examples("support", support_x, support_y)
+        support_x = check_examples("support", support_x, support_y)
         self.check_model()
         with self.testing_mode():
             ((tensors,),) = self.weights_after([(support_x, support_y)], [steps], Batch(1))
@@ -78,7 +78,7 @@ class SteppingLearner(Learner):
     ) -> Iterator[list[Tensors]]:
         """The tasks' weights after each of the distinct step counts, in ascending order."""
         wanted = set(self._counts(steps))
-        supports = [(_ordinary(x), _ordinary(y)) for x, y in supports]
+        supports = [map_tensors(_outside_inference_mode, support) for support in supports]
         for step, adapted in zip(range(max(wanted) + 1), self._walk(supports, batch), strict=False):
             if step in wanted:
                 yield adapted
@@ -89,13 +89,13 @@ class SteppingLearner(Learner):
             check_count("steps", count, minimum=0)
         return counts
 
-    def _predict(self, tensors: Tensors, support_x: Tensor, query_x: Tensor) -> Tensor:
+    def _predict(self, tensors: Tensors, support_x: Inputs, query_x: Inputs) -> Tensor:
         given = (
             self.support_statistics(tensors, support_x) if queries_use_support(self.normalization, query_x) else None
         )
         return self._outputs(tensors, query_x, given)
 
-    def _outputs(self, tensors: Tensors, x: Tensor, given: Statistics | None = None, fused: bool = False) -> Tensor:
+    def _outputs(self, tensors: Tensors, x: Inputs, given: Statistics | None = None, fused: bool = False) -> Tensor:
         return self.run_model(tensors, x, given, fused=fused)[0]
 
     def _query_loss(self, tensors: Tensors, episode: Episode) -> Tensor:
@@ -103,16 +103,16 @@ class SteppingLearner(Learner):
         with holding(self.model, tensors):  # a penalty in the loss is on the adapted weights
             return self.compute_loss(predictions, episode.query_y)
 
-    def _support_loss(self, tensors: Tensors, x: Tensor, y: Tensor, fused: bool) -> Tensor:
+    def _support_loss(self, tensors: Tensors, x: Inputs, y: Tensor, fused: bool) -> Tensor:
         predictions = self._outputs(tensors, x, fused=fused)
         with holding(self.model, tensors):
             loss = self.compute_loss(predictions, y)
-        check_no_own_reference(loss, self.model, self._adapted, [*tensors.values(), x, y])
+        check_no_own_reference(loss, self.model, self._adapted, [*tensors.values(), *tensors_in(x), y])
         return loss
 
-    def support_statistics(self, tensors: Tensors, support_x: Tensor) -> Statistics:
+    def support_statistics(self, tensors: Tensors, support_x: Inputs) -> Statistics:
         return self.run_model(tensors, support_x)[1] if self.controls_batch_norm() else {}
 
 
-def _ordinary(tensor: Tensor) -> Tensor:
+def _outside_inference_mode(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.is_inference() else tensor
