@@ -16,10 +16,10 @@ from machine import describe
 from torch import Tensor
 
 from fewstep.analysis import cross_validation
-from fewstep.analysis.near_copies import group_near_copies
 from fewstep.analysis.uncertainty import estimate
 from fewstep.experiments import finishing
 from fewstep.experiments.adapters import HeadAdapter, solvers
+from fewstep.inputs.images.near_copies import group_near_copies
 
 SHOTS, QUERIES = 5, 15
 

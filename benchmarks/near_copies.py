@@ -16,8 +16,8 @@ import torch
 from machine import describe
 
 from fewstep.analysis import cross_validation, linear
-from fewstep.analysis.near_copies import THRESHOLD, group_near_copies
 from fewstep.analysis.uncertainty import estimate
+from fewstep.inputs.images.near_copies import THRESHOLD, group_near_copies
 
 OF_TRACKS = {
     "5 images, track by track": {"shots": 5},

@@ -11,9 +11,9 @@ from helpers import NAMES, TINY, machines, write_classes, write_table
 from PIL import Image, ImageEnhance
 
 import fewstep
-from fewstep.analysis.near_copies import group_near_copies
 from fewstep.cli.main import main
 from fewstep.errors import DivergenceError, FewstepError
+from fewstep.inputs.images.near_copies import group_near_copies
 
 
 def scene(seed):

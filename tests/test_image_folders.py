@@ -16,11 +16,10 @@ from PIL import Image, JpegImagePlugin
 import fewstep
 from fewstep.data.images import decoding, folders, manifest, sources
 from fewstep.data.tables.table_files import open_table
-from fewstep.deploy.images import Images
-from fewstep.experiments.support_images import read_images
+from fewstep.inputs.images.format import ImageFormat
 from fewstep.resizing import SQUARE, Resize
 
-INPUTS = Images(16, 3, invert=False, resize=SQUARE)
+INPUTS = ImageFormat(16, 3, invert=False, resize=SQUARE)
 RAMP = np.arange(256).reshape(16, 16)
 NFC, NFD = (unicodedata.normalize(form, "café") for form in ("NFC", "NFD"))
 
@@ -83,7 +82,7 @@ def test_an_image_is_read_whatever_its_suffix(tmp_path):
         Image.new("RGB", (9, 9), (30 * number,) * 3).save(data / "a" / name, kind)
     (data / "a" / "notes").write_text("BMW, and a P1 engine")
     for path in both_forms(data):
-        adapted = read_images(INPUTS, path, None, "").values
+        adapted = INPUTS.read_support(path, None, "").values
         assert np.array_equal(adapted, [pixels for _, pixels in INPUTS.items(path)])
         assert adapted[1:7].mean((1, 2, 3)) == pytest.approx([30, 60, 90, 120, 150, 180], abs=1.5)
 
@@ -143,11 +142,11 @@ def test_a_photo_with_two_labels(tmp_path):
     shutil.copy(tmp_path / "a" / "1.png", tmp_path / "b" / "copy.png")
     classes, named = folders.list_classes(tmp_path)[0], r"1\.png \(a\) and .*copy\.png \(b\)"
     with pytest.raises(fewstep.FewstepError, match=named):
-        read_images(INPUTS, tmp_path, None, "")
+        INPUTS.read_support(tmp_path, None, "")
     with pytest.raises(fewstep.FewstepError, match=named):
         folders.check_one_label(classes, {"train": ["a", "b"]})
     with pytest.raises(fewstep.FewstepError, match=r"Image 1 \(0\) and Image 2 \(1\)"):
-        read_images(INPUTS, [RAMP.astype(np.uint8)] * 2, [0, 1], "")
+        INPUTS.read_support([RAMP.astype(np.uint8)] * 2, [0, 1], "")
 
 
 def test_measurements_are_not_classes_but_a_few_grades_are(tmp_path):
@@ -156,7 +155,7 @@ def test_measurements_are_not_classes_but_a_few_grades_are(tmp_path):
     with pytest.raises(fewstep.FewstepError, match=r"measurements, such as 0\.37"):
         labels_of(tmp_path / "m.csv", zip(paths, ["0.37", "0.41", "1", "0.41"], strict=True))
     with pytest.raises(fewstep.FewstepError, match="measurements"):
-        read_images(INPUTS, [tmp_path / path for path in paths], np.array([0.37, 0.41, 1, 2]), "")
+        INPUTS.read_support([tmp_path / path for path in paths], np.array([0.37, 0.41, 1, 2]), "")
     assert labels_of(tmp_path / "m.csv", zip(paths, ["0.5", "0.5", "1", "1"], strict=True)) == {"0.5": 2, "1": 2}
 
 

@@ -16,9 +16,8 @@ from fewstep.cli.predictions import write_csv
 from fewstep.data.tables.schema import Column, Schema
 from fewstep.data.tables.table_set import Roles, TableSet
 from fewstep.deploy import exporting
-from fewstep.deploy.rows import Rows
 from fewstep.experiments.runs import LAYOUT
-from fewstep.experiments.support_rows import read_rows
+from fewstep.inputs.tables.format import TableFormat
 
 FIXTURES = ROOT / "tests" / "fixtures"
 HEADER = machines()[0]
@@ -129,7 +128,7 @@ def test_a_later_year_is_answered_by_the_model_its_file_and_its_export(run, tmp_
 def support_of(column, written, targets=None, **target):
     schema = Schema((column,), "y", **(target or {"target_scale": 1.0}), version=2)
     rows = [{"x": x, "y": y} for x, y in zip(written, targets or range(len(written)), strict=True)]
-    return read_rows(Rows(schema), rows, None, "")
+    return TableFormat(schema).read_support(rows)
 
 
 LOAD = Column("x", "number", mean=0.5, scale=0.25, low=0.1, high=1.0)
@@ -157,7 +156,7 @@ def test_values_that_lie_together_widen_the_limits_and_a_wild_one_does_not(colum
             support_of(column, written)
     else:
         support = support_of(column, written)
-        low, high = support.inputs.limits(column)
+        low, high = support.format.limits(column)
         assert low <= column.limits[0] < support.values.min() and column.limits[1] < support.values.max() < high
 
 
@@ -175,11 +174,11 @@ def test_a_plain_number_among_percentages_has_one_likely_reading_or_none():
     with pytest.raises(fewstep.FewstepError, match="'1042' is not a time"):
         read("h:mm", 0, 24, "1042")
     target = {"target_scale": 0.1, "target_unit": "%", "target_range": (0.2, 0.9)}
-    assert support_of(LOAD, [0.5, 0.6], ["40", "30%"], **target).answers == [0.4, 0.3]
+    assert support_of(LOAD, [0.5, 0.6], ["40", "30%"], **target).labels == [0.4, 0.3]
 
 
 def test_a_support_set_keeps_the_genotypes_of_training_apart():
-    assert support_of(LOAD, [1, 1], ["aa", "AA"], classes=("AA", "Aa", "aa")).answers == ["aa", "AA"]
+    assert support_of(LOAD, [1, 1], ["aa", "AA"], classes=("AA", "Aa", "aa")).labels == ["aa", "AA"]
     with pytest.raises(fewstep.FewstepError, match=r"row 2.* 'aA' could be the class 'AA' or 'Aa'"):
         support_of(LOAD, [1, 1], ["aa", "aA"], classes=("AA", "Aa", "aa"))
 

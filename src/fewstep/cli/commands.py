@@ -11,16 +11,13 @@ from pathlib import Path
 
 from rich.console import Console
 
+from fewstep.cli import deploy_commands
 from fewstep.cli.arguments import parse, settings
-from fewstep.cli.predictions import summary_text, write_csv
 from fewstep.cli.processes import cooperating, current_team
 from fewstep.cli.progress import messages, training_bar
 from fewstep.cli.streams import checked_stdout
 from fewstep.cli.tables import aligned, comparison_text, diagnosis_text, result_text
-from fewstep.deploy.loading import load
-from fewstep.deploy.overwriting import check_model_path
 from fewstep.errors import FewstepError, command_line
-from fewstep.experiments.adapt import adapt
 from fewstep.experiments.config import Config
 from fewstep.experiments.evaluate import evaluate_run
 from fewstep.experiments.memory import check_memory, is_out_of_memory, out_of_memory_text
@@ -30,7 +27,6 @@ from fewstep.experiments.runs import REPORT, earlier_config
 from fewstep.training.checkpoints import finite_or_null
 from fewstep.training.distributed.team import LostProcessError
 from fewstep.training.evaluation import Score
-from fewstep.training.trainer import usable_device
 
 
 def run(arguments: Sequence[str] | None) -> int:
@@ -150,36 +146,6 @@ def _compare(parsed: argparse.Namespace, console: Console) -> None:
     print(json.dumps(finite_or_null(comparison.record())) if parsed.json else text)
 
 
-def _adapt(parsed: argparse.Namespace, console: Console) -> None:
-    if parsed.out.resolve() == Path(parsed.support).resolve():
-        raise FewstepError(f"{parsed.out} holds the examples. Choose another --out.")
-    check_model_path(parsed.out, parsed.overwrite)
-    options = {name: getattr(parsed, name) for name in ("method", "steps", "image_size", "target", "device", "env")}
-    with console.status("adapting"):
-        model = adapt(parsed.source, parsed.support, **options)
-    model.save(parsed.out, overwrite=parsed.overwrite)
-    print(json.dumps(model.summary) if parsed.json else f"{summary_text(model.summary)}\nmodel: {parsed.out}")
-
-
-def _predict(parsed: argparse.Namespace, console: Console) -> None:
-    model = load(parsed.model).to(usable_device(parsed.device))
-    if model.classes is not None and not model.summary["calibrated"]:
-        console.print(
-            "The probabilities are not calibrated: the model was adapted to too few independent examples for that."
-        )
-    written, failed = write_csv(
-        model, model._predictions(parsed.inputs), sys.stdout, parsed.probabilities, parsed.verbatim
-    )
-    if failed:
-        raise FewstepError(f"{failed:,} input(s), named above, got no prediction. {written:,} were predicted.")
-
-
-def _export(parsed: argparse.Namespace, console: Console) -> None:
-    with console.status("exporting"):
-        load(parsed.model).export(parsed.out, overwrite=parsed.overwrite)
-    print(f"exported: {parsed.out}")
-
-
 def _recipes(parsed: argparse.Namespace, console: Console) -> None:
     if parsed.recipe is None and not settings(parsed):
         width = max(map(len, RECIPES))
@@ -197,8 +163,8 @@ _COMMANDS = {
     "evaluate": _evaluate,
     "diagnose": _diagnose,
     "compare": _compare,
-    "adapt": _adapt,
-    "predict": _predict,
-    "export": _export,
+    "adapt": deploy_commands.adapt,
+    "predict": deploy_commands.predict,
+    "export": deploy_commands.export,
     "recipes": _recipes,
 }

@@ -17,20 +17,19 @@ from torch import Tensor, nn
 
 from fewstep.data.tables.schema import has_large_offset
 from fewstep.deploy import exporting
-from fewstep.deploy.images import Images
-from fewstep.deploy.items import Item
 from fewstep.deploy.overwriting import check_export_path, check_model_path
-from fewstep.deploy.rows import Answerable, Rows
 from fewstep.devices import exact_cudnn, to_float64
 from fewstep.errors import FewstepError
 from fewstep.files import write_whole
+from fewstep.inputs.format import InputFormat, Item
+from fewstep.inputs.images.format import ImageFormat
+from fewstep.inputs.tables.format import TableFormat
 from fewstep.models.blueprint import Blueprint, strip_prefix
 from fewstep.training import checkpoints
 from fewstep.version import __version__
 
 log = logging.getLogger("fewstep")
 
-Inputs = Images | Rows
 
 _COARSEST_STEP = 0.1  # of a prediction, in units of the target's spread
 _NOT_FINITE = "The model's output for input {} is NaN or infinite. Check the input's values, or adapt the model again."
@@ -62,7 +61,7 @@ class Model(nn.Module):
 
     def __init__(
         self,
-        inputs: Inputs,
+        inputs: InputFormat,
         blueprint: Blueprint,
         network: nn.Module,
         classes: Sequence[Hashable] | None,
@@ -74,12 +73,12 @@ class Model(nn.Module):
         self.summary = dict(summary)
         self._inputs, self._blueprint = inputs, blueprint
         self._encoder, self._network = inputs.encoder(), network
-        self._answerable = Answerable(inputs) if isinstance(inputs, Rows) else None
+        self._answerable = inputs.validator()
         self._offset = float(
             offset
         )  # of a numeric target. It is kept out of the network, whose float32 may not hold it
-        self._spread = (inputs.schema.target_scale if isinstance(inputs, Rows) else None) or 1.0
-        self._reads_float64 = isinstance(inputs, Rows) and inputs.schema.dtype == torch.float64
+        self._spread = (inputs.schema.target_scale if isinstance(inputs, TableFormat) else None) or 1.0
+        self._reads_float64 = inputs.dtype == torch.float64
         self._answers_float64 = has_large_offset(offset, self._spread)
         self.requires_grad_(False).eval()
 
@@ -123,15 +122,12 @@ class Model(nn.Module):
         check_export_path(Path(path), overwrite)
         output = self._output if self.classes is None else "probabilities"
         self._check_precision()
-        if isinstance(self._inputs, Rows):
-            example = self._inputs.example(3)
-        else:
-            example = torch.rand(3, *self._inputs.shape, generator=torch.Generator().manual_seed(0))
+        example = self._inputs.example(3)
         exporting.export(self, example, output, self._about(), Path(path), self._offset)
 
     def _record(self) -> dict[str, Any]:
         return {
-            "images" if isinstance(self._inputs, Images) else "table": dataclasses.asdict(self._inputs),
+            "images" if isinstance(self._inputs, ImageFormat) else "table": self._inputs.to_record(),
             "blueprint": dataclasses.asdict(self._blueprint),
             "classes": self._plain_classes(),
             "offset": self._offset,
@@ -144,13 +140,13 @@ class Model(nn.Module):
 
     def _predictions(self, inputs: Any) -> Iterator[Prediction]:
         self._check_precision()
-        items = self._inputs.items(inputs)
+        items = self._inputs.read(inputs)
         while batch := list(itertools.islice(items, self._inputs.batch_size)):
             yield from self._batch(batch)
 
     def _check_precision(self) -> None:
         """A model of format version 1 holds its target's offset in a float32 bias."""
-        if isinstance(self._inputs, Rows) and self._inputs.schema.target_scale and not self._offset:
+        if isinstance(self._inputs, TableFormat) and self._inputs.schema.target_scale and not self._offset:
             bias = abs(self._network.get_parameter("head.bias").item())
             if (step := float(np.spacing(np.float32(bias)))) > _COARSEST_STEP * self._spread:
                 raise FewstepError(
@@ -184,7 +180,11 @@ class Model(nn.Module):
 
 
 def rebuilt_model(record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Model:
-    inputs = Images(**record["images"]) if "images" in record else Rows.from_record(record["table"])
+    inputs: InputFormat
+    if "images" in record:
+        inputs = ImageFormat.from_record({"resize": None, **record["images"]})
+    else:
+        inputs = TableFormat.from_record({"new_limits": {}, **record["table"]})
     classes = None if record["classes"] is None else [_hashable(label) for label in record["classes"]]
     blueprint = Blueprint.from_record(record["blueprint"])
     with torch.device("meta"):  # so no size in the header can ask for more memory than the file's own tensors

@@ -1,7 +1,7 @@
 """An adapted policy, as a model whose predictions are actions."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,23 +9,12 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from fewstep.data.tables.schema import Column, Schema
-from fewstep.deploy.items import Item
 from fewstep.deploy.model import Model
-from fewstep.deploy.rows import Rows
 from fewstep.errors import FewstepError
+from fewstep.inputs.observations import ObservationFormat
 from fewstep.models.actions import Continuous, Spaces
 from fewstep.models.blueprint import Blueprint
 from fewstep.models.policy_network import PolicyNetwork
-
-
-class _Observations(Rows):
-    bounded = False
-
-    def items(self, inputs: Any) -> Iterator[Item]:
-        for name, values in super().items(inputs):
-            whole = isinstance(values, FewstepError) or np.isfinite(values).all()
-            yield name, values if whole else FewstepError(f"Row {name} lacks a value. A policy needs all of them.")
 
 
 class Policy(Model):
@@ -41,9 +30,8 @@ class Policy(Model):
     def __init__(self, network: PolicyNetwork, summary: Mapping[str, Any]) -> None:
         self._spaces, self._standard = network.spaces, network.is_standard()
         spaces = network.spaces
-        columns = tuple(Column(f"o{place + 1}", "number") for place in range(spaces.observations))
         blueprint = Blueprint("mlp", network.width, spaces.observations, 1, depth=network.depth)
-        super().__init__(_Observations(Schema(columns, target="action")), blueprint, network, None, summary)
+        super().__init__(ObservationFormat.of_size(spaces.observations), blueprint, network, None, summary)
 
     def forward(self, x: Tensor) -> Tensor:
         return self._actions(x, None)

@@ -11,9 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fewstep.data.tables.schema import Column, Schema
-from fewstep.deploy.model import Inputs, Model
-from fewstep.deploy.rows import Rows
+from fewstep.deploy.model import Model
 from fewstep.devices import exact_cudnn
 from fewstep.errors import FewstepError, advice, check_choice, check_count, option
 from fewstep.experiments.adapters import (
@@ -36,18 +34,18 @@ from fewstep.experiments.policies.adapting import adapt_policy
 from fewstep.experiments.policies.environment import OwnEnvironment
 from fewstep.experiments.run_or_backbone import run_at
 from fewstep.experiments.runs import Run
-from fewstep.experiments.support import Support
-from fewstep.experiments.support_images import images_of_backbone, images_of_run, read_images
-from fewstep.experiments.support_rows import read_rows
+from fewstep.inputs.format import InputFormat
+from fewstep.inputs.images.format import ImageFormat
+from fewstep.inputs.support import Support
+from fewstep.inputs.tables.format import SINUSOID_FORMAT, TableFormat
 from fewstep.learners.fitting import FittingLearner
 from fewstep.learners.stepping import SteppingLearner
 from fewstep.models.blueprint import Blueprint
 from fewstep.models.hub import read_backbone
+from fewstep.resizing import CORNERS
 from fewstep.training.trainer import usable_device
 
 log = logging.getLogger("fewstep")
-
-WAVES = Schema((Column("x", "number"),), target="y", target_scale=1.0)  # a sinusoid run takes a table of x and y
 
 
 @exact_cudnn()
@@ -98,7 +96,7 @@ def adapt(
     if run is None:
         backbone = read_backbone(os.fspath(source), image_size)
         size = backbone.architecture.image_size
-        support = _read_support(images_of_backbone(backbone, size), examples, labels, target)
+        support = _read_support(ImageFormat(size, 3, resize=backbone.resize), examples, labels, target)
         classes, y = _targets(support, ())
         blueprint = Blueprint(_name(source), 0, 3, size, backbone.architecture)
         adapters = _heads(blueprint.build(None, backbone.weights).to(where), support, y, method or "auto", steps)
@@ -133,42 +131,42 @@ def _name(source: str | os.PathLike[str]) -> str:
     return Path(source).name if Path(source).is_absolute() else os.fspath(source)
 
 
-def _inputs(run: Run, layout: Layout, image_size: int | None) -> Inputs:
+def _inputs(run: Run, layout: Layout, image_size: int | None) -> InputFormat:
     config = run.config
     if config.dataset == "sinusoid":
-        return Rows(WAVES)
+        return SINUSOID_FORMAT
     if layout.schema is not None:
-        return Rows(layout.schema)
+        return TableFormat(layout.schema)
     if image_size not in (None, config.image_size):
         raise FewstepError(
             f"{run.folder} was trained at {config.image_size} px, and keeps to it. Leave out {option('image_size')}."
         )
-    return images_of_run(config, layout)
+    resize = layout.resize or (CORNERS if config.varying else None)
+    return ImageFormat(config.image_size, config.channels, config.invert, resize)
 
 
-def _read_support(inputs: Inputs, examples: Any, labels: Iterable[Any] | None, target: str) -> Support:
+def _read_support(inputs: InputFormat, examples: Any, labels: Iterable[Any] | None, target: str) -> Support:
     if isinstance(examples, str | os.PathLike) and labels is not None:
         raise FewstepError(
             f"{examples} holds its own labels. Leave out `labels`, or give a list of examples with them."
         )
-    if isinstance(inputs, Rows):
-        return read_rows(inputs, examples, labels, target)
-    return read_images(inputs, examples, labels, target)
+    return inputs.read_support(examples, labels, target)
 
 
 def _targets(support: Support, shared: Sequence[Hashable]) -> tuple[list[Hashable] | None, Tensor]:
     """The classes, and what to fit. Numbers are scaled as in training. `shared` classes are kept if they hold all."""
-    if support.numeric:
-        offset, scale = support.units
-        return None, ((torch.tensor(support.answers, dtype=torch.float64) - offset) / scale).float()[:, None]
-    classes = list(dict.fromkeys(support.answers))
+    if support.target_scale is not None:
+        offset, scale = support.target_offset, support.target_scale
+        return None, ((torch.tensor(support.labels, dtype=torch.float64) - offset) / scale).float()[:, None]
+    classes = list(dict.fromkeys(support.labels))
     if set(classes) <= set(shared):
         classes = list(shared)
     elif all(isinstance(label, str) for label in classes) or all(isinstance(label, int) for label in classes):
         classes.sort()
     if len(classes) < 2:
         raise FewstepError(f"All the examples are of the class {classes[0]!r}. Add at least one other class.")
-    return classes, support.labels(classes)
+    number = {label: at for at, label in enumerate(classes)}
+    return classes, torch.tensor([number[label] for label in support.labels])
 
 
 def _heads(extractor: nn.Module, support: Support, y: Tensor, method: str, steps: int | None) -> dict[str, Adapter]:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from fewstep.analysis import linear
 from fewstep.errors import DivergenceError, FewstepError, advice
-from fewstep.experiments.support import Support
 from fewstep.heads import SVM, GradientSteps, Prototypes
 from fewstep.heads.base import Head, Rule
+from fewstep.inputs.support import Support
 from fewstep.learners.base import Learner
 from fewstep.learners.predictor import HeadPredictor, Predictor
 from fewstep.learners.reptile import Reptile
@@ -70,7 +70,7 @@ class StepsAdapter(Adapter):
         trunk = learner.model.trunk if isinstance(learner.model, Pretrained) else nn.Identity()
         self._learner, self._x, self._y = learner, extract_features(trunk, support, self._device), y
         self._steps, self._balanced, self._centred = steps, balanced, centred
-        self._batch_size = support.inputs.batch_size
+        self._batch_size = support.format.batch_size
         if balanced and isinstance(learner, Reptile):
             learner.inner_batch = max(learner.inner_batch, int(y.max()) + 1)
 
@@ -151,7 +151,7 @@ def extractor_of(learner: Learner, support: Support, y: Tensor) -> nn.Module:
     if learner.controls_batch_norm():
         rows = torch.linspace(0, len(y) - 1, min(len(y), _MOST_FOR_STATISTICS)).round().long()
         device = next(learner.parameters()).device
-        model = _plain(learner, support.x(rows.tolist()).to(device), y[rows].to(device), steps=0)
+        model = _plain(learner, support.encoded(rows.tolist()).to(device), y[rows].to(device), steps=0)
     else:
         model = copy.deepcopy(learner.model).eval()
     model.head = nn.Identity()

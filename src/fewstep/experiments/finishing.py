@@ -11,7 +11,7 @@ from fewstep.deploy.model import Model
 from fewstep.errors import DivergenceError, option
 from fewstep.experiments.adapters import Adapter
 from fewstep.experiments.grouping import Grouping
-from fewstep.experiments.support import Support
+from fewstep.inputs.support import Support
 from fewstep.models.blueprint import Blueprint
 
 
@@ -36,7 +36,7 @@ def finish(
     }
     summary |= {"mean": None, "low": None, "high": None, "baseline": None, "calibrated": False, "suspects": []}
     summary |= {"no_estimate": grouping.why_no_estimate(), "notes": grouping.notes()}
-    offset, factor = support.units if classes is None else (0.0, 1.0)
+    offset, factor = support.target_offset, support.target_scale or 1.0
     if held is not None:
         _check_finite(chosen, held.outputs)
         nested = cross_validation.nested(candidates, y, groups) if len(candidates) > 1 else None
@@ -44,7 +44,7 @@ def finish(
         summary["suspects"] = [
             {
                 "input": support.names[row],
-                "label": support.answers[row],
+                "label": support.labels[row],
                 "expected": offset + factor * guess if classes is None else classes[int(guess)],
             }
             for row, guess in cross_validation.suspects(held)
@@ -54,7 +54,7 @@ def finish(
     head = network.get_submodule("head")
     head.load_state_dict({name: factor * tensor for name, tensor in head.state_dict().items()})
     _check_finite(chosen, *network.state_dict().values())
-    return Model(support.inputs, blueprint, network, classes, summary, offset=offset)
+    return Model(support.format, blueprint, network, classes, summary, offset=offset)
 
 
 def estimate(held: HeldOut, y: Tensor, groups: Tensor, scale: float = 1.0) -> dict[str, float]:

@@ -2,15 +2,13 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fewstep.analysis.cross_validation import FEWEST_LABELS, FEWEST_VALUES, FITTED_ONLY, can_estimate, folds
-from fewstep.analysis.near_copies import group_near_copies
-from fewstep.experiments.leaks import trained_on_images, trained_on_rows
+from fewstep.experiments.leaks import seen_by
 from fewstep.experiments.runs import Run
-from fewstep.experiments.support import Support
+from fewstep.inputs.support import Support
 
 
 @dataclass(frozen=True)
@@ -23,15 +21,9 @@ class Grouping:
 
     @classmethod
     def of(cls, support: Support, y: Tensor, run: Run | None) -> "Grouping":
-        copies, trained_on = torch.arange(len(y)), np.zeros(len(y), bool)
-        if support.thumbnails is not None:
-            thumbnails = support.thumbnails[support.kept]
-            copies = group_near_copies(torch.from_numpy(thumbnails), y)
-            if run is not None:
-                trained_on = trained_on_images(run, thumbnails)
-        elif run is not None and run.config.dataset == "table":
-            trained_on = trained_on_rows(run, support.values[support.kept], support.answers)
-        return cls(y, copies, torch.from_numpy(trained_on))
+        seen = [part for part in seen_by(run) if part.split == "train"] if run else []
+        trained_on = torch.from_numpy(support.format.find_seen(support, seen))
+        return cls(y, support.format.near_copies(support, y), trained_on)
 
     @property
     def groups(self) -> Tensor:

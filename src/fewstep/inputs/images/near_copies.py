@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-THRESHOLD = 0.62  # on `_distance`, for a class of up to five images. docs/tuning.md has the trials
+THRESHOLD = 0.62  # on `_distance`, for a class of up to five images. benchmarks/trials.csv has the trials
 
 _LEVELS = 16  # of each channel, in the colour histogram
 _BLACK = 8  # added to pixel values before their logarithm, so that noise in shadows counts for little

@@ -1,5 +1,6 @@
-"""Reading the labelled rows that a model is adapted to."""
+"""What a table's support set adds to a run's schema: its labels, its task, new levels and wider limits."""
 
+import datetime
 import logging
 import math
 from collections.abc import Iterable, Sequence
@@ -7,42 +8,25 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fewstep.data.examples import pairs
-from fewstep.data.tables import cells, targets
-from fewstep.data.tables.schema import Schema
+from fewstep.data.tables import cells, dates, targets
+from fewstep.data.tables.cells import Cell
+from fewstep.data.tables.schema import REACH, Column, Schema
 from fewstep.data.tables.table import Row, Table, from_records
 from fewstep.data.tables.table_formats import Formats
-from fewstep.deploy.rows import Rows, is_blank
 from fewstep.errors import FewstepError, option
-from fewstep.experiments.support import Support, without_copies
-from fewstep.experiments.support_limits import widened_limits
 
 log = logging.getLogger("fewstep")
 
-
-def read_rows(inputs: Rows, examples: Any, labels: Iterable[Any] | None, target: str) -> Support:
-    rows = _rows(inputs, examples, labels, target)
-    # Rows of whole numbers and categories can be equal by chance, and then their number is evidence.
-    return without_copies(rows) if (rows.values % 1 > 0).any() else rows
+_DEVIATIONS_PER_MEDIAN = 1.5  # of a normal distribution, per median absolute deviation
 
 
-def _rows(inputs: Rows, examples: Any, labels: Iterable[Any] | None, target: str) -> Support:
-    schema, table = inputs.schema, inputs.table(examples)
-    formats, numeric = Formats(table, schema.spelling), schema.target_scale is not None
-    answered = _answered(schema, formats, labels, target)
-    rows = [row for row, _ in answered]
-    inputs = replace(inputs, task=_task(schema, table, rows), new_levels=_new_levels(schema, formats, rows))
-    if inputs.bounded:
-        unlimited = replace(inputs, new_limits=dict.fromkeys(schema.names, (-math.inf, math.inf)))
-        as_written = np.array(list(map(unlimited.reader(formats), rows)))
-        inputs = replace(inputs, new_limits=widened_limits(schema, as_written))
-    values = np.array(list(map(inputs.reader(formats), rows)))
-    names = [table.where(row) for row in rows]
-    return Support(inputs, values, list(range(len(names))), names, [answer for _, answer in answered], numeric)
-
-
-def _answered(schema: Schema, formats: Formats, labels: Iterable[Any] | None, target: str) -> Sequence[tuple[Row, Any]]:
+def labelled_rows(
+    schema: Schema, formats: Formats, labels: Iterable[Any] | None, target: str
+) -> Sequence[tuple[Row, Any]]:
+    """Pair the rows with `labels`, or with their target column. Rows with a blank target are left out."""
     table, numeric = formats.table, schema.target_scale is not None
     rows = table.whole()
     if labels is None:
@@ -89,8 +73,8 @@ def _measured(formats: Formats, rows: Sequence[Row], column: int, schema: Schema
     return [(row, value) for row, value in values if not math.isnan(value)]
 
 
-def _task(schema: Schema, table: Table, rows: Sequence[Row]) -> str:
-    """The one task that the rows name, if they do."""
+def named_task(schema: Schema, table: Table, rows: Sequence[Row]) -> str:
+    """Return the one task that the rows name, or an empty text if they name none."""
     if not schema.task or (place := table.find(schema.task)) is None:
         return ""
     names = filter(None, (cells.text(row.values[place]) for row in rows))
@@ -104,8 +88,8 @@ def _task(schema: Schema, table: Table, rows: Sequence[Row]) -> str:
     return "".join(tasks)
 
 
-def _new_levels(schema: Schema, formats: Formats, rows: Sequence[Row]) -> dict[str, list[str]]:
-    """The values of categories that are not among their levels, such as a new task's own town."""
+def new_levels(schema: Schema, formats: Formats, rows: Sequence[Row]) -> dict[str, list[str]]:
+    """Find the values of categories that are not among their levels, such as a new task's own town."""
     found = {}
     for column, place in zip(schema.columns, schema.places(formats.table), strict=True):
         if column.kind == "category":
@@ -116,3 +100,49 @@ def _new_levels(schema: Schema, formats: Formats, rows: Sequence[Row]) -> dict[s
                 text = "%s, column %r: %r was rare or absent in training. All such values count as one."
                 log.warning(text, formats.table.name, column.name, min(new)[:60])
     return found
+
+
+def is_blank(cell: Cell) -> bool:
+    """Whether a category's cell that is none of its levels is missing. R writes NA for that."""
+    return cells.is_absent(cell) or cells.text(cell).upper() == "NA"
+
+
+def widened_limits(schema: Schema, values: NDArray[Any]) -> dict[str, tuple[float, float]]:
+    """Find the new limits of the columns that the support set widens. `values` are (rows, columns).
+
+    A new task may lie outside what training had, as a later year does. One mistyped cell widens nothing.
+    """
+    found = {}
+    for column, own in zip(schema.columns, values.T, strict=True):
+        present = np.sort(own[~np.isnan(own)])
+        if column.kind != "category" and len(present) and (limits := _widened(column, present)) != column.limits:
+            found[column.name] = limits
+            outside = (present < column.limits[0]) | (present > column.limits[1])
+            if outside.any() and limits[0] <= present[0] and present[-1] <= limits[1]:
+                text = "The support set's %r is far from what training had, so the model takes %s to %s."
+                log.warning(text, column.name, *map(column.shown, limits))
+    return found
+
+
+def _widened(column: Column, values: NDArray[Any]) -> tuple[float, float]:
+    """Widen a column's limits to the bulk of the sorted `values`. Medians keep outliers from defining that bulk."""
+    middle = min(values[(len(values) - 1) // 2], values[len(values) // 2], key=lambda each: abs(each - column.mean))
+    distances = np.abs(values - middle)
+    scale = max(column.scale, _DEVIATIONS_PER_MEDIAN * np.sort(distances)[(len(values) - 1) // 2])
+    together = distances <= REACH * scale
+    together &= together.sum() > 1
+    if column.kind == "date":
+        together |= _later_visits(column, values)
+    kept, (low, high) = values[together], column.limits
+    usual = column.low is None or column.high is None or column.low <= middle <= column.high
+    if not len(kept) or (usual and low <= kept[0] and kept[-1] <= high):
+        return low, high
+    own = replace(column, mean=np.clip(middle, kept[0], kept[-1]), scale=scale, low=kept[0], high=kept[-1]).limits
+    return min(low, float(own[0])), max(high, float(own[1]))
+
+
+def _later_visits(column: Column, days: NDArray[Any]) -> NDArray[np.bool_]:
+    """Say which dates lie between training and today, and have another near them or no other at all."""
+    close = np.diff(days) <= REACH * column.scale
+    accompanied = np.append(close, len(days) == 1) | np.append(False, close)
+    return accompanied & (column.mean < days) & (days <= (datetime.date.today() - dates.EPOCH.date()).days + 1)

@@ -1,4 +1,4 @@
-"""The rows that an adapted model reads, brought to the form that its training had."""
+"""How an adapted model reads a table's rows, and brings them to the form that its training had."""
 
 import logging
 import math
@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -14,14 +14,18 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fewstep.data.images.sources import SUFFIXES
+from fewstep.data.seen import Seen
 from fewstep.data.tables import cells, letter_case
 from fewstep.data.tables.cells import Cell
+from fewstep.data.tables.row_identities import identify_rows
 from fewstep.data.tables.schema import Column, Encoder, Schema
 from fewstep.data.tables.table import Row, Table, from_frame, from_records
 from fewstep.data.tables.table_files import open_table
 from fewstep.data.tables.table_formats import Formats
-from fewstep.deploy.items import Item, unreadable
 from fewstep.errors import FewstepError
+from fewstep.inputs.format import InputFormat, Item, unreadable
+from fewstep.inputs.support import Support
+from fewstep.inputs.tables.support import is_blank, labelled_rows, named_task, new_levels, widened_limits
 
 log = logging.getLogger("fewstep")
 
@@ -29,33 +33,68 @@ OTHER = -1  # the number of a category's value that is not among its levels
 
 
 @dataclass(frozen=True)
-class Rows:
-    schema: Schema
-    task: str = ""  # the one that it was adapted to, if the support set said
-    new_levels: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column: the support set's other values
-    new_limits: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # of columns that it has widened
+class TableFormat(InputFormat):
+    """Rows with the columns of `schema`, as one number for each column.
 
-    batch_size = 1024
-    bounded = True  # whether the columns' limits apply
+    Attributes:
+        schema: the columns as training saw them.
+        task: the task that the model was adapted to, if the support set named it.
+        new_levels: by column, the support set's values that are not among the column's levels.
+        new_limits: the limits of the columns that the support set has widened.
+    """
+
+    name = "table"
+    bounded: ClassVar[bool] = True  # whether values outside the columns' limits are refused
+
+    schema: Schema
+    task: str = ""
+    new_levels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    new_limits: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
     @classmethod
-    def from_record(cls, record: Mapping[str, Any]) -> "Rows":
-        limits = {name: (low, high) for name, (low, high) in record.get("new_limits", {}).items()}
-        return cls(Schema.from_record(record["schema"]), record["task"], dict(record.get("new_levels", {})), limits)
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        limits = {name: (low, high) for name, (low, high) in record["new_limits"].items()}
+        return cls(**{**record, "schema": Schema.from_record(record["schema"]), "new_limits": limits})
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return (len(self.schema.columns),)
+    def dtype(self) -> torch.dtype:
+        return self.schema.dtype
+
+    @property
+    def shared_classes(self) -> Sequence[str]:
+        return self.schema.classes
 
     def encoder(self) -> nn.Module:
-        """Version 1 clips at a column's own limits, which would answer a value beyond them as another."""
+        # A schema of version 1 clips at a column's own limits, which would undo the widening.
         return Encoder(replace(self.schema, version=2) if self.new_limits else self.schema)
 
-    def tensor(self, values: NDArray[Any]) -> Tensor:
-        return torch.tensor(values).to(self.schema.dtype)
+    def validator(self) -> nn.Module:
+        return _WithinLimits(self)
+
+    def read_support(self, examples: Any, labels: Iterable[Any] | None = None, target: str = "") -> Support:
+        schema, table = self.schema, self.table(examples)
+        formats = Formats(table, schema.spelling)
+        labelled = labelled_rows(schema, formats, labels, target)
+        rows, labels = [row for row, _ in labelled], [label for _, label in labelled]
+        adapted = replace(self, task=named_task(schema, table, rows), new_levels=new_levels(schema, formats, rows))
+        unlimited = replace(adapted, new_limits=dict.fromkeys(schema.names, (-math.inf, math.inf)))
+        as_written = np.array(list(map(unlimited.reader(formats), rows)))
+        adapted = replace(adapted, new_limits=widened_limits(schema, as_written))
+        values, names = np.array(list(map(adapted.reader(formats), rows))), [table.where(row) for row in rows]
+        centred = schema.target_scale is not None and bool(schema.task)  # as its tasks were in training
+        support = Support(adapted, values, names, labels, schema.target_scale, centred)
+        # Rows of whole numbers and categories can be equal by chance, and then their number is evidence.
+        return support.without_copies() if (values % 1 > 0).any() else support
+
+    def find_seen(self, support: Support, seen: Iterable[Seen]) -> NDArray[np.bool_]:
+        identities = identify_rows(self.schema, support.values[support.indices], support.labels, [len(support)])
+        found = np.zeros(len(support), bool)
+        for part in seen:
+            if part.kind == "row":
+                found |= part.find(identities, [*self.schema.names, self.schema.target]) >= 0
+        return found
 
     def example(self, count: int) -> Tensor:
-        """Rows that the model answers for."""
         random = np.random.default_rng(0)
         columns = [
             random.integers(len(c.levels), size=count) if c.levels else c.mean + c.scale * random.random(count)
@@ -64,7 +103,7 @@ class Rows:
         return self.tensor(np.stack(columns, 1))
 
     def limits(self, column: Column) -> tuple[float, float]:
-        """Of the numbers that stand for the column's values."""
+        """Return the least and the greatest number that may stand for one of the column's values."""
         if column.kind != "category":
             return self.new_limits.get(column.name, column.limits)
         return OTHER if column.others or column.name in self.new_levels else 0, len(column.levels) - 1
@@ -77,11 +116,11 @@ class Rows:
         return {
             "target": self.schema.target,
             "columns": columns,
-            "dtype": str(self.schema.dtype).removeprefix("torch."),
+            "dtype": str(self.dtype).removeprefix("torch."),
         }
 
     def table(self, given: Any) -> Table:
-        """From a path, a data frame, or one or more mappings from a column's name to a value."""
+        """Open a path, a data frame, or one or more mappings from a column's name to a value."""
         if isinstance(given, str | os.PathLike):
             if (path := Path(given)).is_dir() or path.suffix.lower() in (*SUFFIXES, ".zip"):
                 raise FewstepError(
@@ -97,7 +136,7 @@ class Rows:
             raise FewstepError("Give a table's path, a pandas data frame, or a dict from column to value for each row.")
         return from_records(records)
 
-    def items(self, inputs: Any) -> Iterator[Item]:
+    def read(self, inputs: Any) -> Iterator[Item]:
         paths = isinstance(inputs, list | tuple) and all(isinstance(each, str | os.PathLike) for each in inputs)
         sources = inputs if paths else [inputs]
         for given in sources:
@@ -112,7 +151,7 @@ class Rows:
                 yield str(given), unreadable(error, str(given))
 
     def reader(self, formats: Formats) -> Callable[[Row], list[float]]:
-        """A function from a row to a number for each column. It refuses a value that the model knows nothing of."""
+        """Return a function from a row to its numbers, which refuses a value that the model knows nothing of."""
         table, places = formats.table, self.schema.places(formats.table)
         readers = [
             (self._level_reader if column.kind == "category" else self._number_reader)(column, formats, place)
@@ -184,7 +223,7 @@ class Rows:
                 yield f"{prefix}{row.number}", error
 
     def _task_column(self, table: Table) -> int | None:
-        """The column to check each row's task by. If the model's own is not known, the table must hold only one."""
+        """Find the column to check each row's task by. A model whose task has no name takes one task at a time."""
         place = table.find(self.schema.task) if self.schema.task else None
         if place is None or self.task:
             return place
@@ -209,18 +248,16 @@ class Rows:
             )
 
 
-def is_blank(cell: Cell) -> bool:
-    """Whether a category's cell that is none of its levels is missing. R writes NA for that."""
-    return cells.is_absent(cell) or cells.text(cell).upper() == "NA"
+SINUSOID_FORMAT = TableFormat(Schema((Column("x", "number"),), target="y", target_scale=1.0))
 
 
-class Answerable(nn.Module):
+class _WithinLimits(nn.Module):
     """(rows, columns) → whether each row has a value, and none outside its column's limits."""
 
     low: Tensor
     high: Tensor
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: TableFormat) -> None:
         super().__init__()
         limits = torch.tensor([rows.limits(column) for column in rows.schema.columns], dtype=rows.schema.dtype)
         self.register_buffer("low", limits[:, 0].clone(), persistent=False)

@@ -1,0 +1,96 @@
+"""The half of a kind of input that an adapted model carries: how to read and encode what it is given."""
+
+import abc
+import dataclasses
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fewstep.data.seen import Seen
+from fewstep.errors import FewstepError
+
+if TYPE_CHECKING:
+    from fewstep.inputs.support import Support
+
+Item = tuple[str, NDArray[Any] | FewstepError]  # an input's name, and its values or the reason that it has none
+
+
+class InputFormat(abc.ABC):
+    """Turns files and Python objects into the tensors that a model takes. Subclasses are frozen dataclasses.
+
+        inputs → `read` → arrays → `tensor` → what an export takes → `encoder` → what the extractor takes
+
+    Attributes:
+        name: identifies the subclass in a model's file.
+    """
+
+    name: ClassVar[str]
+
+    @abc.abstractmethod
+    def read(self, inputs: Any) -> Iterator[Item]:
+        """Read inputs for prediction. One that cannot be read yields its error, and the rest follow."""
+
+    @abc.abstractmethod
+    def read_support(self, examples: Any, labels: Iterable[Any] | None = None, target: str = "") -> "Support":
+        """Read labelled examples. The result's format is this one, completed with what the examples show."""
+
+    @abc.abstractmethod
+    def example(self, count: int) -> Tensor:
+        """Return a batch of valid inputs, with which an export is traced and checked."""
+
+    @abc.abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """Return the JSON values that tell an export's user how to prepare its input."""
+
+    @property
+    def batch_size(self) -> int:
+        return 1024
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that `tensor` returns. It is float64 only where float32 would lose the inputs' differences."""
+        return torch.float32
+
+    @property
+    def shared_classes(self) -> Sequence[Hashable]:
+        """The classes that all training tasks had, in the order of the model's outputs. Usually there are none."""
+        return ()
+
+    def tensor(self, values: NDArray[Any]) -> Tensor:
+        """Convert a stack of the arrays that `read` yields."""
+        return torch.tensor(values).to(self.dtype)
+
+    def encoder(self) -> nn.Module:
+        """Build the preprocessing that is part of the model and of its exports. It has no saved tensors."""
+        return nn.Identity()
+
+    def validator(self) -> nn.Module | None:
+        """Build a module that says which inputs of a batch are valid. The model gives NaN for the others."""
+        return None
+
+    def near_copies(self, support: "Support", y: Tensor) -> Tensor:
+        """Return, for each example, the index of the first example that it nearly repeats, or else its own."""
+        return torch.arange(len(y))
+
+    def find_seen(self, support: "Support", seen: Iterable[Seen]) -> NDArray[np.bool_]:
+        """Return which examples are in a run's record of what it has seen."""
+        return np.zeros(len(support), bool)
+
+    def to_record(self) -> dict[str, Any]:
+        assert dataclasses.is_dataclass(self)
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        return cls(**record)
+
+
+def unreadable(error: FewstepError | OSError, name: str) -> FewstepError:
+    """Word an error from reading the input `name` for the user."""
+    if isinstance(error, FewstepError):
+        return error
+    return FewstepError(f"Cannot read {error.filename or name}: {error.strerror}. Check the path and its permissions.")

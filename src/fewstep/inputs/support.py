@@ -1,0 +1,74 @@
+"""The labelled examples that a model is adapted to."""
+
+import hashlib
+import logging
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fewstep.inputs.format import InputFormat
+
+log = logging.getLogger("fewstep")
+
+
+@dataclass(frozen=True)
+class Support:
+    """A support set, as `InputFormat.read_support` returns it.
+
+    Attributes:
+        format: what the adapted model will read its inputs with.
+        values: one array for each example that was read. It may be mapped from disk.
+        names: what messages call each example in use.
+        labels: the class or the number of each example in use.
+        target_scale: what numeric labels are divided by before fitting. None for classes.
+        centred: whether their mean is subtracted first.
+        signatures: for each of `values`, what the format recognises it by, such as an image's thumbnail.
+        kept: the indices of the `values` in use, if not all are.
+    """
+
+    format: InputFormat
+    values: NDArray[Any]
+    names: list[str]
+    labels: list[Any]
+    target_scale: float | None = None
+    centred: bool = False
+    signatures: NDArray[Any] | None = None
+    kept: list[int] | None = None
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @property
+    def indices(self) -> NDArray[np.int64]:
+        """The index in `values` of each example in use."""
+        return np.arange(len(self)) if self.kept is None else np.array(self.kept)
+
+    @property
+    def target_offset(self) -> float:
+        return float(np.mean(self.labels)) if self.centred else 0.0
+
+    def encoded(self, rows: Iterable[int]) -> Tensor:
+        """Return these examples as the extractor takes them."""
+        return self.format.encoder()(self.format.tensor(self.values[self.indices[list(rows)]]))
+
+    def batches(self) -> Iterator[Tensor]:
+        size, count = self.format.batch_size, len(self)
+        return (self.encoded(range(start, min(start + size, count))) for start in range(0, count, size))
+
+    def without_copies(self) -> "Support":
+        """Leave out the examples that repeat another exactly, since each would be tested against itself."""
+        first: dict[Hashable, int] = {}
+        indices = self.indices
+        for row, label in enumerate(self.labels):
+            first.setdefault((hashlib.sha256(self.values[indices[row]].tobytes()).digest(), label), row)
+        rows = list(first.values())
+        if copies := sorted(set(range(len(self))) - set(rows)):
+            log.warning(
+                "Leaving out %d example(s) that repeat another, such as %s.", len(copies), self.names[copies[0]]
+            )
+        names, labels = [self.names[row] for row in rows], [self.labels[row] for row in rows]
+        return replace(self, kept=indices[rows].tolist(), names=names, labels=labels)
