@@ -72,7 +72,7 @@ def test_a_dangling_link_is_named(name, tmp_path):
     (write_classes(tmp_path, "ab", 1) / name).symlink_to(tmp_path / "nowhere")
     with pytest.raises(fewstep.FewstepError, match=f"{Path(name).name}: it is a link to .*nowhere"):
         counts(tmp_path)
-    assert sum(isinstance(pixels, fewstep.FewstepError) for _, pixels in INPUTS.items(tmp_path)) == 1
+    assert sum(isinstance(pixels, fewstep.FewstepError) for _, pixels in INPUTS.read(tmp_path)) == 1
 
 
 def test_an_image_is_read_whatever_its_suffix(tmp_path):
@@ -83,7 +83,7 @@ def test_an_image_is_read_whatever_its_suffix(tmp_path):
     (data / "a" / "notes").write_text("BMW, and a P1 engine")
     for path in both_forms(data):
         adapted = INPUTS.read_support(path, None, "").values
-        assert np.array_equal(adapted, [pixels for _, pixels in INPUTS.items(path)])
+        assert np.array_equal(adapted, [pixels for _, pixels in INPUTS.read(path)])
         assert adapted[1:7].mean((1, 2, 3)) == pytest.approx([30, 60, 90, 120, 150, 180], abs=1.5)
 
 
