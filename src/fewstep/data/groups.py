@@ -1,33 +1,52 @@
-"""What every data set shares: its examples in groups, which are split three ways."""
+"""The base class of the data sets: examples in groups, with the groups split into train, val and test."""
 
 import copy
 import hashlib
 import itertools
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fewstep.data.class_tasks import ClassBatches, ClassTasks, Pool
+from fewstep.data.digests import Identities, digest_of, find_digests
 from fewstep.data.stream import SPLIT_WORDS, SPLITS, Split
 from fewstep.errors import FewstepError, advice, check_choice, check_count, has_flag, option
+
+if TYPE_CHECKING:
+    from fewstep.data.seen import Seen
 
 Name = TypeVar("Name")
 
 
 class Groups:
-    """A group is a class, or the rows of one task. `values` holds the examples, group after group."""
+    """A data set whose examples are in groups. A group is a class, or the rows of one task.
 
+    By default, two examples are copies if their values are equal. A subclass that recognises copies in another way has
+    a `kind` of its own, and overrides `identities` and `find_copies`.
+
+    Attributes:
+        values: the examples, group after group.
+        rows: each group's range in `values`.
+        split: the groups' names under "train", "val" and "test".
+    """
+
+    kind: ClassVar[str] = "example"  # what messages and a run's record call one example
     values: NDArray[Any]
     split_is_given = False
+    by_task = False  # whether the groups are tasks, not classes
+    header: Sequence[str] = ()  # the names of an example's fields, if it has any
+
+    def __init_subclass__(cls) -> None:
+        KINDS.setdefault(cls.kind, cls)
 
     def __init__(self, sizes: Mapping[Any, int], split: Mapping[Split, Sequence[Any]]) -> None:
         self.split = {part: list(names) for part, names in split.items()}
         self.rows = ranges(sizes)
         self._hashes: dict[str, str] = {}
-        self.synsets: Mapping[str, str] = {}  # of ImageNet's classes whose names do not hold one
+        self.synsets: Mapping[str, str] = {}  # for ImageNet classes whose names do not include their synset
 
     def pool(self, split: Split) -> Pool:
         return Pool(self.values, self.rows_of(split))
@@ -58,6 +77,7 @@ class Groups:
             )
 
     def _remedy(self, split: Split, pool: Pool) -> str:
+        """Say what to do about a split with too few classes."""
         if not has_flag("ways"):
             return advice("Give data with more classes.", f"Lower {option('ways')}, or add classes.")
         flags = "--ways or --train-ways" if split == "train" else "--ways"
@@ -67,45 +87,63 @@ class Groups:
         return f"{lower}. If the rows belong to patients or machines, give --task."
 
     def fingerprints(self) -> dict[str, str]:
-        """Each group's examples as a hash, which is the same wherever the files are and however they are packed."""
+        """Return a hash of each group's examples, independent of where the files are and how they are packed."""
         if not self._hashes:
             parts = {name: self.values[rows.start : rows.stop] for name, rows in self.rows.items()}
             self._hashes = {name: hashlib.sha256(part.data).hexdigest()[:16] for name, part in parts.items()}
         return self._hashes
 
-    def identities(self, name: str) -> NDArray[np.int64]:
-        """Of a class's images, as `identities.identify` makes them."""
-        raise NotImplementedError
+    def identities(self, name: str) -> Identities:
+        """Return what a run records of each example of a group, to recognise it later."""
+        return np.array([[digest_of(self.values[row].tobytes())] for row in self.rows[name]], np.int64)
 
-    def file_names(self, name: str, places: Sequence[int]) -> list[str]:
-        """Of some examples of a group, if they are files."""
+    @staticmethod
+    def find_copies(examples: Identities, seen: "Seen", header: Sequence[str]) -> NDArray[np.int64]:
+        """Return the index in `seen.identities` of what each example is a copy of, or −1."""
+        return find_digests(examples[:, 0], seen.identities[:, 0])
+
+    def copied_groups(self, found: Mapping[str, NDArray[np.int64]], seen: "Seen") -> set[str]:
+        """Return the groups that are copies of a seen group, given the result of `find_copies` for each."""
+        return {name for name, indices in found.items() if seen.covers_a_group(indices)}
+
+    def seen_fields(self, names: Sequence[str]) -> dict[str, Any]:
+        """Return any further fields of `Seen` that `find_copies` and `copied_groups` need."""
+        return {}
+
+    def file_names(self, name: str, indices: Sequence[int]) -> list[str]:
+        """Return the file names of some examples of a group, or nothing if the examples are not files."""
         return []
 
     def without(self, split: Split, names: Collection[str], examples: Mapping[str, Sequence[int]]) -> Self:
-        """A copy whose `split` lacks some groups, and the `examples` at some places of the others."""
-        narrowed, gone = copy.copy(self), set(names)
+        """Return a copy whose `split` lacks the groups in `names`, and the other groups' `examples`, by index."""
+        narrowed: Self = copy.copy(self)
+        gone = set(names)
         narrowed.split = {**self.split, split: [name for name in self.split[split] if name not in gone]}
         narrowed.rows, narrowed._hashes = dict(self.rows), dict(self.fingerprints())
-        for name, places in examples.items():
-            narrowed.rows[name] = self.rows[name][: -len(places)]
-            narrowed._hashes[name] = hashlib.sha256(f"{self._hashes[name]} {list(places)}".encode()).hexdigest()[:16]
+        for name, indices in examples.items():
+            narrowed.rows[name] = self.rows[name][: -len(indices)]
+            narrowed._hashes[name] = hashlib.sha256(f"{self._hashes[name]} {list(indices)}".encode()).hexdigest()[:16]
         if examples:
             narrowed._keep({name: np.delete(np.arange(len(self.rows[name])), at) for name, at in examples.items()})
         return narrowed
 
     def _keep(self, kept: Mapping[str, NDArray[np.int64]]) -> None:
-        """Move the examples at these places of each group to its start."""
+        """Move the examples at these indices to the start of their group."""
         order = np.arange(len(self.values))
-        for name, places in kept.items():
+        for name, indices in kept.items():
             rows = self.rows[name]
-            order[rows.start : rows.stop] = rows.start + places
+            order[rows.start : rows.stop] = rows.start + indices
         self._reorder(order)
 
     def _reorder(self, order: NDArray[np.int64]) -> None:
         self.values = self.values[order]
 
 
+KINDS: dict[str, type[Groups]] = {Groups.kind: Groups}  # the class that recognises each kind's examples
+
+
 def ranges(sizes: Mapping[Name, int]) -> dict[Name, range]:
+    """Lay groups of these sizes end to end, and return the range of each."""
     ends = itertools.accumulate(sizes.values())
     return {name: range(end - size, end) for (name, size), end in zip(sizes.items(), ends, strict=True)}
 
@@ -113,16 +151,17 @@ def ranges(sizes: Mapping[Name, int]) -> dict[Name, range]:
 def assign_splits(
     names: Iterable[str], assigned: dict[Split, list[str]], seed: int, at_least: int
 ) -> dict[Split, list[str]]:
-    """Keep what is `assigned`, and fill an absent val or test split from the training groups.
+    """Split the groups: keep what is `assigned`, and fill a missing val or test split from the training groups.
 
-    Each takes a fifth of them, or `at_least`. The order comes from hashes, so no library's version changes it.
+    Each takes a fifth of them, and no fewer than `at_least`. They are shuffled by hash, so that the result does not
+    depend on any library's version.
     """
     given = assigned.get("train", []) if assigned else names
-    pool = sorted(given, key=lambda name: hashlib.sha256(os.fsencode(f"{seed}/{name}")).digest())
-    share = max(at_least, len(pool) // 5)
+    remaining = sorted(given, key=lambda name: hashlib.sha256(os.fsencode(f"{seed}/{name}")).digest())
+    share = max(at_least, len(remaining) // 5)
     split = dict(assigned)
     for held_out in ("test", "val"):
         if held_out not in split:
-            split[held_out], pool = pool[:share], pool[share:]
-    split["train"] = pool
+            split[held_out], remaining = remaining[:share], remaining[share:]
+    split["train"] = remaining
     return {part: sorted(split[part]) for part in SPLITS}

@@ -128,7 +128,7 @@ class Tasks:
 
     def resume_settings(self) -> dict[str, object]:
         """What a checkpoint must have been made with."""
-        own = {name: vars(self)[f"_{name}"] for name in ("rollouts", "horizon", "discount", "gae_lambda")}
+        own = {name: getattr(self, name) for name in ("rollouts", "horizon", "discount", "gae_lambda")}
         options = {name: value for name, value in vars(self.simulator).items() if not name.startswith("_")}
         plain = {name: value for name, value in (self._options | options).items() if type(value) in (int, float, str)}
         return plain | own | {"environment": self._environment if isinstance(self._environment, str) else "one's own"}

@@ -12,8 +12,9 @@ from PIL import Image
 
 from fewstep.data.benchmarks.contents import Packed, Picture, wrong
 from fewstep.data.caching import cached_array
+from fewstep.data.digests import Identities
 from fewstep.data.images import decoding
-from fewstep.data.images.identities import THUMBNAIL, Identities, identify_once
+from fewstep.data.images.identities import THUMBNAIL, identify_once
 from fewstep.data.images.sources import ImageFile, on_disk
 from fewstep.resizing import SQUARE, Resize
 

@@ -14,13 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewstep.data.caching import cached_array
+from fewstep.data.digests import Identities, find_digests
 from fewstep.data.images.decoding import VERSION, decode
 from fewstep.data.images.sources import ImageFile
 from fewstep.resizing import SQUARE
 
 log = logging.getLogger("fewstep")
 
-Identities = NDArray[np.int64]  # a row for each example, which starts with its digest
 
 THUMBNAIL = 32
 _WORTH_A_NOTICE = 20_000  # images
@@ -58,23 +58,6 @@ def identify_files(files: Sequence[ImageFile]) -> Identities:
 
 def thumbnail(file: ImageFile) -> NDArray[np.uint8]:
     return decode(file, THUMBNAIL, 3, SQUARE)
-
-
-def find_digests(digests: NDArray[np.int64], known: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The place in `known` of each digest, or −1."""
-    if not len(known):
-        return np.full(len(digests), -1)
-    order = np.argsort(known, kind="stable")
-    places = order[np.searchsorted(known[order], digests).clip(max=len(known) - 1)]
-    return np.where(known[places] == digests, places, -1)
-
-
-def matching_pairs(digests: NDArray[np.int64], known: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The places here and in `known`, which is sorted, of every two that are equal."""
-    first = np.searchsorted(known, digests)
-    lengths = np.searchsorted(known, digests, "right") - first
-    there = np.repeat(first - lengths.cumsum() + lengths, lengths) + np.arange(lengths.sum())
-    return np.repeat(np.arange(len(digests)), lengths), there
 
 
 def find_images(images: Identities, known: Identities) -> NDArray[np.int64]:

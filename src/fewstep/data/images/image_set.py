@@ -16,13 +16,14 @@ from fewstep.data.benchmarks.contents import Box
 from fewstep.data.benchmarks.fine_grained import cut_out
 from fewstep.data.benchmarks.unpacking import Unpacked, unpack
 from fewstep.data.class_tasks import ClassBatches
+from fewstep.data.digests import Identities
 from fewstep.data.groups import Groups, assign_splits
 from fewstep.data.images import folders, manifest
 from fewstep.data.images.decoding import check_shape, decode_all, resize_all
-from fewstep.data.images.identities import THUMBNAIL, Identities, identify, identify_files
+from fewstep.data.images.identities import THUMBNAIL, find_images, identify, identify_files
 from fewstep.data.images.image_pool import ImagePool, Reordered
 from fewstep.data.images.sources import ImageFile
-from fewstep.data.seen import overlap, seen_in
+from fewstep.data.seen import Seen, overlap, seen_in
 from fewstep.data.stream import SPLITS, Split, TaskStream
 from fewstep.data.tables.table_files import is_table, open_table
 from fewstep.errors import FewstepError
@@ -31,7 +32,17 @@ from fewstep.resizing import SQUARE, Resize
 log = logging.getLogger("fewstep")
 
 
-class ImageSet(Groups):
+class ImageGroups(Groups):
+    """A data set of images, which are recognised even after resizing or compression."""
+
+    kind = "image"
+
+    @staticmethod
+    def find_copies(examples: Identities, seen: Seen, header: Sequence[str]) -> NDArray[np.int64]:
+        return find_images(examples, seen.identities)
+
+
+class ImageSet(ImageGroups):
     """Decoded images by class. Build one with `read` or a benchmark's name, and draw `tasks` from it.
 
     Attributes:
@@ -228,8 +239,8 @@ class ImageSet(Groups):
     def identities(self, name: str) -> Identities:
         return self._identified[self.rows[name].start : self.rows[name].stop]
 
-    def file_names(self, name: str, places: Sequence[int]) -> list[str]:
-        return [f"{name}/{self._files[self.rows[name][at]].parts[-1]}" for at in places] if self._files else []
+    def file_names(self, name: str, indices: Sequence[int]) -> list[str]:
+        return [f"{name}/{self._files[self.rows[name][at]].parts[-1]}" for at in indices] if self._files else []
 
     def _reorder(self, order: NDArray[np.int64]) -> None:
         self.values = cast(NDArray[np.uint8], Reordered(self.values, order))

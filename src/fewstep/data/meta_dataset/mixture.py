@@ -9,8 +9,9 @@ import torch
 from numpy.typing import NDArray
 
 from fewstep.data.class_tasks import Pool
-from fewstep.data.groups import Groups, assign_splits
-from fewstep.data.images.identities import Identities
+from fewstep.data.digests import Identities
+from fewstep.data.groups import assign_splits
+from fewstep.data.images.image_set import ImageGroups
 from fewstep.data.meta_dataset.source import Source
 from fewstep.data.stream import SPLIT_WORDS, SPLITS, Split
 from fewstep.errors import FewstepError
@@ -19,7 +20,7 @@ from fewstep.resizing import Resize
 KEPT_BYTES = 2**28  # of decoded images, in memory
 
 
-class Mixture(Groups):
+class Mixture(ImageGroups):
     """A source that does not train gives its test classes, or all its classes if it has no split of its own.
 
     Attributes:

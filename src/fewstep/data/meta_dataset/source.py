@@ -8,10 +8,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from fewstep.data.digests import Identities
 from fewstep.data.groups import ranges
 from fewstep.data.images.decoding import decode
 from fewstep.data.images.folders import without_held_out
-from fewstep.data.images.identities import Identities, identify_files, identify_once, thumbnail
+from fewstep.data.images.identities import identify_files, identify_once, thumbnail
 from fewstep.data.images.image_set import ImageSet
 from fewstep.data.images.sources import ImageFile
 from fewstep.data.meta_dataset.records import Records

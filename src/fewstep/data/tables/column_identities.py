@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewstep.data.images.identities import matching_pairs
+from fewstep.data.digests import matching_pairs
 from fewstep.data.tables.row_identities import mixed, number_codes, text_codes
 from fewstep.data.tables.schema import Schema
 

@@ -6,7 +6,6 @@ renaming, but it cannot tell the answers 1, 2, 3 from 3, 2, 1.
 """
 
 import functools
-import hashlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewstep.data.images.identities import Identities, find_digests, matching_pairs
+from fewstep.data.digests import Identities, digest_of, find_digests, matching_pairs
 from fewstep.data.tables import cells
 from fewstep.data.tables.schema import Schema
 
@@ -73,7 +72,7 @@ def find_rows(rows: Identities, known: Identities, any_order: bool = False, rare
     return found
 
 
-def copied_groups(groups: Sequence[Identities], known: Identities, sizes: Sequence[int]) -> NDArray[np.bool_]:
+def repeated_groups(groups: Sequence[Identities], known: Identities, sizes: Sequence[int]) -> NDArray[np.bool_]:
     """Whether each group repeats one of the known groups, even if no single row of it is distinctive."""
     by_each = [_copied_groups([group[:, digest] for group in groups], known[:, digest], sizes) for digest in _DIGESTS]
     return np.asarray(np.any(by_each, axis=0))
@@ -160,9 +159,5 @@ def number_codes(numbers: Any) -> NDArray[np.int64]:
 
 
 def text_codes(texts: Sequence[Any]) -> NDArray[np.int64]:
-    codes = {text: _digest(cells.key(str(text)).encode(errors="replace")) for text in set(texts)}
+    codes = {text: digest_of(cells.key(str(text)).encode(errors="replace")) for text in set(texts)}
     return np.array([codes[text] for text in texts], np.int64)
-
-
-def _digest(contents: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(contents).digest()[:8], "little", signed=True)

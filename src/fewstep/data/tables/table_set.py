@@ -1,20 +1,26 @@
 """A table as a data set: its rows grouped by task, or by class."""
 
+import functools
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fewstep.data.digests import Identities
 from fewstep.data.groups import Groups, assign_splits
+from fewstep.data.seen import Seen
 from fewstep.data.stream import SPLIT_WORDS, Split
 from fewstep.data.tables import cells, target_column
 from fewstep.data.tables.cells import Cell
 from fewstep.data.tables.column_fitting import fit_columns, spread_or_one
+from fewstep.data.tables.column_identities import COLUMN, Columns, compare_tasks, identify_columns, to_record
+from fewstep.data.tables.row_identities import find_rows, identify_rows, repeated_groups
 from fewstep.data.tables.schema import Encoder, Schema
 from fewstep.data.tables.table import Table
 from fewstep.data.tables.table_columns import Cells, HeldTable
@@ -28,6 +34,7 @@ log = logging.getLogger("fewstep")
 MAX_SHARED_CLASSES = 1000
 MAX_ENCODED = 1_000_000_000  # float32 numbers, where a category has one for each of its levels
 _ENCODED_AT_ONCE = 1_000_000
+_ROWS_OF_A_COPY = 3  # a task with this many distinctive rows of one seen task is that task
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,8 @@ class TableSet(Groups):
 
     `raw_values` holds each row as the columns' readers give it, and `values` the same encoded.
     """
+
+    kind = "row"
 
     def __init__(self, path: Path, roles: Roles, split_seed: int, ways: int, schema: Schema | None = None) -> None:
         table, numeric = roles.open(path), bool(roles.task) and not roles.classify
@@ -94,10 +103,57 @@ class TableSet(Groups):
             self._hashes[name] = hashlib.sha256(block[ranks].tobytes()).hexdigest()[:16]
         self.schema, self.raw_values, self.answers = schema, read[order], answers[order]
         self.values = _encoded(self.raw_values, schema)
+        self.by_task, self.header = bool(schema.task), [*schema.names, schema.target]
         self._warned: set[tuple[Split, int]] = set()
+
+    def identities(self, name: str) -> Identities:
+        return self._row_identities[self.rows[name].start : self.rows[name].stop]
+
+    @staticmethod
+    def find_copies(examples: Identities, seen: Seen, header: Sequence[str]) -> NDArray[np.int64]:
+        """Columns may have been renamed if the headers differ, so the cells then match in any order."""
+        return find_rows(examples, seen.identities, any_order=list(header) != list(seen.header))
+
+    def copied_groups(self, found: Mapping[str, NDArray[np.int64]], seen: Seen) -> set[str]:
+        """Weaker evidence counts too: equal columns, many equal rows, or a few distinctive rows of one task."""
+        if not len(seen.identities):
+            return set()
+        names, each = list(found), [self.identities(name) for name in found]
+        copied, same_design = compare_tasks(self._columns_of(names), seen.columns)
+        copied |= repeated_groups(each, seen.identities, seen.sizes)
+        weak = find_rows(np.concatenate(each), seen.identities, any_order=True, rare=True)
+        weak_by_group = np.split(weak, np.cumsum(list(map(len, each)))[:-1])
+        for at, certain in enumerate(found.values()):
+            copied[at] |= seen.covers_a_group(np.where(certain >= 0, certain, weak_by_group[at]))
+            if self.by_task:
+                tasks, counts = seen.count_by_group(certain)
+                copied[at] |= bool(set(tasks[counts >= _ROWS_OF_A_COPY].tolist()).difference(same_design.get(at, ())))
+        return {names[at] for at in np.flatnonzero(copied)}
+
+    def seen_fields(self, names: Sequence[str]) -> dict[str, Any]:
+        return {"columns": to_record(self._columns_of(names)), "header": self.header}
+
+    @functools.cached_property
+    def _row_identities(self) -> Identities:
+        """Identify all rows at once, since what is distinctive depends on the whole table."""
+        classes = self.schema.classes
+        answers = [classes[int(at)] for at in self.answers] if classes else self.answers.tolist()
+        return identify_rows(self.schema, self.raw_values, answers, list(map(len, self.rows.values())))
+
+    @functools.cached_property
+    def _column_identities(self) -> Columns:
+        if not self.by_task:
+            return np.empty((len(self.rows), 0), COLUMN)
+        return identify_columns(self.schema, self.raw_values, self.answers, np.array([*map(len, self.rows.values())]))
+
+    def _columns_of(self, names: Sequence[str]) -> Columns:
+        numbers = {name: number for number, name in enumerate(self.rows)}
+        return self._column_identities[[numbers[name] for name in names]]
 
     def _reorder(self, order: NDArray[np.int64]) -> None:
         self.values, self.answers, self.raw_values = self.values[order], self.answers[order], self.raw_values[order]
+        if "_row_identities" in vars(self):
+            self._row_identities = self._row_identities[order]
 
     def tasks_by_group(self, split: Split, shots: int, queries: int, seed: int, renumber: bool) -> TableTasks:
         """A task with too few rows for a support set and one query is left out."""
