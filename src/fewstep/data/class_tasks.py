@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fewstep.data.episode import Episode
+from fewstep.data.episode import Episode, map_tensors
 from fewstep.data.stream import SPLIT_WORDS, Split, TaskStream
 from fewstep.errors import FewstepError, advice, check_count, has_flag, option
 
@@ -68,7 +68,8 @@ class ClassTasks(TaskStream):
         random = self._generator(index)
         classes, labels = self._choose(random)
         x = self.pool.draw(random, classes, self.queries, self.shots)
-        support, query = x[:, self.queries :].flatten(0, 1), x[:, : self.queries].flatten(0, 1)
+        support = map_tensors(lambda tensor: tensor[:, self.queries :].flatten(0, 1), x)
+        query = map_tensors(lambda tensor: tensor[:, : self.queries].flatten(0, 1), x)
         return Episode(support, labels.repeat_interleave(self.shots), query, labels.repeat_interleave(self.queries))
 
     def totals(self) -> list[float]:

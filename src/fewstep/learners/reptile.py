@@ -118,9 +118,7 @@ class Reptile(SteppingLearner):
             shift = {name: sum(own[name] - copy.tensors[name] for copy in copies) for name in self._adapted}
             if self.training:
                 self._store_mean_state(copies, batch)
-        zero_with_gradient = sum(
-            ((own[name] - own[name].detach()) * shift[name]).sum() for name in self._adapted
-        )
+        zero_with_gradient = sum(((own[name] - own[name].detach()) * shift[name]).sum() for name in self._adapted)
         return torch.as_tensor(sum(losses) + zero_with_gradient)
 
     def resume_settings(self) -> dict[str, object]:
