@@ -15,8 +15,9 @@ import numpy as np
 import torch
 from machine import describe
 
-from fewstep.analysis import cross_validation, linear
+from fewstep.analysis import cross_validation
 from fewstep.analysis.uncertainty import estimate
+from fewstep.heads import balanced
 from fewstep.inputs.images.near_copies import THRESHOLD, group_near_copies
 
 OF_TRACKS = {
@@ -32,14 +33,14 @@ def measure(images: features.Images, support: list, queries: list, thresholds: l
     """The truth, and the estimate under each grouping, or None."""
     rows, y = np.concatenate(support), features.labels(support)
     x, everything = images.features[rows], torch.arange(len(y))
-    rule = linear.discriminant(1, x, y)
+    rule = balanced.discriminant(1, x, y)
     truth = np.mean([(rule(images.features[each]).argmax(1) == n).double().mean() for n, each in enumerate(queries)])
     tracks = [track for each in images.classes for track in each]
     track_of = torch.arange(len(tracks)).repeat_interleave(torch.tensor([len(track) for track in tracks]))
     found = [group_near_copies(images.thumbnails[rows], y, threshold) for threshold in thresholds]
 
     def predict(fitted: torch.Tensor, tested: torch.Tensor) -> torch.Tensor:
-        return linear.discriminant(1, x[fitted], y[fitted])(x[tested])
+        return balanced.discriminant(1, x[fitted], y[fitted])(x[tested])
 
     held = [cross_validation.held_out(predict, y, groups) for groups in (everything, *found, track_of[rows])]
     return float(truth), [each and cross_validation.accuracy(each) for each in held]

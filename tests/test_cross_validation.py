@@ -6,8 +6,9 @@ import scipy.stats
 import torch
 from sklearn.linear_model import Ridge, RidgeClassifier
 
-from fewstep.analysis import cross_validation, linear
+from fewstep.analysis import cross_validation
 from fewstep.experiments import finishing
+from fewstep.heads import balanced
 
 
 def clusters(sizes, spread, features=12):
@@ -24,7 +25,7 @@ def held_by_ridge(x, y):
 
 
 def by_ridge(x, y, penalty=0.3):
-    return lambda fitted, tested: linear.ridge(penalty, x[fitted], y[fitted])(x[tested])
+    return lambda fitted, tested: balanced.ridge(penalty, x[fitted], y[fitted])(x[tested])
 
 
 def test_ridge_is_scikit_learns_with_balanced_classes():
@@ -32,10 +33,10 @@ def test_ridge_is_scikit_learns_with_balanced_classes():
     weights = (13 / 3 / y.bincount()[y]).numpy()
     size = np.average(((x.numpy() - np.average(x, 0, weights)) ** 2).sum(1), weights=weights)
     theirs = RidgeClassifier(0.3 * size, class_weight="balanced").fit(x, y).decision_function(x)
-    assert np.allclose(linear.ridge(0.3, x, y)(x) / 10, (theirs + 1) / 2, atol=1e-4)
+    assert np.allclose(balanced.ridge(0.3, x, y)(x) / 10, (theirs + 1) / 2, atol=1e-4)
     values = 100 + x[:, 0]
     theirs = Ridge(0.3 * x.var(0, correction=0).sum().item()).fit(x, values).predict(x)
-    assert np.allclose(linear.ridge(0.3, x, values)(x), theirs, atol=1e-4)
+    assert np.allclose(balanced.ridge(0.3, x, values)(x), theirs, atol=1e-4)
 
 
 @pytest.mark.parametrize("sizes", [[1, 3, 4], [9, 2, 9]])
@@ -47,8 +48,9 @@ def test_the_discriminant_is_its_formula(sizes):
     penalty = 0.3 * (residuals**2).sum(1).mean()
     inverse = penalty * np.linalg.inv(residuals.T @ residuals + penalty * np.eye(12))
     logits = centred @ inverse @ offsets.T / np.sqrt(np.diag(offsets @ inverse @ offsets.T))
-    assert np.allclose(linear.discriminant(0.3, x, y)(x), 10 * logits / np.sqrt((centred**2).sum(1).mean()), atol=1e-4)
-    assert not linear.discriminant(0.3, torch.ones_like(x), y)(x).any()
+    expected = 10 * logits / np.sqrt((centred**2).sum(1).mean())
+    assert np.allclose(balanced.discriminant(0.3, x, y)(x), expected, atol=1e-4)
+    assert not balanced.discriminant(0.3, torch.ones_like(x), y)(x).any()
 
 
 def test_folds_take_neighbours_and_spare_a_lone_example():

@@ -10,14 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fewstep.analysis.linear import centred, ridge
 from fewstep.analysis.uncertainty import Estimate, estimate
 from fewstep.data.episode import Episode
 from fewstep.data.stream import TaskStream
 from fewstep.data.tables.table_set import TableSet
 from fewstep.data.tables.table_tasks import TableTasks
 from fewstep.heads import Prototypes
-from fewstep.heads.base import Rule
+from fewstep.heads.balanced import centred, ridge
+from fewstep.heads.fitted import LinearMap
 
 PENALTIES = tuple(10.0**power for power in range(-3, 6))
 Guess = Callable[[Episode], Tensor]
@@ -93,7 +93,7 @@ def _own_ridge(penalty: float, episode: Episode) -> Tensor:
     return ridge(penalty, episode.support_x, episode.support_y, balanced=False)(episode.query_x)
 
 
-def _ridge_path(x: Tensor, y: Tensor) -> list[Rule]:
+def _ridge_path(x: Tensor, y: Tensor) -> list[LinearMap]:
     """Ridge with each of `PENALTIES`, from one Gram matrix. Categories can give a table thousands of inputs."""
     targets = y[:, None] if y.is_floating_point() else F.one_hot(y).double()
     centre, offset = x.double().mean(0), targets.mean(0)
@@ -106,11 +106,11 @@ def _ridge_path(x: Tensor, y: Tensor) -> list[Rule]:
         solved = torch.cholesky_solve(right, torch.linalg.cholesky(gram))
         weight = features.T @ solved if dual else solved
         bias = offset - centre @ weight
-        rules.append(Rule(weight.to(x), (bias[0] if y.is_floating_point() else bias).to(x)))
+        rules.append(LinearMap(weight.to(x), (bias[0] if y.is_floating_point() else bias).to(x)))
     return rules
 
 
-def _pooled(rule: Rule, moved: bool, episode: Episode) -> Tensor:
+def _pooled(rule: LinearMap, moved: bool, episode: Episode) -> Tensor:
     return rule(episode.query_x) + ((episode.support_y - rule(episode.support_x)).mean() if moved else 0)
 
 

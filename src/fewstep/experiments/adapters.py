@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fewstep.analysis import linear
 from fewstep.errors import DivergenceError, FewstepError, advice
 from fewstep.heads import SVM, GradientSteps, Prototypes
-from fewstep.heads.base import Head, Rule
+from fewstep.heads import balanced as linear
+from fewstep.heads.base import Head
+from fewstep.heads.fitted import LinearMap as Rule
 from fewstep.inputs.support import Support
 from fewstep.learners.base import Learner
 from fewstep.learners.predictor import HeadPredictor, Predictor
@@ -177,7 +178,7 @@ def _plain(learner: Learner, x: Tensor, y: Tensor, steps: int) -> nn.Module:
         layer = predictor.model.get_submodule(name.rpartition(".")[0])
         layer.running_mean, layer.running_var = mean.clone(), variance.clone()
     if isinstance(predictor, HeadPredictor):
-        predictor.model.head = _linear(Rule(predictor.weight, predictor.bias))
+        predictor.model.head = _linear(Rule(predictor.head.weight, predictor.head.bias))
     return predictor.model
 
 

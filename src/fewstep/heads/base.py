@@ -1,8 +1,7 @@
-"""What all heads share."""
+"""The base classes of heads."""
 
 import abc
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,32 +10,46 @@ from fewstep.data.episode import check_examples
 from fewstep.data.labels import class_count
 from fewstep.devices import cast_like, to_float64
 from fewstep.errors import FewstepError, check_positive
-
-
-class Rule(NamedTuple):
-    """A fitted head: (examples, features) → (examples, *bias.shape)."""
-
-    weight: Tensor  # (features, outputs)
-    bias: Tensor
-
-    def __call__(self, features: Tensor) -> Tensor:
-        flat = features.reshape(len(features), -1)
-        if flat.shape[1] != len(self.weight):
-            raise FewstepError(f"The head was fitted to {len(self.weight)} features, and these have {flat.shape[1]}.")
-        return (flat.to(self.weight.dtype) @ self.weight).view(len(flat), *self.bias.shape) + self.bias
+from fewstep.heads.fitted import FittedHead, FittedLinear, LinearMap
 
 
 class Head(nn.Module, abc.ABC):
-    """(support features, support targets, query features) → logits, or predictions for real-valued targets.
+    """A predictor that is fitted to each task's features, differentiably.
+
+    Called on (support features, support targets, query features), it returns the queries' logits, or predictions for
+    real-valued targets. A subclass implements `fit`.
+
+    Attributes:
+        regresses: whether it takes real-valued targets.
+        pays_to_compile: whether its fit is so many small operations that compiling speeds it up.
+    """
+
+    regresses = False
+    pays_to_compile = False
+
+    @abc.abstractmethod
+    def fit(self, features: Tensor, y: Tensor) -> FittedHead:
+        """Fit to features (examples, ...) and their integer labels or real-valued targets. The head is unchanged."""
+
+    def forward(self, support_features: Tensor, support_y: Tensor, query_features: Tensor) -> Tensor:
+        return self.fit(support_features, support_y)(query_features).values
+
+    def require_regression(self) -> None:
+        if not self.regresses:
+            raise FewstepError(
+                f"The {type(self).__name__} head classifies, and cannot do regression. "
+                "Use the ridge head for real-valued targets, or give class labels as integers."
+            )
+
+
+class LinearHead(Head):
+    """A head whose fit is a weight and a bias, so that it can also initialise an output layer.
 
     Args:
         scale: where the learned factor on the logits starts. Regression has none.
         normalize: divide the features by the support set's root-mean-square norm, so that the head's other
             settings mean the same for every extractor.
     """
-
-    regresses = False
-    pays_to_compile = False  # its fit is many small operations
 
     def __init__(self, scale: float, normalize: bool) -> None:
         super().__init__()
@@ -45,13 +58,17 @@ class Head(nn.Module, abc.ABC):
         self.normalize = bool(normalize)
 
     @abc.abstractmethod
-    def _solve(self, features: Tensor, targets: Tensor, classifying: bool) -> Rule:
-        """Features (n, d) and one-hot or real targets (n, k), in float64 → weight (d, k) and bias (k)."""
+    def _solve(self, features: Tensor, targets: Tensor, classifying: bool) -> LinearMap:
+        """Fit a weight (d, k) and a bias (k) to features (n, d) and one-hot or real targets (n, k), in float64."""
 
     def forward(self, support_features: Tensor, support_y: Tensor, query_features: Tensor) -> Tensor:
-        return self.fit(support_features, support_y)(query_features)
+        return self.solve(support_features, support_y)(query_features)
 
-    def fit(self, features: Tensor, y: Tensor) -> Rule:
+    def fit(self, features: Tensor, y: Tensor) -> FittedLinear:
+        return FittedLinear(*self.solve(features, y))
+
+    def solve(self, features: Tensor, y: Tensor) -> LinearMap:
+        """Fit as `fit` does, and return plain tensors, without the cost of building a module."""
         check_examples("support", features, y)
         like = features if features.is_floating_point() else features.new_empty(0, dtype=torch.get_default_dtype())
         x = to_float64(features.reshape(len(features), -1))  # a Gram matrix squares the condition number
@@ -60,21 +77,14 @@ class Head(nn.Module, abc.ABC):
         if y.is_floating_point():
             self.require_regression()
             weight, bias = self._solve(x / size, to_float64(y.reshape(len(y), -1)), classifying=False)
-            return Rule(cast_like(weight / size, like), cast_like(bias.view(y.shape[1:]), like))
+            return LinearMap(cast_like(weight / size, like), cast_like(bias.view(y.shape[1:]), like))
         classes = class_count(y)
         one_hot = y[:, None] == torch.arange(classes, device=y.device)
         weight, bias = self._solve(x / size, to_float64(one_hot), classifying=True)
         scale = cast_like(self.log_scale.exp(), x)
         # A label that the support set skips is never predicted.
         bias = torch.where(one_hot.any(0), cast_like(scale * bias, like), torch.finfo(like.dtype).min / 2)
-        return Rule(cast_like(scale / size * weight, like), bias)
-
-    def require_regression(self) -> None:
-        if not self.regresses:
-            raise FewstepError(
-                f"The {type(self).__name__} head classifies, and cannot do regression. "
-                "Use the ridge head for real-valued targets, or give class labels as integers."
-            )
+        return LinearMap(cast_like(scale / size * weight, like), bias)
 
 
 def check_head(head: object) -> None:

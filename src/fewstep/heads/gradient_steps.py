@@ -4,13 +4,20 @@ import torch
 from torch import Tensor
 
 from fewstep.errors import check_count, check_rate
-from fewstep.heads.base import Head, Rule
+from fewstep.heads.base import LinearHead
+from fewstep.heads.fitted import LinearMap
 
 
-class GradientSteps(Head):
+class GradientSteps(LinearHead):
     """Gradient descent from zero weights, on the mean cross-entropy or on half the mean squared error.
 
     With `normalize`, every rate below 2 is stable.
+
+    Args:
+        steps: how many steps.
+        lr: their learning rate.
+        scale: where the learned factor on the logits starts.
+        normalize: divide the features by the support set's root-mean-square norm.
     """
 
     regresses = True
@@ -22,11 +29,11 @@ class GradientSteps(Head):
         self.steps = int(steps)
         self.lr = float(lr)
 
-    def _solve(self, features: Tensor, targets: Tensor, classifying: bool) -> Rule:
+    def _solve(self, features: Tensor, targets: Tensor, classifying: bool) -> LinearMap:
         # Each gradient is a sum of the support features, so only its coefficients need to be kept.
         gram, coefficients = features @ features.T, torch.zeros_like(targets)
         for _ in range(self.steps):
             outputs = gram @ coefficients
             error = (outputs.softmax(1) if classifying else outputs) - targets
             coefficients = coefficients.sub(error, alpha=self.lr / len(features))
-        return Rule(features.T @ coefficients, targets.new_zeros(targets.shape[1]))
+        return LinearMap(features.T @ coefficients, targets.new_zeros(targets.shape[1]))

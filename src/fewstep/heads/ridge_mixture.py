@@ -7,12 +7,13 @@ from torch import Tensor, nn
 
 from fewstep.devices import cast_like
 from fewstep.errors import FewstepError, check_count, check_positive
-from fewstep.heads.base import Head, Rule
+from fewstep.heads.base import LinearHead
+from fewstep.heads.fitted import LinearMap
 
 _FLOOR = 1e-12  # of the misfit, which is 0 for targets of 0
 
 
-class RidgeMixture(Head):
+class RidgeMixture(LinearHead):
     """Each expert k sees its own learned projection Φ = X Aₖ of the features, and fits ridge regression there.
 
         wₖ = (ΦᵀΦ + λI)⁻¹ ΦᵀY        eₖ = ‖Y − Φwₖ‖² + λ‖wₖ‖²        πₖ ∝ eₖ^−a · det(ΦᵀΦ + λI)^−b
@@ -25,6 +26,7 @@ class RidgeMixture(Head):
         experts: how many projections.
         rank: the width of each.
         penalty: where the learned λ starts.
+        scale: where the learned factor on the logits starts.
     """
 
     regresses = True
@@ -41,7 +43,7 @@ class RidgeMixture(Head):
         self.log_penalty = nn.Parameter(torch.tensor(math.log(penalty)))
         self.log_exponents = nn.Parameter(torch.tensor([1.0, 0.5]).log())
 
-    def _solve(self, features: Tensor, targets: Tensor, classifying: bool) -> Rule:
+    def _solve(self, features: Tensor, targets: Tensor, classifying: bool) -> LinearMap:
         projections, penalty = cast_like(self.projections, features), cast_like(self.log_penalty.exp(), features)
         if features.shape[1] != projections.shape[1]:
             raise FewstepError(f"The head was made for {projections.shape[1]} features, not {features.shape[1]}.")
@@ -52,4 +54,4 @@ class RidgeMixture(Head):
         a, b = cast_like(self.log_exponents.exp(), features)
         log_determinant = 2 * torch.linalg.cholesky_ex(gram).L.diagonal(dim1=1, dim2=2).log().sum(1)
         shares = (-a * (misfit + _FLOOR).log() - b * log_determinant).softmax(0)
-        return Rule((projections @ (shares[:, None, None] * weights)).sum(0), targets.new_zeros(targets.shape[1]))
+        return LinearMap((projections @ (shares[:, None, None] * weights)).sum(0), targets.new_zeros(targets.shape[1]))

@@ -33,8 +33,8 @@ class FittingLearner(Learner):
         with self.testing_mode():
             tensors, extractor = self.copy_tensors(), self.feature_extractor()
             features, statistics = self.run_model(tensors, support_x, how=extractor)
-            rule = self.head.fit(features, support_y)
-            return HeadPredictor(self.model, tensors, statistics, self.normalization, extractor, rule)
+            fitted = self.head.fit(features, support_y)
+            return HeadPredictor(self.model, tensors, statistics, self.normalization, extractor, fitted)
 
     def score_each(
         self, episodes: Sequence[Episode], steps: Sequence[int | None], batch: Batch, scorer: Scorer

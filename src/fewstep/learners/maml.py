@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fewstep.data.episode import Episode, checked
 from fewstep.data.labels import holds_values, task_classes
 from fewstep.heads.base import Head
+from fewstep.heads.fitted import FittedLinear
 from fewstep.learners import task_head
 from fewstep.learners.base import Loss, Tensors, plain_settings
 from fewstep.learners.batch import Batch
@@ -181,7 +182,8 @@ class MAML(SteppingLearner):
     def _predictor(self, tensors: Tensors, statistics: Statistics) -> nn.Module:
         if self.head is None:
             return super()._predictor(tensors, statistics)
-        return HeadPredictor(self.model, tensors, statistics, self.normalization, Extractor(), task_head.rule(tensors))
+        head = FittedLinear(*task_head.rule(tensors))
+        return HeadPredictor(self.model, tensors, statistics, self.normalization, Extractor(), head)
 
     def feature_extractor(self) -> Extractor:
         return super().feature_extractor() if self.head is None else Extractor()

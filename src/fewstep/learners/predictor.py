@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fewstep.data.episode import Inputs, map_tensors
-from fewstep.heads.base import Rule
+from fewstep.heads.fitted import FittedHead
 from fewstep.learners.calling import call_model
 from fewstep.learners.features import Extractor
 from fewstep.learners.functional import batch_norms, copy_with, evaluating, tensors_of
@@ -120,10 +120,7 @@ def _copy_on_write(weight: Tensor) -> Tensor:
 
 
 class HeadPredictor(Predictor):
-    """An extractor of its own, with a linear head fitted to one task."""
-
-    weight: Tensor
-    bias: Tensor
+    """An extractor of its own, with a head fitted to one task."""
 
     def __init__(
         self,
@@ -132,13 +129,12 @@ class HeadPredictor(Predictor):
         statistics: Statistics,
         normalization: str,
         extractor: Extractor,
-        rule: Rule,
+        head: FittedHead,
     ) -> None:
         super().__init__(model, tensors, statistics, normalization)
         self._extractor = extractor
-        self.register_buffer("weight", rule.weight.detach().clone())
-        self.register_buffer("bias", rule.bias.detach().clone())
+        self.head = copy_with(head, {name: tensor.detach().clone() for name, tensor in tensors_of(head).items()})
         self.eval()
 
     def _output(self, x: Inputs) -> Tensor:
-        return Rule(self.weight, self.bias)(self._extractor(self.model, x))
+        return self.head(self._extractor(self.model, x)).values
