@@ -1,4 +1,4 @@
-"""`Batch.each`, made fast: a learner's method is traced once, and then run for many tasks on threads or batched."""
+"""A fast `Batch.each`: a learner's method is traced once, and then run for many tasks on threads or batched."""
 
 import itertools
 import logging
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_flatten
 from fewstep.engine.backends import Runnable, direct, on_threads
 from fewstep.engine.batching import Plan, batchable, plan
 from fewstep.engine.errors import CannotCompileError
-from fewstep.engine.graphs import draws, writes_inputs
+from fewstep.engine.graphs import draws, inputs_of, outputs_of, writes_inputs
 from fewstep.engine.guard import Guard
 from fewstep.engine.native import memory
 from fewstep.engine.program import runs_directly
@@ -30,17 +30,21 @@ MAX_TRACES = 64
 
 @dataclass
 class _Mapped:
+    """A traced method, ready to run for one task (`single`) or under `vmap` (`batchable`)."""
+
     trace: Trace
     single: Runnable
     plan: Plan
     draws: bool
+    unchanged: dict[int, int]  # for each output that is just one of the inputs, the index of that input
     batchable: Runnable | None = None
 
 
 class Mapper:
-    """Gives None for tasks of several shapes, and for what cannot be traced, whose reason it keeps as `failure`.
+    """Applies a learner's method to many tasks through one trace.
 
-    Nothing goes through Inductor, so there is no wait. A whole number in a row is taken for the step's.
+    It returns None for tasks of several shapes, and for a method that cannot be traced, whose reason it keeps as
+    `failure`. Nothing goes through Inductor, so there is no wait. An integer argument is the inner step's number.
     """
 
     def __init__(self, learner: Learner, half: bool = False, chunk_size: int | None = None) -> None:
@@ -55,12 +59,13 @@ class Mapper:
     ) -> list[Any] | None:
         flat = [tree_flatten([None if type(value) is int else value for value in row]) for row in rows]
         shapes = {tuple((v.shape, v.dtype) if isinstance(v, Tensor) else v for v in leaves) for leaves, _ in flat}
-        if self.failure or len(shapes) > 1:
+        keys = {_structure(row) for row in rows}
+        if self.failure or len(shapes) > 1 or len(keys) > 1:
             return None
         self._guard.check(self.new_step)
         self.new_step = False
         tensors = self._guard.tensors
-        if (mapped := self._find((function, *shapes, len(rows)), function, rows)) is None:
+        if (mapped := self._find((function, *shapes, *keys, len(rows)), function, rows)) is None:
             return None
         if mapped.draws and not streams:
             self.failure = CannotCompileError("the tasks draw from one random stream, in their order")
@@ -93,7 +98,9 @@ class Mapper:
             raise CannotCompileError("a step writes to a buffer that the tasks would share")
         device = next(self._learner.parameters()).device
         chosen = plan([traced.graph], tasks, device, runs_directly(self._learner), self._chunk_size)
-        return _Mapped(traced, direct(traced.graph), chosen, draws(traced.graph))
+        inputs = {node: index for index, node in enumerate(inputs_of(traced.graph))}
+        unchanged = {index: inputs[node] for index, node in enumerate(outputs_of(traced.graph)) if node in inputs}
+        return _Mapped(traced, direct(traced.graph), chosen, draws(traced.graph), unchanged)
 
     def _batched(
         self, mapped: _Mapped, tensors: list[Tensor], inputs: list[list[Tensor]]
@@ -115,4 +122,15 @@ class Mapper:
             log.warning("Computing the tasks one by one, which is slower, because batching failed: %s.", cause(error))
             mapped.plan = Plan()
             return None
-        return results
+        # `vmap` returns a view for each task. A frozen weight must stay one object, or the next call would stack it.
+        return [
+            [given[mapped.unchanged[index]] if index in mapped.unchanged else t for index, t in enumerate(result)]
+            for result, given in zip(results, (tensors + own for own in inputs), strict=True)
+        ]
+
+
+def _structure(value: object) -> Hashable:
+    """The nesting and the keys of a task's arguments. Tasks can share a trace only if these are in the same order."""
+    if isinstance(value, dict):
+        return tuple(value), tuple(_structure(part) for part in value.values() if not isinstance(part, Tensor))
+    return tuple(map(_structure, value)) if isinstance(value, tuple | list) else None

@@ -45,7 +45,7 @@ def predictions(
                 results = predict(chunk, Batch(len(chunk), mapper=traced))
         if results is None:
             # Tasks of several shapes are not traced, and still get the kernels.
-            with modes(half=False, forms=native and mixed, fusing=False):
+            with modes(half=False, fast_layers=native and mixed, fusing=False):
                 results = [predict([episode], Batch(1))[0] for episode in chunk]
         yield from results
 

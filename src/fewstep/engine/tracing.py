@@ -36,6 +36,7 @@ class Trace:
     holes: list[bool]  # where the result holds None
 
     def result(self, tensors: Iterable[Any]) -> Any:
+        """Arrange the graph's outputs as the traced function returned them."""
         rest = iter(tensors)
         return tree_unflatten([None if hole else next(rest) for hole in self.holes], self.layout)
 
@@ -50,10 +51,11 @@ class AnyStep:
 
 
 @contextlib.contextmanager
-def modes(half: bool, forms: bool, fusing: bool = True) -> Iterator[None]:
+def modes(half: bool, fast_layers: bool, fusing: bool = True) -> Iterator[None]:
+    """Turn on `HalfProducts` and `FastLayers`, as asked."""
     with (
         HalfProducts() if half else contextlib.nullcontext(),
-        FastLayers(fusing, half) if forms else contextlib.nullcontext(),
+        FastLayers(fusing, half) if fast_layers else contextlib.nullcontext(),
     ):
         yield
 
@@ -66,9 +68,9 @@ def trace(learner: Learner, function: Callable[..., Any], arguments: Sequence[An
     with quietly():
         try:
             try:
-                return _trace(learner, function, arguments, modes(half, forms=True))
-            except RuntimeError:  # the forms have two derivatives, and a model may take its own
-                return _trace(learner, function, arguments, modes(half, forms=False))
+                return _trace(learner, function, arguments, modes(half, fast_layers=True))
+            except RuntimeError:  # the fast layers have two derivatives, and a model may take its own
+                return _trace(learner, function, arguments, modes(half, fast_layers=False))
         except CannotCompileError:
             raise
         except Exception as error:  # a model can be untraceable in any way
@@ -79,7 +81,7 @@ def _trace(
     learner: Learner,
     function: Callable[..., Any],
     arguments: Sequence[Any],
-    forms: contextlib.AbstractContextManager[object],
+    layer_modes: contextlib.AbstractContextManager[object],
 ) -> Trace:
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols  # it brings sympy, which is slow to import
 
@@ -94,7 +96,7 @@ def _trace(
                 for name, own in tensors.items()
             }
         given = tree_unflatten([next(rest) if isinstance(leaf, Tensor) else leaf for leaf in leaves], layout)
-        with holding(learner, held), forms, noting():
+        with holding(learner, held), layer_modes, noting():
             results, shape = tree_flatten(function(*given))
             if any(held.get(name) is not tensor for name, tensor in tensors_of(learner).items()):
                 raise UntraceableError("a pass replaces one of its buffers")
@@ -123,6 +125,7 @@ def _trace(
 
 
 def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:
+    """Trace a function of tensors, without computing any values."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
     return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
@@ -130,6 +133,7 @@ def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModul
 
 @contextlib.contextmanager
 def _without_python_draws() -> Iterator[None]:
+    """Refuse a trace that draws from Python's or NumPy's generator, and restore both."""
     generators = random.getstate(), np.random.get_state()
     try:
         yield
@@ -141,6 +145,7 @@ def _without_python_draws() -> Iterator[None]:
 
 
 def cause(error: Exception) -> str:
+    """Describe an error in one line that completes "… because"."""
     if isinstance(error, UntraceableError):
         return str(error)
     if "DataDependent" in type(error).__name__ or "DynamicOutputShape" in type(error).__name__:
@@ -151,7 +156,7 @@ def cause(error: Exception) -> str:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """PyTorch logs its own tracebacks and advice while tracing. A failure is reported once, in our words."""
+    """Silence the tracebacks and advice that PyTorch logs while tracing, so that a failure is reported once."""
     loggers = [logging.getLogger(name) for name in ("torch._inductor", "torch._subclasses", "torch.fx")]
     levels = [logger.level for logger in loggers]
     for logger in loggers:

@@ -1,4 +1,4 @@
-// GAP's step and its derivative, for a stack of small matrices. preconditioners/gap.py is the definition.
+// GAP's step and its derivative, for a stack of small matrices. rules/gap.py is the definition.
 #include <numeric>
 
 #include "vectors.h"
@@ -130,6 +130,8 @@ void decompose(const real* matrix, i64 rows, i64 columns, double* eigenvalues, r
     std::vector<i64> order(rows);
     std::iota(order.begin(), order.end(), 0);
     std::stable_sort(order.begin(), order.end(), [&](i64 i, i64 j) { return gram.diagonal[i] > gram.diagonal[j]; });
+    // Any basis serves a zero gradient, such as LoRA's first. This is the one that gap.py gets.
+    if (!unit) std::reverse(order.begin(), order.end());
     for (i64 i = 0; i < rows; i++) {
         eigenvalues[i] = unit ? std::max(0.0, gram.diagonal[order[i]]) * trace : 0;
         std::copy_n(gram.basis + order[i] * row, rows, basis + i * rows);

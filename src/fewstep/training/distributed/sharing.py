@@ -47,7 +47,7 @@ class Sharing:
         batch = Batch(self._batch_size, streams, self._team.total)
         if split := self._splitting():
             self._engine.path = "plain"
-            with modes(self._engine.half, forms=False):
+            with modes(self._engine.half, fast_layers=False):
                 results = batch.each(split.result, [(episode,) for episode in episodes])
             return [self._team.total(self._summed(results))]
         sums = self._of_whole_tasks(episodes, batch)
