@@ -23,7 +23,12 @@ _DEFINED_IN = {
     "MAMLPlusPlus": "learners.maml_plus_plus",
     "Reptile": "learners.reptile",
     "ApproximateGAP": "rules.approximate_gap",
+    "ALFA": "rules.alfa",
+    "InnerRule": "rules.base",
     "Preconditioner": "rules.base",
+    "InnerTask": "rules.task",
+    "L2F": "rules.l2f",
+    "MeTAL": "rules.metal",
     "CAVIA": "rules.cavia",
     "GAP": "rules.gap",
     "MetaCurvature": "rules.meta_curvature",
@@ -63,17 +68,22 @@ if TYPE_CHECKING:
     from fewstep.learners.maml import MAML as MAML
     from fewstep.learners.maml_plus_plus import MAMLPlusPlus as MAMLPlusPlus
     from fewstep.learners.reptile import Reptile as Reptile
+    from fewstep.rules.alfa import ALFA as ALFA
     from fewstep.rules.approximate_gap import ApproximateGAP as ApproximateGAP
+    from fewstep.rules.base import InnerRule as InnerRule
     from fewstep.rules.base import Preconditioner as Preconditioner
     from fewstep.rules.cavia import CAVIA as CAVIA
     from fewstep.rules.gap import GAP as GAP
+    from fewstep.rules.l2f import L2F as L2F
     from fewstep.rules.meta_curvature import MetaCurvature as MetaCurvature
     from fewstep.rules.meta_sgd import MetaSGD as MetaSGD
+    from fewstep.rules.metal import MeTAL as MeTAL
     from fewstep.rules.modgrad import ModGrad as ModGrad
     from fewstep.rules.mt_net import MTNet as MTNet
     from fewstep.rules.pamela import PAMELA as PAMELA
     from fewstep.rules.sparse import SparseMAML as SparseMAML
     from fewstep.rules.t_net import TNet as TNet
+    from fewstep.rules.task import InnerTask as InnerTask
     from fewstep.training.checkpoints import load_weights as load_weights
     from fewstep.training.evaluation import Score as Score
     from fewstep.training.evaluation import evaluate as evaluate

@@ -1,6 +1,5 @@
 """The analyses of GAP's paper: what a preconditioner costs, what it adds, and how it moves."""
 
-import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -47,7 +46,7 @@ class Preconditioning:
 
 
 def preconditioning(learner: MAML, without: Score, episodes: Iterable[Episode], steps: int) -> Preconditioning:
-    own = learner.preconditioner
+    own = learner.rule
     assert own is not None
     by_mode, layers = {}, {}
     if isinstance(own, UnfoldedPreconditioner) and own.learned():
@@ -94,8 +93,8 @@ def _layers(learner: MAML, own: UnfoldedPreconditioner, episodes: Iterable[Episo
 def _gradients(learner: MAML, episode: Episode, names: list[str], steps: int) -> list[Tensors]:
     x, y = episode.to(next(learner.parameters()).device)[:2]
     with learner.testing_mode():
-        states = itertools.islice(learner._walk([(x, y)], Batch(1)), steps)
-        return [learner._gradients(state, names, x, y, meta=False) for (state,) in states]
+        path = learner.weights_after([(x, y)], range(steps), Batch(1))
+        return [learner.inner_task(t, (x, y)).gradients({name: t[name] for name in names}) for (t,) in path]
 
 
 def _matrix(own: UnfoldedPreconditioner, gradient: Tensor, diagonal: Tensor) -> Tensor:

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fewstep.data.episode import Episode
 from fewstep.engine.backends import Runnable
@@ -22,9 +23,8 @@ from fewstep.engine.errors import CannotCompileError
 from fewstep.engine.graphs import inputs_of, outputs_of, part, size_of
 from fewstep.engine.native import spectral
 from fewstep.engine.tracing import AnyStep, trace
-from fewstep.learners.base import Tensors
 from fewstep.learners.functional import tensors_of
-from fewstep.learners.maml import MAML
+from fewstep.learners.maml import MAML, TaskState
 from fewstep.randomness import Stream
 
 KEPT_STEPS = 5
@@ -46,30 +46,39 @@ class _Stage:
 
 
 class Stepwise:
-    """(random stream, the learner's tensors, an episode's) → [loss, *gradients], once `prepare` has been called."""
+    """Computes [loss, *gradients] from a random stream, the learner's tensors and an episode's, after `prepare`."""
 
     def __init__(self, learner: MAML, episode: Episode, half: bool) -> None:
         self._learner, self._half = learner, half
         self._weights = trainable(learner)
-        self._fixed = {name for name, tensor in tensors_of(learner.model).items() if not tensor.requires_grad}
-        self._fixed -= set(learner._adapted)
-        start = trace(learner, self._within(lambda e, _: learner._begin(e)), (episode, {}), half)
+        tensors = tensors_of(learner.model)
+        self._constant = {name for name, tensor in tensors.items() if not tensor.requires_grad}
+        self._constant -= set(learner.adapted_names)
+        # Frozen weights stay out of the state, or a batch would hold a copy of them for each task and step.
+        self._frozen = [n for n, tensor in tensors.items() if n in self._constant and isinstance(tensor, nn.Parameter)]
+        start = trace(learner, self._in_training(self._start), (episode, []), half)
         values = (node.meta["val"] for node in outputs_of(start.graph))
-        state = start.result(torch.empty(v.shape, dtype=v.dtype, device=v.device) for v in values)
+        example = start.result(torch.empty(v.shape, dtype=v.dtype, device=v.device) for v in values)
+        self._names, (rule_leaves, self._rule_layout) = list(example.tensors), tree_flatten(example.rule_state)
+        self._rule_holes = [leaf is None for leaf in rule_leaves]
+        state = self._flatten(example)
+        constant = {index for index, name in enumerate(self._names) if name in self._constant}
         self._entries = len(state)
-        self._moving = [index for index, entry in enumerate(state.items()) if self._moves(*entry)]
-        self._stages = [self._stage(lambda e, _: learner._begin(e), episode, {}, state)]
+        self._differentiable = [i for i, entry in enumerate(state) if entry.is_floating_point() and i not in constant]
+        self._stages = [self._stage(self._start, episode, [], state)]
         try:
             self._stages += [self._step(AnyStep(), episode, state)] * learner.steps
         except CannotCompileError:
             self._stages += [self._step(step, episode, state) for step in range(learner.steps)]
-        ending = trace(learner, self._within(self._ending), (episode, state), half)
+        ending = trace(learner, self._in_training(self._finish), (episode, state), half)
         self._end, self._end_reached = ending.graph, _present(ending.holes[1:])
         self._kept = min(KEPT_STEPS, KEPT_BYTES // max(1, *(stage.size for stage in self._stages)))
         self._run: dict[GraphModule, Runnable] = {}
 
     def graphs(self) -> list[GraphModule]:
-        replayed = [stage.replay for index, stage in enumerate(self._stages) if stage.replay and self._drops(index)]
+        replayed = [
+            stage.replay for index, stage in enumerate(self._stages) if stage.replay and self._recomputes(index)
+        ]
         both = (graph for stage in self._stages for graph in (stage.forward, stage.backward))
         return list(dict.fromkeys([*both, *replayed, self._end]))
 
@@ -82,7 +91,9 @@ class Stepwise:
         for index, stage in enumerate(self._stages):
             rewound, cut = copy.copy(stream), self._entries + stage.decompositions
             results = self._run[stage.forward](stream, *given, *state)
-            tape.append((rewound, [*state, *results[self._entries : cut]] if self._drops(index) else results[cut:]))
+            tape.append(
+                (rewound, [*state, *results[self._entries : cut]] if self._recomputes(index) else results[cut:])
+            )
             state = results[: self._entries]
         del results
         loss, *gradients = self._run[self._end](stream, *given, *state)
@@ -90,14 +101,15 @@ class Stepwise:
         cotangents = self._collect(self._end_reached, gradients, sums, state)
         for index, stage in reversed(list(enumerate(self._stages))):
             rewound, saved = tape.pop()
-            if self._drops(index):
+            if self._recomputes(index):
                 saved = self._run[stage.replay or stage.forward](rewound, *given, *saved)
                 saved = saved if stage.replay else saved[self._entries :]
             gradients = list(self._run[stage.backward](None, *given, *saved, *cotangents))
             cotangents = self._collect(stage.reached, gradients, sums, state if index else ())
         return [loss, *sums]
 
-    def _drops(self, index: int) -> bool:
+    def _recomputes(self, index: int) -> bool:
+        """Whether this stage's activations are computed again in the backward pass, to save memory."""
         return self._stages[index].size > 0 and index < len(self._stages) - self._kept
 
     def _collect(
@@ -108,45 +120,66 @@ class Stepwise:
         for index, total in enumerate(sums):
             if (gradient := found.get(index)) is not None:
                 sums[index] = gradient if total is None else total + gradient
-        places = enumerate(self._moving if state else (), len(sums))
+        places = enumerate(self._differentiable if state else (), len(sums))
         return [found[place] if place in found else torch.zeros_like(state[entry]) for place, entry in places]
 
-    def _moves(self, name: str, tensor: Tensor) -> bool:
-        return tensor.is_floating_point() and name not in self._fixed
+    def _flatten(self, state: TaskState) -> list[Tensor]:
+        leaves = self._rule_layout.flatten_up_to(state.rule_state)
+        return [*(state.tensors[name] for name in self._names), *(leaf for leaf in leaves if leaf is not None)]
 
-    def _within(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapped(episode: Episode, state: Tensors, *rest: Any) -> Any:
-            with torch.enable_grad(), self._learner._training():
-                state = {k: v.detach().requires_grad_() if self._moves(k, v) else v for k, v in state.items()}
+    def _unflatten(self, entries: list[Tensor]) -> TaskState:
+        remaining, own = iter(entries), tensors_of(self._learner.model)
+        tensors = {name: next(remaining) for name in self._names} | {name: own[name] for name in self._frozen}
+        leaves = [None if hole else next(remaining) for hole in self._rule_holes]
+        return TaskState(tensors, tree_unflatten(leaves, self._rule_layout))
+
+    def _in_training(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a function to run in the learner's training mode, with the state's entries as autograd's leaves."""
+
+        def wrapped(episode: Episode, state: list[Tensor], *rest: Any) -> Any:
+            with torch.enable_grad(), self._learner.training_mode():
+                state = [v.detach().requires_grad_() if i in self._differentiable else v for i, v in enumerate(state)]
                 return function(episode, state, *rest)
 
         return wrapped
 
-    def _gradients(self, outputs: list[Tensor], cotangents: Sequence[Tensor], state: Tensors) -> list[Tensor | None]:
-        leaves = [*trainable(self._learner), *(v for k, v in state.items() if self._moves(k, v))]
+    def _gradients(
+        self, outputs: list[Tensor], cotangents: Sequence[Tensor], state: list[Tensor]
+    ) -> list[Tensor | None]:
+        """Return the gradients of the trainable parameters, and then those of the state's differentiable entries."""
+        leaves = [*trainable(self._learner), *(state[entry] for entry in self._differentiable if state)]
         pairs = [pair for pair in zip(outputs, cotangents, strict=True) if pair[0].requires_grad]
         if not pairs:
             return [None] * len(leaves)
         found = torch.autograd.grad([y for y, _ in pairs], leaves, [c for _, c in pairs], allow_unused=True)
         return [None if gradient is None else gradient.contiguous() for gradient in found]
 
-    def _ending(self, episode: Episode, state: Tensors) -> list[Tensor | None]:
-        loss = self._learner._end(episode, state)
+    def _start(self, episode: Episode, state: list[Tensor]) -> TaskState:
+        tensors, rule_state = self._learner.start_episode(episode)
+        return TaskState({name: tensor for name, tensor in tensors.items() if name not in self._frozen}, rule_state)
+
+    def _step(self, step: Any, episode: Episode, state: list[Tensor]) -> _Stage:
+        return self._stage(lambda e, s: self._learner.step_episode(e, self._unflatten(s), step), episode, state, state)
+
+    def _finish(self, episode: Episode, state: list[Tensor]) -> list[Tensor | None]:
+        loss = self._learner.finish_episode(episode, self._unflatten(state))
         return [loss, *self._gradients([loss], [torch.ones_like(loss)], state)]
 
-    def _step(self, step: Any, episode: Episode, state: Tensors) -> _Stage:
-        return self._stage(lambda e, s: self._learner._advance(e, s, step), episode, state, state)
-
     def _stage(
-        self, function: Callable[[Episode, Tensors], Tensors], episode: Episode, before: Tensors, after: Tensors
+        self,
+        function: Callable[[Episode, list[Tensor]], TaskState],
+        episode: Episode,
+        before: list[Tensor],
+        after: list[Tensor],
     ) -> _Stage:
-        def joint(episode: Episode, state: Tensors, cotangents: list[Tensor]) -> list[Tensor | None]:
-            result = function(episode, state)
-            new = [result[name].contiguous() for name in after]
-            return [*new, *self._gradients([new[entry] for entry in self._moving], cotangents, state)]
+        """Trace a function together with its backward pass, and cut the graph between the two."""
 
-        cotangents = [tensor for name, tensor in after.items() if self._moves(name, tensor)]
-        traced = trace(self._learner, self._within(joint), (episode, before, cotangents), self._half)
+        def joint(episode: Episode, state: list[Tensor], cotangents: list[Tensor]) -> list[Tensor | None]:
+            new = [entry.contiguous() for entry in self._flatten(function(episode, state))]
+            return [*new, *self._gradients([new[entry] for entry in self._differentiable], cotangents, state)]
+
+        cotangents = [after[entry] for entry in self._differentiable]
+        traced = trace(self._learner, self._in_training(joint), (episode, before, cotangents), self._half)
         graph, inputs, outputs = traced.graph, inputs_of(traced.graph), outputs_of(traced.graph)
         last = len(inputs) - len(cotangents)
         given, state, seeds = inputs[: last - len(before)], inputs[last - len(before) : last], inputs[last:]

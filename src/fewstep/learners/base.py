@@ -72,6 +72,11 @@ class Learner(nn.Module, abc.ABC):
     def feature_extractor(self) -> Forward:
         """The part of a forward pass that gives the features."""
 
+    @property
+    def transductive(self) -> bool:
+        """Whether a query's prediction in evaluation may depend on the task's other queries."""
+        return self.normalization == "transductive"
+
     def forward(self, episode: Episode) -> Tensor:
         return self.meta_loss(episode)
 

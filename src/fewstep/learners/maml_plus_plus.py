@@ -1,20 +1,37 @@
 """MAML with rates, losses and BatchNorm parameters for each step."""
 
+from collections.abc import Mapping
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fewstep.data.episode import Episode
 from fewstep.errors import check_count
-from fewstep.learners.base import Loss, Tensors
+from fewstep.learners.base import Loss
 from fewstep.learners.functional import batch_norms
-from fewstep.learners.maml import MAML
+from fewstep.learners.maml import MAML, Gradients, TaskState
 from fewstep.learners.normalization import Normalization
 from fewstep.learners.selection import Patterns
-from fewstep.rules.base import carried, of_step
-from fewstep.rules.step_rates import StepRates
+from fewstep.learners.stepping import AdaptationData
+from fewstep.rules.base import Preconditioner, of_step
 
-_LOSS = carried("loss")
+_LOSS = ".loss"  # the sum so far, kept among a task's tensors
+
+
+class StepRates(Preconditioner):
+    """P(g) = rₖ·g at step k, with one learned r for each tensor and step, which starts at 1."""
+
+    def __init__(self, steps: int) -> None:
+        super().__init__()
+        check_count("steps", steps)
+        self.steps = int(steps)
+
+    def initial(self, weight: Tensor) -> dict[str, Tensor]:
+        return {"rates": weight.new_ones(self.steps)}
+
+    def precondition(self, gradient: Tensor, learned: Mapping[str, Tensor], step: int) -> Tensor:
+        return of_step(learned["rates"], step) * gradient
 
 
 class MAMLPlusPlus(MAML):
@@ -23,6 +40,8 @@ class MAMLPlusPlus(MAML):
     - Each tensor learns its own inner rate for each step.
     - BatchNorm's scale and offset do not adapt. After each step they are replaced by learned ones of that step's own.
     - The meta-loss is Σₖ vₖ·L_query(θₖ) over steps 1 to K. The weights v start equal and move linearly to the last.
+
+    Steps past those trained with reuse the last step's values.
 
     Args:
         anneal: after this many of a `Trainer`'s updates, only the last step counts. A loop of your own sets
@@ -54,7 +73,7 @@ class MAMLPlusPlus(MAML):
             loss,
             steps,
             lr,
-            preconditioner=StepRates(steps),
+            rule=StepRates(steps),
             first_order=first_order,
             normalization=normalization,
             adapted=[*patterns, *(f"!{name}" for name in norms)],
@@ -70,19 +89,24 @@ class MAMLPlusPlus(MAML):
         early = max(0.0, 1 - iteration / self.anneal) / steps if self.anneal else 0.0
         self.step_weights.fill_(early)[-1] = 1 - early * (steps - 1)
 
-    def _begin(self, episode: Episode) -> Tensors:
-        return super()._begin(episode) | {_LOSS: torch.zeros_like(self.step_weights[0])}
+    def start_episode(self, episode: Episode) -> TaskState:
+        tensors, rule_state = super().start_episode(episode)
+        return TaskState(tensors | {_LOSS: torch.zeros_like(self.step_weights[0])}, rule_state)
 
-    def _advance(self, episode: Episode, state: Tensors, step: int) -> Tensors:
-        state = super()._advance(episode, state, step)
-        return state | {_LOSS: state[_LOSS] + of_step(self.step_weights, step) * self._query_loss(state, episode)}
+    def step_episode(self, episode: Episode, state: TaskState, step: int) -> TaskState:
+        tensors, rule_state = super().step_episode(episode, state, step)
+        loss = tensors[_LOSS] + of_step(self.step_weights, step) * self._query_loss(tensors, episode)
+        return TaskState(tensors | {_LOSS: loss}, rule_state)
 
-    def _end(self, episode: Episode, state: Tensors) -> Tensor:
-        return state[_LOSS].clone()
+    def finish_episode(self, episode: Episode, state: TaskState) -> Tensor:
+        return state.tensors[_LOSS].clone()
 
-    def _step(self, tensors: Tensors, x: Tensor, y: Tensor, number: int, *, meta: bool = False) -> Tensors:
-        own = {name: of_step(values, number).clone() for name, values in zip(self._norms, self.norms, strict=True)}
-        return super()._step(tensors, x, y, number, meta=meta) | own
+    def inner_step(
+        self, state: TaskState, data: AdaptationData, step: int, gradients: Gradients | None = None
+    ) -> TaskState:
+        norms = {name: of_step(values, step).clone() for name, values in zip(self._norms, self.norms, strict=True)}
+        tensors, rule_state = super().inner_step(state, data, step, gradients)
+        return TaskState(tensors | norms, rule_state)
 
     def resume_settings(self) -> dict[str, object]:
         return super().resume_settings() | {"anneal": self.anneal}

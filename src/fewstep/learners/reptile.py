@@ -18,7 +18,7 @@ from fewstep.learners.batch import Batch
 from fewstep.learners.functional import batch_norms, evaluating, tensors_of
 from fewstep.learners.kernels import differentiable_kernels
 from fewstep.learners.normalization import Normalization
-from fewstep.learners.stepping import SteppingLearner, SupportSet
+from fewstep.learners.stepping import AdaptationData, SteppingLearner
 from fewstep.learners.wrapping import adapted_names, check_same_shape
 
 _BETA2, _EPSILON = 0.999, 1e-8
@@ -125,10 +125,12 @@ class Reptile(SteppingLearner):
         own = {"steps": self.steps, "inner_lr": self.lr, "inner_batch": self.inner_batch, "clustering": self.clustering}
         return {"learner": "Reptile", "normalization": self.normalization, **own}
 
-    def _walk(self, supports: Sequence[SupportSet], batch: Batch) -> Iterator[list[Tensors]]:
+    def _walk(self, supports: Sequence[AdaptationData], batch: Batch) -> Iterator[list[Tensors]]:
         return ([copy.tensors for copy in copies] for copies in self._fine_tune(supports, batch, clustered=False))
 
-    def _fine_tune(self, supports: Sequence[SupportSet], batch: Batch, clustered: bool) -> Iterator[list[_TaskState]]:
+    def _fine_tune(
+        self, supports: Sequence[AdaptationData], batch: Batch, clustered: bool
+    ) -> Iterator[list[_TaskState]]:
         """The tasks' copies after 0, 1, 2, … steps."""
         copies = [_TaskState(self.copy_tensors(), list(self.adam_squares.buffers())) for _ in supports]
         examples = [_batches(x, y, self.inner_batch) for x, y in supports]
@@ -180,7 +182,7 @@ def filter_weights(weight: Tensor) -> Tensor:
     return torch.where(squared == 0, 0, 1 / squared)
 
 
-def _batches(x: Inputs, y: Tensor, size: int) -> Iterator[SupportSet]:
+def _batches(x: Inputs, y: Tensor, size: int) -> Iterator[AdaptationData]:
     """Cycle through the support set in batches of `size`, with the classes interleaved."""
     if len(y) <= size:
         yield from itertools.repeat((x, y))

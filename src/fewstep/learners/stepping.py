@@ -18,7 +18,7 @@ from fewstep.learners.predictor import Predictor
 from fewstep.learners.selection import output_modules
 from fewstep.learners.wrapping import check_same_names, warn_without_statistics
 
-SupportSet = tuple[Inputs, Tensor]
+AdaptationData = tuple[Inputs, ...]  # (support_x, support_y), and then query_x for a transductive rule
 
 
 class SteppingLearner(Learner):
@@ -36,7 +36,7 @@ class SteppingLearner(Learner):
         self._parameter_names = frozenset(name for name, _ in model.named_parameters())
 
     @abc.abstractmethod
-    def _walk(self, supports: Sequence[SupportSet], batch: Batch) -> Iterator[list[Tensors]]:
+    def _walk(self, supports: Sequence[AdaptationData], batch: Batch) -> Iterator[list[Tensors]]:
         """Each task's tensors after 0, 1, 2, … steps, without end and without a graph."""
 
     def adapt(self, support_x: Inputs, support_y: Tensor, *, steps: int | None = None) -> nn.Module:
@@ -62,7 +62,7 @@ class SteppingLearner(Learner):
         wanted = self._counts(steps)
         scores: list[dict[int, Any]] = [{} for _ in episodes]
         with self.testing_mode():
-            path = self.weights_after([episode[:2] for episode in episodes], steps, batch)
+            path = self.weights_after([self.adaptation_data(episode) for episode in episodes], steps, batch)
             for count, adapted in zip(sorted(set(wanted)), path, strict=True):
                 rows = [(tensors, e.support_x, e.query_x) for tensors, e in zip(adapted, episodes, strict=True)]
                 for task, predictions in enumerate(batch.each(self._predict, rows)):
@@ -70,11 +70,15 @@ class SteppingLearner(Learner):
                         scores[task][count] = scorer(predictions, episodes[task])
         return [[task[count] for count in wanted] for task in scores]
 
+    def adaptation_data(self, episode: Episode) -> AdaptationData:
+        """Return the parts of an episode that adapting may read."""
+        return episode[:2]
+
     def feature_extractor(self) -> Extractor:
         return Extractor(output_modules(self.model))
 
     def weights_after(
-        self, supports: Sequence[SupportSet], steps: Sequence[int | None], batch: Batch
+        self, supports: Sequence[AdaptationData], steps: Sequence[int | None], batch: Batch
     ) -> Iterator[list[Tensors]]:
         """The tasks' weights after each of the distinct step counts, in ascending order."""
         wanted = set(self._counts(steps))
@@ -103,8 +107,8 @@ class SteppingLearner(Learner):
         with holding(self.model, tensors):  # a penalty in the loss is on the adapted weights
             return self.compute_loss(predictions, episode.query_y)
 
-    def _support_loss(self, tensors: Tensors, x: Inputs, y: Tensor, fused: bool) -> Tensor:
-        predictions = self._outputs(tensors, x, fused=fused)
+    def _support_loss(self, tensors: Tensors, x: Inputs, y: Tensor, fused: bool, predictions: Any = None) -> Tensor:
+        predictions = self._outputs(tensors, x, fused=fused) if predictions is None else predictions
         with holding(self.model, tensors):
             loss = self.compute_loss(predictions, y)
         check_no_own_reference(loss, self.model, self._adapted, [*tensors.values(), *tensors_in(x), y])

@@ -10,11 +10,11 @@ from fewstep.data.labels import class_count
 from fewstep.errors import FewstepError
 from fewstep.heads.base import LinearHead
 from fewstep.heads.fitted import LinearMap
-from fewstep.rules.base import Tensors, carried
+from fewstep.rules.base import Tensors
 
 HeadStart = LinearHead | Literal["zero"]
 
-NAMES = (carried("head.weight"), carried("head.bias"))
+NAMES = (".head.weight", ".head.bias")  # no tensor of a model has a name that starts with a dot
 
 
 def own_copy(head: object, like: Tensor) -> HeadStart | None:
@@ -25,12 +25,12 @@ def own_copy(head: object, like: Tensor) -> HeadStart | None:
     raise FewstepError(f"head must be None, 'zero' or a linear head from fewstep.heads, not {head!r}.")
 
 
-def started(head: HeadStart, features: Tensor, y: Tensor) -> Tensors:
+def start(head: HeadStart, features: Tensor, y: Tensor) -> Tensors:
     if isinstance(head, LinearHead):
         return {name: tensor.contiguous() for name, tensor in zip(NAMES, head.solve(features, y), strict=True)}
     bias = features.new_zeros(y.shape[1:] if y.is_floating_point() else (class_count(y),))
     return dict(zip(NAMES, (features.new_zeros(features[0].numel(), bias.numel()), bias), strict=True))
 
 
-def rule(state: Tensors) -> LinearMap:
+def layer(state: Tensors) -> LinearMap:
     return LinearMap(*(state[name] for name in NAMES))

@@ -1,18 +1,17 @@
-"""What is checked and chosen when a learner is put around a model."""
+"""The checks and choices that a learner makes when it wraps a model."""
 
 import logging
 import operator
 import warnings
 from typing import get_args
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fewstep.errors import FewstepError, check_choice
 from fewstep.learners.functional import batch_norms, loose_values, tensors_of
 from fewstep.learners.normalization import Normalization
 from fewstep.learners.selection import Patterns, output_layer, select
-from fewstep.rules.base import Preconditioner
+from fewstep.rules.base import InnerRule, Preconditioner
 
 log = logging.getLogger("fewstep")
 
@@ -32,7 +31,7 @@ def check_model(model: nn.Module, normalization: str) -> None:
 
 
 def _check_registered(model: nn.Module) -> None:
-    """PyTorch does not see what a plain list holds, so that would neither adapt nor train."""
+    """Refuse parameters in plain containers. PyTorch does not see them, so they would neither adapt nor train."""
     registered = {id(weight) for weight in model.parameters()}
     for name, module in model.named_modules():
         for value in () if isinstance(module, nn.RNNBase) else loose_values(module):
@@ -53,19 +52,12 @@ def check_same_names(model: nn.Module, wrapped: frozenset[str]) -> None:
         )
 
 
-def check_same_shape(model: nn.Module, name: str, shape: torch.Size) -> None:
+def check_same_shape(model: nn.Module, name: str, shape: tuple[int, ...]) -> None:
     if (now := operator.attrgetter(name)(model).shape) != shape:
         raise FewstepError(
             f"The parameter {name!r} had the shape {tuple(shape)} when the model was wrapped, and now has "
             f"{tuple(now)}. Make a new learner around the model."
         )
-
-
-def check_attached(preconditioner: Preconditioner, model: nn.Module) -> None:
-    if preconditioner._shapes is None:
-        raise FewstepError("A preconditioner cannot be set on a learner afterwards. Give it to a new learner.")
-    for name, shape in preconditioner._shapes.items():
-        check_same_shape(model, name, shape)
 
 
 def warn_without_statistics(model: nn.Module, normalization: str) -> None:
@@ -95,29 +87,43 @@ def adapted_names(model: nn.Module, patterns: Patterns | None) -> list[str]:
     return [name for name in trainable if name in chosen]
 
 
-def attach(
-    preconditioner: Preconditioner | None,
+def learned_rate(lr: Tensor, like: Tensor) -> nn.Parameter:
+    """Check an inner rate that is to be learned, and move it to the device and type of `like`."""
+    if not isinstance(lr, nn.Parameter) or lr.numel() != 1 or not lr.is_floating_point() or not lr.isfinite():
+        raise FewstepError(
+            "lr must be a number, or an nn.Parameter that holds one finite number, as in "
+            "nn.Parameter(torch.tensor(0.01)). For a rate for each weight, use rule=fewstep.MetaSGD()."
+        )
+    lr.data = lr.data.to(like).reshape(())
+    return lr
+
+
+def attach_rule(
+    rule: InnerRule | None,
     model: nn.Module,
     adapted: list[str],
     patterns: Patterns | None,
-    has_output: bool,
-) -> Preconditioner | None:
-    if preconditioner is None:
+    steps: int,
+    has_output_layer: bool,
+) -> InnerRule | None:
+    """Choose the adapted weights that the rule acts on, and return the rule built for them."""
+    if rule is None:
         if patterns is not None:
             raise FewstepError("There are preconditioned patterns but no preconditioner. Give one, or drop them.")
         return None
-    if not isinstance(preconditioner, Preconditioner):
-        raise FewstepError(f"The preconditioner must be an instance, such as fewstep.GAP(), not {preconditioner!r}.")
-    weights = {name: model.get_parameter(name) for name in adapted}
+    if not isinstance(rule, InnerRule):
+        raise FewstepError(f"The rule must be an instance of fewstep.InnerRule, such as fewstep.GAP(), not {rule!r}.")
+    weights: dict[str, Tensor] = {name: model.get_parameter(name) for name in adapted}
     if patterns is None:
-        last = output_layer(model) if has_output else set()
-        chosen = {name for name, weight in weights.items() if preconditioner.acts_on(weight, name in last)}
+        last = output_layer(model) if has_output_layer else set()
+        chosen = {name for name, weight in weights.items() if rule.acts_on(weight, name in last)}
     else:
         chosen = select(model, patterns)
-    if not chosen.intersection(weights):
-        warnings.warn(
-            f"{type(preconditioner).__name__} acts on none of the adapted weights, so this is plain MAML. "
-            "Choose some with `preconditioned`.",
-            stacklevel=3,
-        )
-    return preconditioner._attached({name: weight for name, weight in weights.items() if name in chosen})
+    if not (weights := {name: weight for name, weight in weights.items() if name in chosen}):
+        problem = f"{type(rule).__name__} acts on none of the adapted weights"
+        if not isinstance(rule, Preconditioner):
+            raise FewstepError(f"{problem}. Choose some with `preconditioned`.")
+        warnings.warn(f"{problem}, so this is plain MAML. Choose some with `preconditioned`.", stacklevel=3)
+    rule = rule.attach(weights, steps)
+    # A preconditioner makes each weight's parameters in a type of its own choice.
+    return rule if isinstance(rule, Preconditioner) else rule.to(next(iter(weights.values())))

@@ -11,17 +11,17 @@ from fewstep.engine.engine import EngineChoice
 from fewstep.errors import FewstepError
 from fewstep.learners.base import Tensors
 from fewstep.learners.functional import tensors_of
-from fewstep.learners.maml import MAML
+from fewstep.learners.maml import MAML, TaskState
 from fewstep.models.actions import Continuous
 from fewstep.models.policy_network import PolicyNetwork
 from fewstep.rl.advantages import Experience, experiences
-from fewstep.rl.paths import obstacle, path_for
+from fewstep.rl.paths import has_user_rule, obstacle, path_for
 from fewstep.rl.rollouts import Rollouts, roll_out
 from fewstep.rl.tasks import Task, Tasks
 
 
 class Agent:
-    """A learner among its tasks."""
+    """A learner, its tasks, and the path by which its policy is differentiated."""
 
     def __init__(self, learner: MAML, tasks: Tasks, engine: EngineChoice) -> None:
         self.learner, self.tasks, self._engine = learner, tasks, engine
@@ -39,21 +39,26 @@ class Agent:
             _check_is_a_function(self.learner, network)
 
     def walk(self, drawn: Sequence[Task], steps: int) -> Iterator["Stage"]:
-        """The stages after 0, 1, … `steps` steps, without a graph."""
+        """Yield the stages after 0, 1, … `steps` steps, without a graph."""
         self.refresh()
         with torch.no_grad():
-            weights = [self.path.start()] * len(drawn)
+            states = [TaskState(self.path.start())] * len(drawn)
+        history = []
         for number in itertools.count():
-            yield (stage := Stage(self, drawn, weights, number))
+            yield (stage := Stage(self, drawn, [state.tensors for state in states], number))
             if number == steps:
                 return
-            rows = zip(weights, stage.experiences, itertools.repeat(number))
+            rows = zip(states, stage.experiences, itertools.repeat(number))
             before = torch.get_rng_state()
-            weights = self.path.each(lambda row: self.path.step(*row), rows)
+            if has_user_rule(self.learner):  # it may keep a task's state on itself, so no other task may come between
+                history.append(stage.experiences)
+                states = self.path.each(self.path.adapt, zip(*history, strict=True))
+            else:
+                states = self.path.each(lambda row: self.path.step(*row), rows)
             if not torch.get_rng_state().equal(before):
                 raise FewstepError(
                     "The inner step draws random numbers, and TRPO must be able to repeat it. "
-                    "Use a preconditioner and a loss that draw none."
+                    "Use a rule and a loss that draw none."
                 )
 
     def roll_out(self, drawn: Sequence[Task], weights: Sequence[Tensors], stage: int, explore: bool = True) -> Rollouts:
@@ -64,7 +69,7 @@ class Agent:
 
 
 class Stage:
-    """Some tasks after the same number of adaptation steps: the weights of each, and its episodes under them."""
+    """The weights of some tasks after the same number of steps, and the episodes that those weights gave."""
 
     def __init__(self, agent: Agent, drawn: Sequence[Task], weights: Sequence[Tensors], number: int) -> None:
         self._agent, self.weights = agent, weights
@@ -110,13 +115,13 @@ def _network(learner: MAML, tasks: Tasks) -> PolicyNetwork:
 
 @torch.no_grad()
 def _check_is_a_function(learner: MAML, network: PolicyNetwork) -> None:
-    """TRPO compares an action's probability when it was drawn with the same later, among other rows."""
+    """Refuse a policy whose output for a row can vary. TRPO computes each probability again, in another batch."""
     weight, spaces = next(network.parameters()), network.spaces
     x = torch.randn(8, spaces.observations, generator=torch.Generator().manual_seed(0), dtype=weight.dtype)
     own = tensors_of(network)
     tensors = {name: tensor.clone() for name, tensor in own.items()}
     with torch.random.fork_rng(devices=[]):
-        whole, part = learner._outputs(tensors, x), learner._outputs(tensors, x[:4])
+        whole, part = learner.run_model(tensors, x)[0], learner.run_model(tensors, x[:4])[0]
     expected = spaces.actions.units * (2 if isinstance(spaces.actions, Continuous) else 1)
     if whole.shape != (len(x), expected):
         raise FewstepError(f"The policy must give {expected} outputs for a row, and gives {tuple(whole.shape[1:])}.")

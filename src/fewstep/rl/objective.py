@@ -61,10 +61,7 @@ class Objective:
         return torch.stack([self._surrogate(outputs), self._kl(outputs)])
 
     def _adapted(self) -> Tensor:
-        weights = self._path.start()
-        for number, experience in enumerate(self._before):
-            weights = self._path.step(weights, experience, number)
-        return self._path.flat(weights)
+        return self._path.flat(self._path.adapt(self._before).tensors)
 
     def _surrogate(self, outputs: Tensor) -> Tensor:
         actions, advantages = self._after.taken[:, : self._actions.size], self._after.taken[:, -1]

@@ -14,9 +14,10 @@ from fewstep.engine.native import library, mlp
 from fewstep.errors import FewstepError, check_choice
 from fewstep.learners.base import Tensors
 from fewstep.learners.functional import tensors_of
-from fewstep.learners.maml import MAML
+from fewstep.learners.maml import MAML, Gradients, TaskState
 from fewstep.models.policy_network import Actors, PolicyNetwork
 from fewstep.rl.advantages import Experience
+from fewstep.rules.base import only_preconditions
 
 log = logging.getLogger("fewstep")
 
@@ -28,7 +29,7 @@ _MOST_OUTPUTS = 64
 
 
 class Plain:
-    """A task's weights are named tensors in the inner loop, and one vector where the network is differentiated."""
+    """Differentiates by autograd. A task's weights are named tensors in the inner loop, and one vector in `at`."""
 
     name = "plain"
 
@@ -38,7 +39,7 @@ class Plain:
         self._shapes = dict(sorted(shapes.items(), key=lambda pair: pair[0] == "log_std"))
 
     def each(self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-        """For each task, and without a graph unless `function` asks for one."""
+        """Call `function` for each task, with gradients off unless it turns them on."""
         with torch.no_grad():
             return list(map(function, items))
 
@@ -46,24 +47,37 @@ class Plain:
         """The policy under each task's own weights. A standard network computes all the tasks in one pass."""
         if self.network.is_standard():
             return self.network.for_each(weights)
-        outputs = self.learner._outputs
-        return Actors(lambda x: torch.stack([outputs(own, rows) for own, rows in zip(weights, x, strict=True)]), 1.0)
+        run = self.learner.run_model
+        return Actors(lambda x: torch.stack([run(own, rows)[0] for own, rows in zip(weights, x, strict=True)]), 1.0)
 
     def arranged(self, experience: Experience) -> Experience:
-        """In the form that `step` and `at` take."""
+        """Return the experience in the layout that `step` and `at` take."""
         return experience
 
     def start(self) -> Tensors:
+        """Return the weights before adapting."""
         # Views, so that the inner gradients pass no hook on a weight, with a graph or without.
-        tensors = {name: tensor.view_as(tensor) for name, tensor in tensors_of(self.network).items()}
-        return self.learner._started(tensors, None, torch.empty(0))
+        return {name: tensor.view_as(tensor) for name, tensor in tensors_of(self.network).items()}
 
-    def step(self, weights: Tensors, experience: Experience, number: int) -> Tensors:
-        return self.learner._step(weights, *experience, number, meta=torch.is_grad_enabled())
+    def step(self, state: TaskState, experience: Experience, number: int) -> TaskState:
+        """Take an inner step. The rule's `init` comes with the first, since there are no episodes before it."""
+        state = self.learner.inner_init(state.tensors, experience) if number == 0 else state
+        return self.learner.inner_step(state, experience, number, self._gradients(experience))
+
+    def adapt(self, experiences: Sequence[Experience]) -> TaskState:
+        """Start again, and take one step on each of `experiences`."""
+        state = TaskState(self.start())
+        for number, experience in enumerate(experiences):
+            state = self.step(state, experience, number)
+        return state
+
+    def _gradients(self, experience: Experience) -> Gradients | None:
+        """Return a faster way than autograd to take the inner gradients, if there is one."""
+        return None
 
     def at(self, weights: Tensor, x: Tensor) -> "_PlainPass | mlp.Pass":
         buffers: Tensors = dict(self.network.named_buffers())
-        return _PlainPass(lambda vector: self.learner._outputs(buffers | self._named(vector), x), weights)
+        return _PlainPass(lambda vector: self.learner.run_model(buffers | self._named(vector), x)[0], weights)
 
     def flat(self, weights: Tensors) -> Tensor:
         return torch.cat([weights[name].reshape(-1) for name in self._shapes])
@@ -88,7 +102,7 @@ class _PlainPass:
 
 
 class Compiled(Plain):
-    """The kernels leave the module alone and release Python's lock, so each thread can take its own tasks."""
+    """Differentiates by native kernels. They release Python's lock, so each thread can take its own tasks."""
 
     name = "compiled"
 
@@ -103,10 +117,8 @@ class Compiled(Plain):
         library.load("mlp", next(network.parameters()).dtype)
 
     def each(self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-        # A user's preconditioner may keep state or have hooks, and then sees the tasks in the plain path's order.
-        modules = [] if self.learner.preconditioner is None else self.learner.preconditioner.modules()
-        ours = all(type(module).__module__.startswith(("fewstep.", "torch.")) for module in modules)
-        return list(on_threads(function, items, torch.get_num_threads() if ours else 1))
+        # A user's rule may keep state or have hooks, and then sees the tasks in the plain path's order.
+        return list(on_threads(function, items, 1 if has_user_rule(self.learner) else torch.get_num_threads()))
 
     def arranged(self, experience: Experience) -> Experience:
         experience = Experience(self.network.normalized(experience.observations), experience.taken)
@@ -114,23 +126,29 @@ class Compiled(Plain):
         x, taken = (tensor.index_select(0, order) for tensor in experience)
         return Experience(x, taken.T.contiguous().T)  # laid out as the kernels' outputs are
 
-    def step(self, weights: Tensors, experience: Experience, number: int) -> Tensors:
-        second_order = torch.is_grad_enabled() and not self.learner.first_order
+    def _gradients(self, experience: Experience) -> Gradients:
+        (x, taken), second_order = experience, torch.is_grad_enabled() and not self.learner.first_order
 
-        def gradients_at(changed: Tensors) -> Tensors:
+        def gradients(tensors: Tensors, names: Sequence[str]) -> Tensors:
             with torch.set_grad_enabled(second_order):
-                x, taken = experience
-                flat = mlp.gradient(self._shape, self.flat(weights | changed), x, lambda y: self.learner.loss(y, taken))
-                return {name: gradient for name, gradient in self._named(flat).items() if name in changed}
+                flat = mlp.gradient(self._shape, self.flat(tensors), x, lambda y: self.learner.loss(y, taken))
+                return {name: gradient for name, gradient in self._named(flat).items() if name in names}
 
-        return self.learner._descended(weights, gradients_at, number)
+        return gradients
 
     def at(self, weights: Tensor, x: Tensor) -> mlp.Pass:
         return mlp.Pass(self._shape, weights, x)
 
 
+def has_user_rule(learner: MAML) -> bool:
+    modules = [] if learner.rule is None else learner.rule.modules()
+    return not all(type(module).__module__.startswith(("fewstep.", "torch.")) for module in modules)
+
+
 def obstacle(learner: MAML, network: PolicyNetwork) -> str | None:
-    """Why the kernels would not compute what the user built. They know one network, and losses that sum over rows."""
+    """Return why the kernels cannot be used, or None. They know one network, and losses that sum over rows."""
+    if not only_preconditions(learner.rule):
+        return "the inner rule is more than a preconditioner"
     if not network.is_standard() or any(weight._backward_hooks for weight in network.parameters()):
         return "the network has layers, hooks or a forward of its own"
     losses = ("loss", "ratio_loss", "log_loss")

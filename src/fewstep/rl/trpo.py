@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from fewstep.errors import DivergenceError, FewstepError, check_count, check_fraction, check_positive, check_rate
+from fewstep.learners.maml import MAML
 from fewstep.rl.inner import Agent
 from fewstep.rl.objective import Linearized, Objective
 from fewstep.training.distributed.team import Team
@@ -52,7 +53,7 @@ class TRPO:
 
     def __init__(self, agent: Agent, settings: Settings, team: Team) -> None:
         self._settings, self._team, self._agent, learner = settings, team, agent, agent.learner
-        self._parameters = [weight for weight in learner.parameters() if weight.requires_grad]
+        self._parameters = _trainable(learner)
         self._dtypes = [weight.dtype for weight in self._parameters]
         of_model = sum(weight.requires_grad for weight in learner.model.parameters())  # they come first
         self._natural = len(self._parameters) if settings.preconditioner_lr is None else of_model
@@ -61,7 +62,7 @@ class TRPO:
         self.state = {"mean": zeros, "square": zeros.clone(), "step": torch.tensor(0.0)}  # Adam's
 
     def check_parameters(self) -> None:
-        now = [(id(weight), weight.dtype) for weight in self._agent.learner.parameters() if weight.requires_grad]
+        now = [(id(weight), weight.dtype) for weight in _trainable(self._agent.learner)]
         if now != list(zip(map(id, self._parameters), self._dtypes, strict=True)):
             raise FewstepError(
                 "A parameter was replaced, converted, frozen or unfrozen after the Trainer was made. Make a new one."
@@ -146,6 +147,12 @@ def conjugate_gradient(product: Callable[[Tensor], Tensor], b: Tensor, steps: in
         squared, before = residual @ residual, squared
         direction = residual + squared / before * direction
     return x, (x @ (b - residual)).item()
+
+
+def _trainable(learner: MAML) -> list[Tensor]:
+    """Return the model's trainable parameters, and then the others: a learned inner rate and the rule's."""
+    ordered = {id(weight): weight for weight in (*learner.model.parameters(), *learner.parameters())}
+    return [weight for weight in ordered.values() if weight.requires_grad]
 
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:

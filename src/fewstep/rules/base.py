@@ -1,87 +1,160 @@
-"""What every preconditioner has in common."""
+"""The interface of an inner rule, its simple case the preconditioner, and helpers that rules share."""
 
 import abc
 import copy
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, Self
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
-import torch
 from torch import Tensor, nn
 
 from fewstep.errors import FewstepError
+from fewstep.rules.task import InnerTask as InnerTask
+from fewstep.rules.task import Tensors as Tensors
 
-Tensors = dict[str, Tensor]
+State = Any  # tensors in nested dicts, lists and tuples
 
 MAX_LEARNED = 2**28  # numbers in one learned matrix
 
 
-class Step(NamedTuple):
-    """One inner step of one task."""
+class _Attachment(NamedTuple):
+    """What a learner tells its rule. A tuple, because a rule's plain attributes are saved as its settings."""
 
-    state: Tensors  # the model's tensors, and what `_begin` made
-    gradients: Tensors  # of the support loss, for the weights that are preconditioned
-    number: int
-    lr: float
-    gradients_at: Callable[[Tensors], Tensors]  # the same gradients, had those weights other values
+    shapes: Mapping[str, tuple[int, ...]]
+    steps: int
 
 
-class Preconditioner(nn.Module, abc.ABC):
+class InnerRule(nn.Module, abc.ABC):
+    """How `MAML` changes the weights for one task. Subclass it and write `update`.
+
+        θ₀, s₀ = init(θ, task)        θₖ₊₁, sₖ₊₁ = update(θₖ, sₖ, task, k)
+
+    `weights` is a dict of the adapted weights by name, and `task` is an `InnerTask`. The rule's own parameters are
+    meta-learned. Batching, compiling, checkpoints and evaluation need no further code. A rule keeps to these terms:
+
+    - It returns every weight that it was given, in the same shape and type.
+    - What a task carries between steps goes in the state, not on `self`. The state is tensors in nested dicts, lists or
+      tuples, and keeps the keys, shapes and types that `init` gave it.
+    - It makes new tensors, and changes none in place.
+    - To be compiled, it does not branch on a tensor's values. Use `torch.where`.
+
+    Attributes:
+        transductive: set it to true to read `task.query_outputs`. Scores are then marked as transductive.
+
+    Examples:
+        >>> import torch, fewstep
+        >>> class Momentum(fewstep.InnerRule):
+        ...     def build(self, weights):
+        ...         self.decay = nn.Parameter(torch.tensor(0.5))
+        ...
+        ...     def init(self, weights, task):
+        ...         return weights, {name: torch.zeros_like(weight) for name, weight in weights.items()}
+        ...
+        ...     def update(self, weights, state, task, step):
+        ...         velocity = {name: self.decay * state[name] + g for name, g in task.gradients(weights).items()}
+        ...         return task.descend(weights, velocity), velocity
+        >>> learner = fewstep.MAML(nn.Linear(1, 1), nn.functional.mse_loss, steps=50, lr=0.2, rule=Momentum())
+        >>> x = torch.tensor([[-1.0], [1.0]])
+        >>> round(learner.adapt(x, 3 * x)(torch.tensor([[2.0]])).item(), 3)
+        6.0
+    """
+
+    transductive = False
+    _attachment: _Attachment | None = None
+
+    def acts_on(self, weight: Tensor, in_output_layer: bool) -> bool:
+        """Whether the rule is given an adapted weight, when no name pattern decides. By default it is given all.
+
+        The others take plain gradient steps.
+        """
+        return True
+
+    def build(self, weights: Tensors) -> None:
+        """Make the meta-learned parameters. The learner calls this once, and `training_steps` is known by then."""
+
+    def init(self, weights: Tensors, task: InnerTask) -> tuple[Tensors, State]:
+        """Return a task's weights and state before its first step. By default these are `weights` and no state."""
+        return weights, {}
+
+    @abc.abstractmethod
+    def update(self, weights: Tensors, state: State, task: InnerTask, step: int) -> tuple[Tensors, State]:
+        """Return the weights and the state after one step. `step` counts from 0, and may pass `training_steps`."""
+
+    @property
+    def training_steps(self) -> int:
+        """The number of inner steps that the learner trains with."""
+        return self._attached().steps
+
+    @property
+    def weight_shapes(self) -> Mapping[str, tuple[int, ...]]:
+        """The shapes of the weights that the rule acts on, by name."""
+        return self._attached().shapes
+
+    def attach(self, weights: Tensors, steps: int) -> Self:
+        """Build the rule for a learner's weights. The learner calls this. A rule that is in use is copied first."""
+        rule = self if self._attachment is None else copy.deepcopy(self)
+        vars(rule)["_attachment"] = _Attachment({name: weight.shape for name, weight in weights.items()}, steps)
+        rule.build({name: weight.detach().clone() for name, weight in weights.items()})
+        return rule
+
+    def _attached(self) -> _Attachment:
+        if self._attachment is None:
+            raise FewstepError(
+                f"This {type(self).__name__} has not been built. A rule cannot be set on a learner afterwards, and "
+                "learns its steps and weights only in `build`. Give it to a new learner."
+            )
+        return self._attachment
+
+
+class Preconditioner(InnerRule):
     """The P of the inner step θ ← θ − α·P(g), written for one weight of one task.
 
     A subclass says what is learned for a weight (`initial`) and what is done to its gradient (`precondition`).
-    The learner calls `initial` once per weight, and the results become this module's parameters.
+    The learner calls `initial` once per weight, and the results become this module's parameters. A built-in
+    preconditioner refuses to learn a matrix of more than 2²⁸ numbers: leave such a layer out with `preconditioned`.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.layers = nn.ModuleList()
-        self._index: dict[str, int] = {}
-        self._shapes: dict[str, torch.Size] | None = None  # of the weights that it serves, once a learner has it
+        self._names: list[str] = []
 
     @abc.abstractmethod
     def initial(self, weight: Tensor) -> dict[str, Tensor]:
-        """The starting values of what is learned for `weight`, under names of your choice."""
+        """Return the starting values of what is learned for `weight`, under names of your choice."""
 
     @abc.abstractmethod
     def precondition(self, gradient: Tensor, learned: Mapping[str, Tensor], step: int) -> Tensor:
-        """P(gradient), in the gradient's shape. `step` counts from 0, and may pass the number trained with."""
-
-    def acts_on(self, weight: Tensor, in_output_layer: bool) -> bool:
-        """Whether an adapted weight is preconditioned when no name pattern decides. By default, all are."""
-        return True
+        """Return P(gradient), in the gradient's shape. `step` counts from 0, and may pass the number trained with."""
 
     def learned(self) -> dict[str, dict[str, Tensor]]:
-        """What has been learned so far, by the name of the model's weight."""
-        return {name: dict(self.layers[index].named_parameters()) for name, index in self._index.items()}
+        """Return what has been learned so far, by the name of the model's weight."""
+        return {name: dict(layer.named_parameters()) for name, layer in zip(self._names, self.layers, strict=False)}
 
-    def _begin(self, weights: Mapping[str, Tensor]) -> Tensors:
-        """What a task carries from step to step besides its weights, under names from `carried`."""
-        return {}
-
-    def _step(self, step: Step) -> Tensors:
-        """The entries of the state that change. A rule that spans weights or steps replaces this."""
-        learned = self.learned()
-        directions = {name: self.precondition(g, learned[name], step.number) for name, g in step.gradients.items()}
-        return descended(step, directions)
-
-    def _attached(self, weights: Mapping[str, Tensor]) -> Self:
-        """Create the parameters for `weights`. An instance that already serves a learner is copied first."""
-        own = copy.deepcopy(self) if self._index else self
-        layers = nn.ModuleList()
+    def build(self, weights: Tensors) -> None:
+        self.layers, self._names = nn.ModuleList(), list(weights)
         for name, weight in weights.items():
             try:
-                values = own.initial(weight.detach())
+                values = self.initial(weight)
             except FewstepError as error:
                 raise FewstepError(f"{type(self).__name__} cannot act on {name!r}: {error}") from None
-            layers.append(nn.ParameterDict({key: nn.Parameter(value.clone()) for key, value in values.items()}))
-        own.layers = layers
-        own._index = {name: index for index, name in enumerate(weights)}
-        own._shapes = {name: weight.shape for name, weight in weights.items()}
-        return own
+            self.layers.append(nn.ParameterDict({key: nn.Parameter(value.clone()) for key, value in values.items()}))
+
+    def update(self, weights: Tensors, state: State, task: InnerTask, step: int) -> tuple[Tensors, State]:
+        learned, gradients = self.learned(), task.gradients(weights, skip_unused=True)
+        directions = {n: self.precondition(g, learned[n], step) if n in learned else g for n, g in gradients.items()}
+        return task.descend(weights, directions), state
 
 
-def descended(step: Step, directions: Mapping[str, Tensor]) -> Tensors:
-    return {name: torch.add(step.state[name], direction, alpha=-step.lr) for name, direction in directions.items()}
+def only_preconditions(rule: InnerRule | None) -> bool:
+    """Whether the steps are those of fewstep's own preconditioners, which allows some short cuts.
+
+    They ask a task for nothing but the support loss's gradients, and compute no new weight from another.
+    """
+    return rule is None or (
+        isinstance(rule, Preconditioner)
+        and rule.init.__module__.startswith("fewstep.")
+        and rule.update.__module__.startswith("fewstep.")
+    )
 
 
 def check_matrix(rows: int, columns: int) -> None:
@@ -92,19 +165,9 @@ def check_matrix(rows: int, columns: int) -> None:
         )
 
 
-def carried(name: str) -> str:
-    """A key of the state that no tensor of a model can have."""
-    return f".{name}"
-
-
 def of_step(values: Tensor, step: int) -> Tensor:
-    """Steps past those trained with reuse the last one's values."""
+    """Return the row of `values` for this step. Steps past those trained with reuse the last row."""
     return values[min(step, len(values) - 1)]
-
-
-def per_row(values: Tensor, like: Tensor) -> Tensor:
-    """One value for each filter or output unit, shaped to multiply `like`."""
-    return values.reshape(*like.shape[:1], *[1] * (like.ndim - 1))
 
 
 def is_hidden_matrix(weight: Tensor, in_output_layer: bool) -> bool:

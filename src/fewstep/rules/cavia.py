@@ -1,4 +1,4 @@
-"""Adapting a context vector and nothing else."""
+"""CAVIA, which adapts only a context vector."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fewstep.errors import check_count
-from fewstep.rules.base import Preconditioner, Step, Tensors, check_matrix, descended
+from fewstep.rules.base import InnerTask, Preconditioner, State, Tensors, check_matrix
 
 
 class CAVIA(Preconditioner):
@@ -17,7 +17,8 @@ class CAVIA(Preconditioner):
         P(g) = A Aᵀ g        with g the gradients of all those weights, joined
 
     The learner's `adapted` says where the context enters. The first layer's bias is the same as joining c to the
-    input. A BatchNorm layer's weight and bias give the paper's scale and shift for each channel.
+    input. A BatchNorm layer's weight and bias give the paper's scale and shift for each channel. It acts on all
+    adapted weights. A starts at random, so CAVIA does not start as MAML.
 
     Args:
         size: the length of c.
@@ -35,12 +36,14 @@ class CAVIA(Preconditioner):
         return {"a": (torch.randn(weight.numel(), self.size) / self.size**0.5).to(weight)}  # A Aᵀ averages I
 
     def precondition(self, gradient: Tensor, learned: Mapping[str, Tensor], step: int) -> Tensor:
-        return _together({"": gradient}, {"": learned})[""]
+        return _through_context({"": gradient}, {"": learned})[""]
 
-    def _step(self, step: Step) -> Tensors:
-        return descended(step, _together(step.gradients, self.learned()))
+    def update(self, weights: Tensors, state: State, task: InnerTask, step: int) -> tuple[Tensors, State]:
+        gradients = task.gradients(weights, skip_unused=True)
+        return task.descend(weights, _through_context(gradients, self.learned()) if gradients else {}), state
 
 
-def _together(gradients: Tensors, learned: Mapping[str, Mapping[str, Tensor]]) -> Tensors:
+def _through_context(gradients: Tensors, learned: Mapping[str, Mapping[str, Tensor]]) -> Tensors:
+    """Return A Aᵀ g for the joined gradients g."""
     of_context = torch.stack([g.reshape(1, -1) @ learned[name]["a"] for name, g in gradients.items()]).sum(0)
     return {name: (of_context @ learned[name]["a"].T).view(gradient.shape) for name, gradient in gradients.items()}

@@ -1,4 +1,4 @@
-"""Modulating the gradient by what a trial step finds."""
+"""ModGrad, which modulates the gradient by the result of a trial step."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fewstep.errors import check_count
-from fewstep.rules.base import Preconditioner, Step, Tensors, check_matrix, descended, is_hidden_matrix
+from fewstep.rules.base import InnerTask, Preconditioner, State, Tensors, check_matrix, is_hidden_matrix
 
 
 class ModGrad(Preconditioner):
@@ -15,7 +15,7 @@ class ModGrad(Preconditioner):
         P(g) = ReLU(u(v) w(v)ᵀ) ⊙ g        v = −∇ᵥ L_support(θ − α·P(g)), taken at v = 0
 
     u and w start near 1. The authors' code takes one gradient and refines v several times, and lets each MLP mix five
-    candidates. Here every step takes a new gradient and makes one trial.
+    candidates. Here every step takes a new gradient and makes one trial. By default it acts on hidden matrices.
 
     Args:
         size: the length of v.
@@ -41,21 +41,23 @@ class ModGrad(Preconditioner):
         return {name: value.to(weight) for name, value in values.items()}
 
     def precondition(self, gradient: Tensor, learned: Mapping[str, Tensor], step: int) -> Tensor:
-        """With v = 0."""
+        """Return P(gradient) for the context v = 0."""
         return _modulated(gradient, learned, gradient.new_zeros(1, self.size))
 
-    def _step(self, step: Step) -> Tensors:
-        learned, meta = self.learned(), torch.is_grad_enabled()
+    def update(self, weights: Tensors, state: State, task: InnerTask, step: int) -> tuple[Tensors, State]:
+        learned, training = self.learned(), torch.is_grad_enabled()
+        if not (gradients := task.gradients(weights, skip_unused=True)):
+            return weights, state
 
-        def taken(context: Tensor) -> Tensors:
-            return descended(step, {n: _modulated(g, learned[n], context) for n, g in step.gradients.items()})
+        def stepped(context: Tensor) -> Tensors:
+            return task.descend(weights, {name: _modulated(g, learned[name], context) for name, g in gradients.items()})
 
-        zero = next(iter(step.gradients.values())).new_zeros(1, self.size).requires_grad_()
+        zero = next(iter(gradients.values())).new_zeros(1, self.size).requires_grad_()
         with torch.enable_grad():
-            trial = taken(zero)
-        slopes = step.gradients_at(trial)
-        (slope,) = torch.autograd.grad([trial[n] for n in slopes], zero, [*slopes.values()], create_graph=meta)
-        return taken(-slope)
+            trial = stepped(zero)
+        slopes = task.gradients({name: trial[name] for name in gradients}, skip_unused=True)
+        (slope,) = torch.autograd.grad([trial[n] for n in slopes], zero, [*slopes.values()], create_graph=training)
+        return stepped(-slope), state
 
 
 def _modulated(gradient: Tensor, learned: Mapping[str, Tensor], context: Tensor) -> Tensor:

@@ -1,11 +1,11 @@
-"""T-Net with a learned choice of the units that adapt."""
+"""MT-Net, which is T-Net with a learned choice of the units that adapt."""
 
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from fewstep.rules.base import Step, Tensors, carried, descended
+from fewstep.rules.base import InnerTask, State, Tensors
 from fewstep.rules.t_net import TNet
 
 
@@ -15,7 +15,8 @@ class MTNet(TNet):
         P(g) = T diag(m) Tᵀ g
 
     The logits ζ start at 0, and learn by straight-through Gumbel-softmax at temperature 1. The paper draws masks in
-    testing too. Here testing uses their mean σ(ζ), as dropout does, so that adapting is deterministic.
+    testing too. Here testing uses their mean σ(ζ), as dropout does, so that adapting is deterministic. Reinforcement
+    learning cannot use it, because TRPO must be able to repeat a step.
 
     Reference: Lee and Choi 2018, "Gradient-Based Meta-Learning with Learned Layerwise Metric and Subspace".
     """
@@ -23,19 +24,21 @@ class MTNet(TNet):
     def initial(self, weight: Tensor) -> dict[str, Tensor]:
         return super().initial(weight) | {"logits": weight.new_zeros(len(weight))}
 
-    def _kept(self, learned: Mapping[str, Tensor]) -> Tensor:
+    def _masked(self, learned: Mapping[str, Tensor]) -> Tensor:
         return learned["t"] * (learned["mask"] if "mask" in learned else learned["logits"].sigmoid())
 
-    def _begin(self, weights: Mapping[str, Tensor]) -> Tensors:
+    def init(self, weights: Tensors, task: InnerTask) -> tuple[Tensors, State]:
         masks = {}
-        for index, layer in enumerate(self.layers if self.training else ()):
-            logits = dict(layer.named_parameters())["logits"]
-            soft = (logits + torch.rand_like(logits).logit(1e-6)).sigmoid()  # two Gumbels differ by a logistic
-            masks[carried(f"mask{index}")] = (soft > 0.5).to(soft.dtype) + (soft - soft.detach())
-        return masks
+        for name, learned in self.learned().items() if self.training else ():
+            if name not in self._matrix_of:
+                logits = learned["logits"]
+                soft = (logits + torch.rand_like(logits).logit(1e-6)).sigmoid()  # two Gumbels differ by a logistic
+                masks[name] = (soft > 0.5).to(soft.dtype) + (soft - soft.detach())
+        return weights, masks
 
-    def _step(self, step: Step) -> Tensors:
-        learned = self.learned()
-        for name, index in self._index.items() if self.training else ():
-            learned[name]["mask"] = step.state[carried(f"mask{index}")]
-        return descended(step, {n: self.precondition(g, learned[n], step.number) for n, g in step.gradients.items()})
+    def update(self, weights: Tensors, state: State, task: InnerTask, step: int) -> tuple[Tensors, State]:
+        learned, gradients = self.learned(), task.gradients(weights, skip_unused=True)
+        for name, mask in state.items():
+            learned[name]["mask"] = mask  # the layer's bias shares this dict
+        directions = {n: self.precondition(g, learned[n], step) if n in learned else g for n, g in gradients.items()}
+        return task.descend(weights, directions), state

@@ -1,11 +1,11 @@
-"""Learned rates and skip connections along the inner loop's path."""
+"""PAMELA, which learns rates and skip connections between inner steps."""
 
 from collections.abc import Mapping
 
 from torch import Tensor
 
 from fewstep.errors import check_count
-from fewstep.rules.base import Preconditioner, Step, Tensors, carried, of_step, per_row
+from fewstep.rules.base import InnerTask, Preconditioner, State, Tensors, of_step
 
 
 class PAMELA(Preconditioner):
@@ -14,7 +14,7 @@ class PAMELA(Preconditioner):
         θₖ₊₁ = θₖ − α·Qₖ ⊙ gₖ        and at those steps        θₖ₊₁ = (1 − pₖ)(θₖ − α·Qₖ ⊙ gₖ) + pₖ·θₖ₋₂
 
     Q starts at 1. Each tensor has one p for each skip, which starts at 0. Steps count from 0, so the first skip needs
-    three of them. These details were not checked against the authors' code.
+    three of them. It acts on all adapted weights. These details were not checked against the authors' code.
 
     Args:
         steps: as many as the learner trains with. Further steps reuse the last Q and the last p.
@@ -32,17 +32,15 @@ class PAMELA(Preconditioner):
         return {"scales": weight.new_ones(self.steps, *weight.shape[:1])} | skips
 
     def precondition(self, gradient: Tensor, learned: Mapping[str, Tensor], step: int) -> Tensor:
-        return per_row(of_step(learned["scales"], step), gradient) * gradient
+        return of_step(learned["scales"], step).reshape(*gradient.shape[:1], *[1] * (gradient.ndim - 1)) * gradient
 
-    def _begin(self, weights: Mapping[str, Tensor]) -> Tensors:
-        return {carried(name): weights[name].clone() for name in self._index if self.steps > 2}
+    def init(self, weights: Tensors, task: InnerTask) -> tuple[Tensors, State]:
+        return weights, {name: weight.clone() for name, weight in weights.items() if self.steps > 2}
 
-    def _step(self, step: Step) -> Tensors:
-        new = super()._step(step)
-        if self.steps > 2 and step.number >= 2 and step.number % 2 == 0:
-            learned = self.learned()
-            for name in step.gradients:
-                share = of_step(learned[name]["skips"], step.number // 2 - 1)
-                new[name] = new[name] + share * (step.state[carried(name)] - new[name])
-                new[carried(name)] = step.state[name].clone()
-        return new
+    def update(self, weights: Tensors, state: State, task: InnerTask, step: int) -> tuple[Tensors, State]:
+        new, _ = super().update(weights, state, task, step)
+        if self.steps <= 2 or step < 2 or step % 2:
+            return new, state
+        for name, learned in self.learned().items():  # the state holds the weights of two steps ago
+            new[name] = new[name] + of_step(learned["skips"], step // 2 - 1) * (state[name] - new[name])
+        return new, {name: weight.clone() for name, weight in weights.items()}
