@@ -17,8 +17,9 @@ from torch import Tensor
 
 from fewstep.analysis import cross_validation
 from fewstep.analysis.uncertainty import estimate
-from fewstep.experiments import finishing
-from fewstep.experiments.adapters import HeadAdapter, solvers
+from fewstep.deploy.adapters import HeadAdapter
+from fewstep.deploy.estimate import estimate as summarize
+from fewstep.heads import choices
 from fewstep.inputs.images.near_copies import group_near_copies
 
 SHOTS, QUERIES = 5, 15
@@ -26,7 +27,8 @@ SHOTS, QUERIES = 5, 15
 
 def candidates(x: Tensor, y: Tensor) -> dict[str, cross_validation.Predict]:
     return {
-        name: HeadAdapter(torch.nn.Identity(), x, y, each).predict for name, each in solvers("auto", y, None).items()
+        name: HeadAdapter(torch.nn.Identity(), x, y, each).predict
+        for name, each in choices.candidates("auto", y).items()
     }
 
 
@@ -48,13 +50,13 @@ def the_choice(x: Tensor, y: Tensor, truth: Tensor, thumbnails: Tensor, peer: fl
     results = {"the automatic choice": accuracy, "its difference from the peer": accuracy - peer}
     if held is None:
         return results | {"an estimate is given": False}
-    printed = finishing.estimate(cross_validation.nested(heads, y, groups), y, groups)
+    printed = summarize(cross_validation.nested(heads, y, groups), y, groups)
     return results | {
         "an estimate is given": True,
         "the printed estimate": printed["mean"],
         "the estimate less the accuracy": printed["mean"] - accuracy,
         "its interval holds the accuracy": printed["low"] <= accuracy <= printed["high"] + 1e-9,
-        "the mean probability": (cross_validation.sharpness(held) * logits).softmax(1).amax(1).mean().item(),
+        "the mean probability": (cross_validation.inverse_temperature(held) * logits).softmax(1).amax(1).mean().item(),
         "a right label is named": len(cross_validation.suspects(held)) / len(y),
     }
 

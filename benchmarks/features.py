@@ -39,8 +39,9 @@ def read(arguments: argparse.Namespace) -> Images:
     size = None if Path(arguments.backbone).is_dir() else arguments.image_size
     first = [listed[name][0].location for name in names[:2]]
     model = fewstep.adapt(arguments.backbone, first, [0, 1], method="prototypes", image_size=size)
-    model._network.head = torch.nn.Identity()
-    weights = hashlib.sha256(b"".join(each.numpy().tobytes() for each in model.state_dict().values())).hexdigest()
+    weights = hashlib.sha256(
+        b"".join(each.numpy().tobytes() for each in model.extractor.state_dict().values())
+    ).hexdigest()
     features, thumbnails, classes, start = [], [], [], 0
     for name in names:
         files = listed[name][: arguments.images]
@@ -53,12 +54,12 @@ def read(arguments: argparse.Namespace) -> Images:
 
 
 def _features(model: fewstep.Model, weights: str, files: list) -> np.ndarray:
-    inputs = model._inputs
+    inputs = model.format
 
     def parts() -> Iterator[np.ndarray]:
         for start in range(0, len(files), 16):
             pixels = np.stack([inputs.pixels(file.location, file.location) for file in files[start : start + 16]])
-            yield model._network(model._encoder(inputs.tensor(pixels))).numpy()
+            yield model.extractor(model.encoder(inputs.tensor(pixels))).numpy()
 
     return cached_array("features", (weights, inputs, [file.stamp for file in files]), len(files), parts)
 

@@ -7,7 +7,7 @@ import torch
 from sklearn.linear_model import Ridge, RidgeClassifier
 
 from fewstep.analysis import cross_validation
-from fewstep.experiments import finishing
+from fewstep.deploy.estimate import estimate
 from fewstep.heads import balanced
 
 
@@ -92,8 +92,10 @@ def test_copies_of_an_example_change_neither_the_estimate_nor_its_interval_nor_t
     right = int((logits.argmax(1) == y).sum())
     low, high = scipy.stats.binomtest(right, 20).proportion_ci(method="wilson")
     expected = {"mean": right / 20, "low": low, "high": high, "baseline": 8 / 20}
-    assert finishing.estimate(often, often.y, often.groups) == pytest.approx(expected, abs=1e-4)
-    assert cross_validation.sharpness(often) == pytest.approx(cross_validation.sharpness(once), rel=1e-4)
+    assert estimate(often, often.y, often.groups) == pytest.approx(expected, abs=1e-4)
+    assert cross_validation.inverse_temperature(often) == pytest.approx(
+        cross_validation.inverse_temperature(once), rel=1e-4
+    )
 
 
 def test_the_interval_is_wilsons():
@@ -104,10 +106,12 @@ def test_the_interval_is_wilsons():
 def test_calibration_finds_the_true_factor_and_never_means_certainty():
     logits = torch.randn(5000, 4, dtype=torch.float64)
     y = torch.multinomial((2 * logits).softmax(1), 1)[:, 0]
-    assert cross_validation.sharpness(cross_validation.HeldOut(y, logits, y, alone(y))) == pytest.approx(2, rel=0.05)
+    assert cross_validation.inverse_temperature(cross_validation.HeldOut(y, logits, y, alone(y))) == pytest.approx(
+        2, rel=0.05
+    )
     y = torch.arange(20) % 2
     perfect = torch.eye(2, dtype=torch.float64)[y]
-    factor = cross_validation.sharpness(cross_validation.HeldOut(y, perfect, y, alone(y)))
+    factor = cross_validation.inverse_temperature(cross_validation.HeldOut(y, perfect, y, alone(y)))
     assert (factor * perfect).softmax(1).max() == pytest.approx(21 / 22, abs=1e-4)
 
 

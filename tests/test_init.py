@@ -139,5 +139,5 @@ def test_an_adapted_resnet18_is_saved_and_exported_with_its_scaling(photos, tmp_
     model.save(tmp_path / "model")
     loaded = fewstep.load(tmp_path / "model")
     loaded.export(tmp_path / "model.pt2")
-    expected = model._network.forward(2 * x - 1).softmax(1)
+    expected = (model.scale * model.heads[0](model.extractor.forward(2 * x - 1)).values).softmax(1)
     assert_close([model(x), loaded(x), torch.export.load(tmp_path / "model.pt2").module()(x)], [expected] * 3)

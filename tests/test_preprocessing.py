@@ -76,7 +76,7 @@ def test_a_saved_model_and_its_export_keep_the_crop(backbone, tmp_path):
     middle = torch.tensor(np.array(image)[6:38, 29:61]).permute(2, 0, 1) / 255
     for each in model.predict([image, tmp_path / "wide.png"]):
         assert list(each.probabilities) == pytest.approx(model(middle[None])[0].tolist(), abs=1e-6)
-    assert model._about()["resize"] == {"filter": "bicubic", "shortest_edge": 45, "center_crop": 32}
+    assert model.describe()["resize"] == {"filter": "bicubic", "shortest_edge": 45, "center_crop": 32}
 
 
 @pytest.mark.parametrize(
@@ -177,4 +177,4 @@ def test_a_run_predicts_on_the_pixels_that_it_trained_on(kind, backbone, fewstep
     trained = groups.values[0] if kind == "pretrained" else groups._pixels("data/class0", 0)
     fewstep.adapt(run, data).save(tmp_path / "model")
     assert np.array_equal(trained, expected)
-    assert np.array_equal(fewstep.load(tmp_path / "model")._inputs.pixels(image, ""), expected)
+    assert np.array_equal(fewstep.load(tmp_path / "model").format.pixels(image, ""), expected)

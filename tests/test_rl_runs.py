@@ -293,7 +293,7 @@ def test_adapting_takes_the_steps_and_leaves_the_learner():
     east, west, still = (rl.adapt(learner, tasks, [x, 0], steps=k) for x, k in ((0.5, 10), (-0.5, 10), (0.5, 0)))
     assert east.act([0, 0])[0] > 0 > west.act([0, 0])[0]
     assert east.summary["by_steps"][-1] > east.summary["by_steps"][0] == still.summary["by_steps"][0]
-    assert_close(still._network.state_dict(), learner.model.state_dict(), rtol=0, atol=0)
+    assert_close(still.extractor.state_dict(), learner.model.state_dict(), rtol=0, atol=0)
     assert_close(learner.state_dict(), before, rtol=0, atol=0)
 
 
@@ -302,7 +302,7 @@ def test_exports_act_as_the_policy_does(kind, task, fewstep_cli, tmp_path):
     tasks = small_tasks(kind)
     policy = rl.adapt(small_learner(tasks), tasks, task)
     policy.save(tmp_path / "policy")
-    x = 3 * torch.randn(30, policy._spaces.observations)
+    x = 3 * torch.randn(30, policy.describe()["observations"])
     expected = np.array([policy.act(row.numpy()) for row in x])
     assert len(np.unique(expected)) > 1
     for name in ("policy.onnx", "policy.pt2"):
@@ -325,7 +325,7 @@ def test_a_run_and_a_policy_of_version_1_open_as_they_did(as_json):
     expected = json.loads((FIXTURES / "policy-v1.json").read_text())
     saved = fewstep.load(FIXTURES / "models-v1" / "policy.fewstep")
     assert saved.act([0.05, -0.02]).tolist() == pytest.approx(expected["action"], abs=1e-5)
-    assert saved._network(torch.tensor([[0.05, -0.02]]))[0].tolist() == pytest.approx(expected["adapted"], abs=1e-5)
+    assert saved.extractor(torch.tensor([[0.05, -0.02]]))[0].tolist() == pytest.approx(expected["adapted"], abs=1e-5)
     network = fewstep.load_learner(FIXTURES / "policy-run-v1").model
     assert network(torch.tensor([[0.05, -0.02]]))[0].tolist() == pytest.approx(expected["outputs"], abs=1e-5)
     assert as_json("evaluate", FIXTURES / "policy-run-v1")["iteration"] == expected["iteration"]
@@ -335,7 +335,7 @@ def test_a_damaged_policy_is_refused(tmp_path):
     saved = checkpoints.load(FIXTURES / "models-v1" / "policy.fewstep")
     for change in ({"depth": 10**9}, {"width": 10**9}, {"spaces": {"observations": 2, "actions": {}}}):
         state = {"model": saved.state["model"] | {"policy": saved.state["model"]["policy"] | change}}
-        (tmp_path / "policy").write_bytes(checkpoints.encode(saved.tensors, state))
+        (tmp_path / "policy").write_bytes(checkpoints.encode({"extractor": saved.tensors["network"]}, state))
         with pytest.raises(fewstep.FewstepError, match="is damaged"):
             fewstep.load(tmp_path / "policy")
 

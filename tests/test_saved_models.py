@@ -27,4 +27,4 @@ def test_runs_of_version_1_adapt_as_they_did(tmp_path):
     assert [row.prediction] == pytest.approx(EXPECTED["table"], abs=2e-3)
     adapted = fewstep.adapt(FIXTURES / "pretrained-run-v1", write_classes(tmp_path, CLASSES, 5))
     saved = fewstep.load(FIXTURES / "models-v1" / "dinov2.fewstep")
-    assert_close(adapted._network.body.state_dict(), saved._network.body.state_dict(), rtol=0, atol=0)
+    assert_close(adapted.extractor.body.state_dict(), saved.extractor.body.state_dict(), rtol=0, atol=0)

@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime
 import pandas
 import pytest
+import safetensors.torch
 import torch
 from helpers import ROOT, machines, read_csv, write_table
 
@@ -118,7 +119,7 @@ def test_a_later_year_is_answered_by_the_model_its_file_and_its_export(run, tmp_
         model = fewstep.load(tmp_path / "model")
         first = answer(model, day="2025-03-11")
         assert isinstance(first, float) and first == answer(adapted, day="2025-03-11")
-        assert (model._encoder(x)[:, 0].diff() > 0).all()
+        assert (model.encoder(x)[:, 0].diff() > 0).all()
         assert "far outside what training and the support set had" in answer(model, day="2035-03-11")
     model.export(tmp_path / "m.pt2")
     exported = torch.export.load(tmp_path / "m.pt2").module()(x).flatten().tolist()
@@ -208,20 +209,23 @@ def test_large_offsets_survive_the_file_the_csv_and_both_exports(model, tmp_path
         large(x.float())
 
 
-def test_a_model_of_version_1_refuses_only_what_it_got_wrong():
+def test_a_model_of_version_1_refuses_only_what_it_got_wrong(tmp_path):
     old, row = fewstep.load(FIXTURES / "models-v1" / "table.fewstep"), {"machine": "99"}
     assert "far outside" in answer(old, **row, load=74)
     assert answer(old, **row, shift="-") == answer(old, **row, shift="")
-    old._network.head.bias += 1e8
+    with safetensors.safe_open(FIXTURES / "models-v1" / "table.fewstep", "pt") as file:
+        tensors, header = {name: file.get_tensor(name) for name in list(file.keys())}, file.metadata()
+    tensors["network/head.bias"] = tensors["network/head.bias"] + 1e8
+    safetensors.torch.save_file(tensors, tmp_path / "model", header)
     with pytest.raises(fewstep.FewstepError, match="rounds its predictions to steps of 8"):
-        answer(old, **row)
+        fewstep.load(tmp_path / "model")
 
 
 @pytest.mark.parametrize("name", ["table", "conv4"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_an_output_that_is_not_finite_is_no_answer(name, value, tmp_path):
     broken = fewstep.load(FIXTURES / "models-v1" / f"{name}.fewstep")
-    broken._network.head.weight.fill_(value)
+    broken.heads[0].weight.fill_(value)
     (each,) = broken.predict(ROW | {"machine": "99"} if name == "table" else np.zeros((8, 8), np.uint8))
     assert (each.prediction, "NaN or infinite" in each.error) == (None, True)
 

@@ -1,4 +1,4 @@
-"""What a support set tells of itself: which head suits it, how good the result is, and which labels look wrong.
+"""Cross-validation on a support set: choosing a head, scoring it, calibrating it and finding wrong labels.
 
 Examples that are not independent, such as near copies, share a number in `groups`. A group lies within one class, is
 held out as a whole, and counts as one example. The group `FITTED_ONLY` is in every fit and is never held out.
@@ -28,13 +28,13 @@ class HeldOut(NamedTuple):
     groups: Tensor
 
     def by_group(self, values: Tensor) -> Tensor:
-        """Each group's mean of `values`, which has one for each row."""
+        """Average `values`, which has one for each row, within each group."""
         _, group, sizes = self.groups.unique(return_inverse=True, return_counts=True)
         return group.bincount(values.double()) / sizes
 
 
 def folds(y: Tensor, groups: Tensor) -> Tensor:
-    """Each example's fold, or −1 where it is never held out: in `FITTED_ONLY`, or in the only group of its class.
+    """Return each example's fold, or −1 if it is never held out: in `FITTED_ONLY`, or in its class's only group.
 
     Every fold takes a run of neighbouring groups from each class. Groups of numbers go in turn to twice as many folds.
     """
@@ -67,7 +67,7 @@ def held_out(predict: Predict, y: Tensor, groups: Tensor, among: Tensor | None =
 
 
 def choose(candidates: Mapping[str, Predict], y: Tensor, groups: Tensor, among: Tensor | None = None) -> str:
-    """The first candidate, unless another makes fewer mistakes and its loss is lower by two standard errors."""
+    """Choose the first candidate, unless another makes fewer mistakes and its loss is lower by two standard errors."""
     first, *others = candidates
     if not others or (default := held_out(candidates[first], y, groups, among)) is None:
         return first
@@ -85,7 +85,7 @@ def accuracy(held: HeldOut) -> float:
 
 
 def nested(candidates: Mapping[str, Predict], y: Tensor, groups: Tensor) -> HeldOut | None:
-    """The choice of candidate is part of what is tested, so each fold makes its own."""
+    """Cross-validate the choice of a candidate too, by letting each fold make its own."""
 
     def predict(fitted: Tensor, tested: Tensor) -> Tensor:
         return candidates[choose(candidates, y, groups, fitted)](fitted, tested)
@@ -93,8 +93,8 @@ def nested(candidates: Mapping[str, Predict], y: Tensor, groups: Tensor) -> Held
     return held_out(predict, y, groups)
 
 
-def sharpness(held: HeldOut) -> float:
-    """The factor on the logits that makes the held-out labels likeliest.
+def inverse_temperature(held: HeldOut) -> float:
+    """Find the factor on the logits that makes the held-out labels likeliest.
 
     As in Platt's scaling, the labels of n groups are each believed only to (n + 1)/(n + 2), or a clean run would
     mean certainty. The rest of the belief goes to the likeliest other class.
@@ -103,8 +103,8 @@ def sharpness(held: HeldOut) -> float:
     _, group, sizes = held.groups.unique(return_inverse=True, return_counts=True)
     count, classes = len(sizes), logits.shape[1]
     own = F.one_hot(held.y, classes)
-    rival = F.one_hot(logits.masked_fill(own.bool(), -math.inf).argmax(1), classes)
-    targets = ((count + 1) * own + rival).double() / (count + 2)
+    runner_up = F.one_hot(logits.masked_fill(own.bool(), -math.inf).argmax(1), classes)
+    targets = ((count + 1) * own + runner_up).double() / (count + 2)
     weighted = logits / sizes[group, None]
     unit = 1 / max(float(logits.std()), 1e-30)
     low, high = math.log(1e-3 * unit), math.log(1e3 * unit)
@@ -116,14 +116,14 @@ def sharpness(held: HeldOut) -> float:
 
 
 def wilson(right: float, count: int) -> tuple[float, float]:
-    """The 95% interval of a proportion."""
+    """Return Wilson's 95% interval of a proportion."""
     z = 1.96
     centre, half = right + z**2 / 2, z * math.sqrt(right * (count - right) / count + z**2 / 4)
     return max(0.0, (centre - half) / (count + z**2)), min(1.0, (centre + half) / (count + z**2))
 
 
 def suspects(held: HeldOut) -> list[tuple[int, float]]:
-    """The rows that the others contradict, the worst first, each with the class or the value that those give it.
+    """Find the rows that the others contradict, the worst first, each with the class or the value expected of it.
 
     A label is suspect if another class is ten times as likely and likelier than not. A number is, if it is off by ten
     times the median error and by three times the spread of the others.
@@ -136,7 +136,7 @@ def suspects(held: HeldOut) -> list[tuple[int, float]]:
         ).sqrt()
         flagged = (badness > 10 * badness.median()) & (badness > 3 * spread.nan_to_num())
     else:
-        shares = (sharpness(held) * _centred(held.outputs)).softmax(1)
+        shares = (inverse_temperature(held) * _centred(held.outputs)).softmax(1)
         best, guesses = shares.max(1)
         badness = best / shares.gather(1, held.y[:, None])[:, 0]
         flagged = (badness > 10) & (best > 0.5)
@@ -146,7 +146,7 @@ def suspects(held: HeldOut) -> list[tuple[int, float]]:
 def _losses(held: HeldOut) -> Tensor:
     if held.y.is_floating_point():
         return (held.outputs - held.y).square().flatten()
-    return F.cross_entropy(sharpness(held) * _centred(held.outputs), held.y, reduction="none")
+    return F.cross_entropy(inverse_temperature(held) * _centred(held.outputs), held.y, reduction="none")
 
 
 def _centred(logits: Tensor) -> Tensor:

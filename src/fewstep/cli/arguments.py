@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from fewstep.errors import FewstepError, did_you_mean
-from fewstep.experiments.adapters import HEADS
 from fewstep.experiments.config import FIELDS, flag
 from fewstep.experiments.methods import FINE_TUNERS
+from fewstep.heads.choices import ADAPT_HEADS
 from fewstep.version import __version__
 
 # The flags of `evaluate` that change a field of the run's configuration: (field, help).
@@ -151,11 +151,16 @@ def _add_shipping(commands: Any) -> None:
     adapt._negative_number_matcher = re.compile(r"-\.?\d")  # the goal -0.3,0.2 is not a flag
     adapt.add_argument("--env", metavar="NAME", help=_TEST_FLAGS["--env"][1])
     adapt.add_argument("--out", type=Path, required=True, metavar="MODEL", help="the file to write")
-    adapt.add_argument("--method", metavar="|".join(HEADS), help="a head; by default a run's own way, or else auto")
+    adapt.add_argument(
+        "--method", metavar="|".join(ADAPT_HEADS), help="a head; by default a run's own way, or else auto"
+    )
     adapt.add_argument("--steps", type=int, metavar="N", help="gradient steps; by default the run's --test-steps")
     adapt.add_argument("--image-size", type=int, metavar="N", help="for a backbone; by default the model's own")
     adapt.add_argument(
         "--target", default="", metavar="COLUMN", help="the column of answers, if it is not the usual one"
+    )
+    adapt.add_argument(
+        "--classify", action=argparse.BooleanOptionalAction, help="whether labels that are whole numbers are classes"
     )
     adapt.add_argument("--json", action="store_true", help="print one JSON object")
 

@@ -19,7 +19,8 @@ def adapt(parsed: argparse.Namespace, console: Console) -> None:
     if parsed.out.resolve() == Path(parsed.support).resolve():
         raise FewstepError(f"{parsed.out} holds the examples. Choose another --out.")
     check_model_path(parsed.out, parsed.overwrite)
-    options = {name: getattr(parsed, name) for name in ("method", "steps", "image_size", "target", "device", "env")}
+    names = ("method", "steps", "image_size", "target", "classify", "device", "env")
+    options = {name: getattr(parsed, name) for name in names}
     with console.status("adapting"):
         model = adapt_model(parsed.source, parsed.support, **options)
     model.save(parsed.out, overwrite=parsed.overwrite)
@@ -33,7 +34,7 @@ def predict(parsed: argparse.Namespace, console: Console) -> None:
             "The probabilities are not calibrated: the model was adapted to too few independent examples for that."
         )
     written, failed = write_csv(
-        model, model._predictions(parsed.inputs), sys.stdout, parsed.probabilities, parsed.verbatim
+        model, model.iter_predictions(parsed.inputs), sys.stdout, parsed.probabilities, parsed.verbatim
     )
     if failed:
         raise FewstepError(f"{failed:,} input(s), named above, got no prediction. {written:,} were predicted.")

@@ -1,4 +1,4 @@
-"""Predictions as CSV, and what `adapt` has to say, as text."""
+"""Writing predictions as CSV, and an adapted model's summary as text."""
 
 import csv
 import re
@@ -9,7 +9,6 @@ import numpy as np
 
 from fewstep.data.tables.schema import digits
 from fewstep.deploy.model import Model, Prediction
-from fewstep.deploy.policy import Policy
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?\d*\.?\d*")
@@ -19,10 +18,10 @@ _MOST_SUSPECTS = 10
 def write_csv(
     model: Model, predictions: Iterable[Prediction], out: TextIO, every: bool, verbatim: bool
 ) -> tuple[int, int]:
-    """Returns how many were written, and how many got no prediction. The header waits until an input has opened."""
+    """Write predictions, and count those written and those that failed. The header waits until an input has opened."""
 
     def text(value: object) -> str:
-        """A spreadsheet would run a cell that starts like a formula, unless an apostrophe comes first."""
+        """Put an apostrophe before a cell that a spreadsheet would run as a formula."""
         cell = str(value)
         return f"'{cell}" if not verbatim and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
 
@@ -31,11 +30,11 @@ def write_csv(
         splits = any(mark in cell for cell in cells for mark in ";\t\r")
         csv.writer(out, lineterminator="\n", quoting=csv.QUOTE_ALL if splits else csv.QUOTE_MINIMAL).writerow(cells)
 
-    count = model._spaces.actions.size if isinstance(model, Policy) else 1
+    count = model.prediction_size
     header = ["input", *(f"prediction{place + 1 if count > 1 else ''}" for place in range(count))]
     if model.classes is not None:
         header += ["probability", *(f"p({label})" for label in model.classes if every)]
-    precision = digits(model._offset, model._spread, 7) if model._answers_float64 else 7
+    precision = model.significant_digits
     written = failed = 0
     for each in predictions:
         if written + failed == 0:

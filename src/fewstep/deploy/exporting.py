@@ -6,9 +6,9 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +16,16 @@ from torch import Tensor, nn
 from fewstep.errors import FewstepError, missing_extra, option
 from fewstep.files import write_whole
 
-Exported = tuple[bytes, Callable[[Tensor], Tensor]]  # the file, and what it computes
+if TYPE_CHECKING:
+    from fewstep.deploy.model import Model
+
+Exported = tuple[bytes, Callable[[Tensor], Tensor | Sequence[Tensor]]]  # the file, and what it computes
 MAX_ONNX_BYTES = 2**31 - 2**24  # of weights: protobuf's limit on a file, less room for the graph
 _FREE_BATCH = ({0: torch.export.Dim.DYNAMIC},)
 
 
-def export(model: nn.Module, x: Tensor, output: str, about: Mapping[str, Any], path: Path, offset: float) -> None:
-    """`x` is three examples, and outputs are compared about `offset`. Each value of `about` is attached as JSON."""
+def export(model: "Model", x: Tensor, path: Path) -> None:
+    """Write the model in the format of the path's suffix. `x` is three valid inputs."""
     if (write := {".onnx": _onnx, ".pt2": _pt2}.get(path.suffix.lower())) is None:
         raise FewstepError(
             f"The format of {path} is not known. End {option('out', 'path')} in .onnx, or in .pt2 for torch.export."
@@ -35,20 +38,29 @@ def export(model: nn.Module, x: Tensor, output: str, about: Mapping[str, Any], p
         )
     model = copy.deepcopy(model).cpu().eval()
     with _quiet(), torch.no_grad():
-        contents, run = write(model, x[:2], {name: json.dumps(value) for name, value in about.items()}, output)
+        expected = model.outputs(x)
+        if not all(output.isfinite().all() for output in expected.values()):
+            raise FewstepError(f"The model's outputs are NaN or infinite, so {path} was not written. Adapt again.")
+        about = {name: json.dumps(value) for name, value in model.describe().items()}
+        contents, run = write(model, x[:2], about, list(expected))
         for batch in (x, x[:1]):
-            expected = model(batch) - offset
-            if not expected.isfinite().all():
-                raise FewstepError(f"The model's outputs are NaN or infinite, so {path} was not written. Adapt again.")
-            rounding = 4 * torch.finfo(expected.dtype).eps * abs(offset) if offset else 0.0
-            if not torch.allclose(run(batch) - offset, expected, atol=1e-3 * expected.abs().max().item() + rounding):
+            found = run(batch)
+            pairs = zip([found] if isinstance(found, Tensor) else found, model.outputs(batch).items(), strict=True)
+            if not all(_agree(got, own, model.offset if name == "prediction" else 0.0) for got, (name, own) in pairs):
                 raise FewstepError(
                     f"The exported model gives other results, so {path} was not written. Try the other format."
                 )
     write_whole(path, contents)
 
 
-def _pt2(model: nn.Module, x: Tensor, about: dict[str, str], output: str) -> Exported:
+def _agree(found: Tensor, expected: Tensor, offset: float) -> bool:
+    """Compare to a thousandth of the outputs' size. Their `offset` is left out, or it would hide any difference."""
+    expected = expected - offset
+    rounding = 4 * torch.finfo(expected.dtype).eps * abs(offset)
+    return torch.allclose(found - offset, expected, atol=1e-3 * expected.abs().max().item() + rounding)
+
+
+def _pt2(model: nn.Module, x: Tensor, about: dict[str, str], outputs: list[str]) -> Exported:
     program, file = torch.export.export(model, (x,), dynamic_shapes=_FREE_BATCH), io.BytesIO()
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds the paths of this machine
@@ -57,12 +69,12 @@ def _pt2(model: nn.Module, x: Tensor, about: dict[str, str], output: str) -> Exp
     return file.getvalue(), torch.export.load(io.BytesIO(file.getvalue())).module()
 
 
-def _onnx(model: nn.Module, x: Tensor, about: dict[str, str], output: str) -> Exported:
+def _onnx(model: nn.Module, x: Tensor, about: dict[str, str], outputs: list[str]) -> Exported:
     with missing_extra("export", "Exporting to ONNX"):
         import onnxruntime
         import onnxscript  # noqa: F401 - torch imports it
 
-    names: dict[str, Any] = {"input_names": ["input"], "output_names": [output]}
+    names: dict[str, Any] = {"input_names": ["input"], "output_names": outputs}
     program = torch.onnx.export(model, (x,), dynamic_shapes=({0: "batch"},), dynamo=True, verbose=False, **names)
     assert program is not None
     for node in program.model.graph.all_nodes():
@@ -70,12 +82,12 @@ def _onnx(model: nn.Module, x: Tensor, about: dict[str, str], output: str) -> Ex
     program.model.metadata_props.update(about)
     contents = program.model_proto.SerializeToString()
     session = onnxruntime.InferenceSession(contents, providers=["CPUExecutionProvider"])
-    return contents, lambda batch: torch.from_numpy(session.run(None, {"input": batch.numpy()})[0])
+    return contents, lambda batch: list(map(torch.from_numpy, session.run(None, {"input": batch.numpy()})))
 
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporters warn of their own insides, and of libraries that are not used."""
+    """Silence the exporters' warnings about their own internals, and about libraries that are not used."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

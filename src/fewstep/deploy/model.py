@@ -1,4 +1,4 @@
-"""A model that is ready to ship, and its file."""
+"""The adapted model: an input format, an extractor and fitted heads."""
 
 import dataclasses
 import itertools
@@ -6,7 +6,7 @@ import json
 import logging
 import math
 import os
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -15,188 +15,236 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fewstep.data.tables.schema import has_large_offset
+from fewstep.data.tables.schema import digits, has_large_offset
 from fewstep.deploy import exporting
 from fewstep.deploy.overwriting import check_export_path, check_model_path
 from fewstep.devices import exact_cudnn, to_float64
 from fewstep.errors import FewstepError
 from fewstep.files import write_whole
+from fewstep.heads.choices import FITTED_HEADS
+from fewstep.heads.fitted import FittedHead
 from fewstep.inputs.format import InputFormat, Item
-from fewstep.inputs.images.format import ImageFormat
-from fewstep.inputs.tables.format import TableFormat
-from fewstep.models.blueprint import Blueprint, strip_prefix
+from fewstep.models.blueprint import Blueprint
 from fewstep.training import checkpoints
 from fewstep.version import __version__
 
 log = logging.getLogger("fewstep")
 
-
-_COARSEST_STEP = 0.1  # of a prediction, in units of the target's spread
+_FLOAT32_DIGITS = 7
 _NOT_FINITE = "The model's output for input {} is NaN or infinite. Check the input's values, or adapt the model again."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
-    """For one input. One that got no prediction has only its name and the `error`."""
+    """A model's answer for one input.
 
-    input: str  # a file's path, or the number of a row or of an image in memory, from 1
-    prediction: Any = None  # a class, or a number in the target's own units
+    Attributes:
+        input: a file's path, or the number from 1 of a row or of an input in memory.
+        prediction: a class, or a number in the target's own units.
+        probability: of the predicted class.
+        probabilities: of every class, in the order of the model's `classes`.
+        variance: of the predicted number, or of each class's logit, if the model's head gives one.
+        novelty: how unlike the support set the input is, if a head measures that.
+        error: why the input got no prediction. All other fields but `input` are then None.
+    """
+
+    input: str
+    prediction: Any = None
     probability: float | None = None
-    probabilities: tuple[float, ...] | None = None  # in the order of the model's classes
+    probabilities: tuple[float, ...] | None = None
+    variance: Any = None
+    novelty: float | None = None
     error: str | None = None
 
 
 class Model(nn.Module):
-    """What `fewstep.adapt` makes and `fewstep.load` opens.
+    """A model that is adapted to one task. `fewstep.adapt` makes it, and `fewstep.load` opens it.
 
-    Called on a tensor, it is the exported graph: images from 0 to 1, or rows of numbers → probabilities, or values.
-    A row that `predict` would refuse gives NaN.
+    Called on a tensor, it computes what its exports compute: probabilities (batch, classes), or numbers (batch,). The
+    tensor holds images from 0 to 1, or rows of numbers. A row that `predict` would refuse gives NaN. If the heads also
+    give a variance or a novelty score, the call returns a tuple, in that order.
 
     Attributes:
         classes: the labels as they were given, or None for regression.
         summary: what `fewstep adapt --json` prints.
+        format: reads and encodes the inputs.
+        extractor: maps encoded inputs to features.
+        heads: the first one predicts. A later one may add a variance or a novelty score.
+        scale: the factor on the first head's values: an inverse temperature, or the scale of a numeric target.
+        offset: added to a numeric prediction, in float64 if float32 would round the prediction away.
     """
-
-    _output = "prediction"  # its name in ONNX, where there are no classes
 
     def __init__(
         self,
-        inputs: InputFormat,
-        blueprint: Blueprint,
-        network: nn.Module,
-        classes: Sequence[Hashable] | None,
+        format: InputFormat,
+        extractor: nn.Module,
+        heads: Iterable[FittedHead],
+        *,
         summary: Mapping[str, Any],
+        blueprint: Blueprint | None = None,
+        classes: Sequence[Hashable] | None = None,
+        scale: float = 1.0,
         offset: float = 0.0,
     ) -> None:
         super().__init__()
+        self.format, self._blueprint, self.summary = format, blueprint, dict(summary)
+        self.encoder, self.extractor, self.heads = format.encoder(), extractor, nn.ModuleList(heads)
+        self._validator = format.validator()
+        self._reads_float64 = format.dtype == torch.float64
         self.classes = None if classes is None else list(classes)
-        self.summary = dict(summary)
-        self._inputs, self._blueprint = inputs, blueprint
-        self._encoder, self._network = inputs.encoder(), network
-        self._answerable = inputs.validator()
-        self._offset = float(
-            offset
-        )  # of a numeric target. It is kept out of the network, whose float32 may not hold it
-        self._spread = (inputs.schema.target_scale if isinstance(inputs, TableFormat) else None) or 1.0
-        self._reads_float64 = inputs.dtype == torch.float64
-        self._answers_float64 = has_large_offset(offset, self._spread)
+        self.scale, self.offset = float(scale), float(offset)
         self.requires_grad_(False).eval()
 
-    def forward(self, x: Tensor) -> Tensor:
+    @property
+    def prediction_size(self) -> int:
+        """How many values one prediction has. Only a policy's may have several."""
+        return 1
+
+    @property
+    def significant_digits(self) -> int:
+        """How many digits of a numeric prediction are worth printing."""
+        large = has_large_offset(self.offset, self.scale)
+        return digits(self.offset, self.scale, _FLOAT32_DIGITS) if large else _FLOAT32_DIGITS
+
+    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, ...]:
+        first, *others = self.outputs(x).values()
+        return (first, *others) if others else first
+
+    def outputs(self, x: Tensor) -> dict[str, Tensor]:
+        """Return what calling the model returns, by the names that the outputs have in an ONNX file."""
         if self._reads_float64:
             if x.dtype != torch.float64:
                 raise FewstepError(f"A column of this model has an offset too large for {x.dtype}. Give float64.")
             x = _moved(x, torch.device("cpu"))
-        features = self._encoder(x)
-        outputs = self._network(_moved(features, next(self.parameters()).device) if self._reads_float64 else features)
-        if self._answerable is not None:
-            outputs = torch.where(_moved(self._answerable(x), outputs.device)[:, None], outputs, math.nan)
+        encoded = self.encoder(x)
+        features = self.extractor(_moved(encoded, self._weight().device) if self._reads_float64 else encoded)
+        results = [head(features) for head in self.heads]
+        values = self.scale * results[0].values
+        if values.shape[1] != len(self.classes or [None]):
+            raise FewstepError(f"The model's head has {values.shape[1]} outputs, which is not one for each class.")
         if self.classes is not None:
-            return outputs.softmax(1)
-        if self._answers_float64:  # ONNX would round a plain number to float32
-            return to_float64(outputs[:, 0]) + torch.tensor(self._offset, dtype=torch.float64)
-        return outputs[:, 0] + self._offset
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Columns that need float64 are scaled on the CPU wherever the network is, since some devices have none."""
-        (self._network._apply if self._reads_float64 else super()._apply)(fn, recurse)
-        return self
+            outputs = {"probabilities": values.softmax(1)}
+        elif has_large_offset(self.offset, self.scale):  # ONNX would round a plain number to float32
+            outputs = {"prediction": to_float64(values[:, 0]) + torch.tensor(self.offset, dtype=torch.float64)}
+        else:
+            outputs = {"prediction": values[:, 0] + self.offset}
+        if variances := [result.variance for result in results if result.variance is not None]:
+            outputs["variance"] = self.scale**2 * (variances[0] if self.classes else variances[0][:, 0])
+        if novelties := [result.novelty for result in results if result.novelty is not None]:
+            outputs["novelty"] = novelties[0]
+        if self._validator is None:
+            return outputs
+        valid = self._validator(x)
+        return {
+            name: torch.where(_moved(valid if output.ndim == 1 else valid[:, None], output.device), output, math.nan)
+            for name, output in outputs.items()
+        }
 
     def predict(self, inputs: Any) -> list[Prediction]:
         """Predict for one input or a list of them, in batches.
 
-        For images: files, folders, zips, manifests, PIL images or arrays. For a table: files, a pandas data frame, or
-        a dict for each row. An input that cannot be read, or that the model has no answer for, is logged and has an
-        `error`. The rest are predicted.
+        An input that cannot be read, or that the model has no answer for, is logged and gets an `error`. The rest are
+        predicted.
+
+        Args:
+            inputs: for images: files, folders, zips, manifests, PIL images, arrays (height, width[, channels]) or
+                tensors (channels, height, width), of bytes or of floats from 0 to 1. For a table: files, a pandas data
+                frame, or a dict for each row. For vectors: files, an array, a tensor, lists or a data frame.
         """
-        return list(self._predictions(inputs))
+        return list(self.iter_predictions(inputs))
+
+    def iter_predictions(self, inputs: Any) -> Iterator[Prediction]:
+        """Yield what `predict` returns, a batch at a time, so that the inputs need not fit in memory."""
+        items = self.format.read(inputs)
+        while batch := list(itertools.islice(items, self.format.batch_size)):
+            yield from self._predict_batch(batch)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write one self-contained file."""
+        """Write one self-contained file, which `fewstep.load` opens. A label that JSON cannot hold becomes its text.
+
+        Args:
+            path: the file to write.
+            overwrite: replace an earlier model there. No other kind of file is replaced.
+        """
         check_model_path(Path(path), overwrite)
-        state = {"fewstep_version": __version__, "model": self._record()}
-        write_whole(Path(path), checkpoints.encode({"network": self._network.state_dict()}, state))
+        tensors = {"extractor": self.extractor.state_dict()}
+        tensors |= {f"head{place}": head.state_dict() for place, head in enumerate(self.heads)}
+        write_whole(Path(path), checkpoints.encode(tensors, {"fewstep_version": __version__, "model": self._record()}))
 
     def export(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write a `.onnx` or `.pt2` file that runs without fewstep."""
+        """Write a file that runs without fewstep. It is checked against the model first, and has `describe()` attached.
+
+        Args:
+            path: ends in `.onnx`, which needs the `export` extra and holds under 2 GiB, or in `.pt2` for torch.export.
+            overwrite: replace an earlier export there. No other kind of file is replaced.
+        """
         check_export_path(Path(path), overwrite)
-        output = self._output if self.classes is None else "probabilities"
-        self._check_precision()
-        example = self._inputs.example(3)
-        exporting.export(self, example, output, self._about(), Path(path), self._offset)
+        exporting.export(self, self.format.example(3), Path(path))
+
+    def describe(self) -> dict[str, Any]:
+        """Return the classes, and how to prepare the tensor that the model is called on, as JSON values."""
+        return {"classes": self._plain_classes(), **self.format.describe()}
 
     def _record(self) -> dict[str, Any]:
+        """Return the model's part of its file's header, which `deploy.loading` describes."""
+        for head in self.heads:
+            if FITTED_HEADS.get(getattr(head, "name", "")) is not type(head):
+                raise FewstepError(
+                    f"A saved model holds no code, and fewstep could not rebuild a {type(head).__name__}. List that "
+                    "class in fewstep.heads.choices.FITTED_HEADS, or export the model to .onnx or .pt2."
+                )
         return {
-            "images" if isinstance(self._inputs, ImageFormat) else "table": self._inputs.to_record(),
-            "blueprint": dataclasses.asdict(self._blueprint),
-            "classes": self._plain_classes(),
-            "offset": self._offset,
+            "format": {"name": self.format.name, "record": self.format.to_record()},
+            "extractor": self._blueprint and dataclasses.asdict(self._blueprint),
+            "heads": [{"name": head.name, "record": head.to_record()} for head in self.heads.children()],
+            "target": {"classes": self._plain_classes(), "scale": self.scale, "offset": self.offset},
             "summary": {**self.summary, "suspects": []},  # they name the user's files
         }
 
-    def _about(self) -> dict[str, Any]:
-        """What an exported file says of itself."""
-        return {"classes": self._plain_classes(), **self._inputs.describe()}
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Move or cast the model. An encoder of float64 stays on the CPU, since some devices have no float64."""
+        if not self._reads_float64:
+            return super()._apply(fn, recurse)
+        for part in (self.extractor, self.heads):
+            part._apply(fn, recurse)
+        return self
 
-    def _predictions(self, inputs: Any) -> Iterator[Prediction]:
-        self._check_precision()
-        items = self._inputs.read(inputs)
-        while batch := list(itertools.islice(items, self._inputs.batch_size)):
-            yield from self._batch(batch)
+    def _weight(self) -> Tensor:
+        """Return a tensor that has the device and the precision in which the model computes."""
+        tensors = itertools.chain(self.parameters(), self.heads.buffers())
+        return next(tensor for tensor in tensors if tensor.is_floating_point())
 
-    def _check_precision(self) -> None:
-        """A model of format version 1 holds its target's offset in a float32 bias."""
-        if isinstance(self._inputs, TableFormat) and self._inputs.schema.target_scale and not self._offset:
-            bias = abs(self._network.get_parameter("head.bias").item())
-            if (step := float(np.spacing(np.float32(bias)))) > _COARSEST_STEP * self._spread:
-                raise FewstepError(
-                    f"This model rounds its predictions to steps of {step:g}, and its target varies by about "
-                    f"{self._spread:.3g}. Adapt its run again, which keeps them in float64."
-                )
-
-    def _batch(self, batch: Sequence[Item]) -> Iterator[Prediction]:
-        outputs: Iterator[Any] = iter([])
-        if readable := [values for _, values in batch if not isinstance(values, FewstepError)]:
-            x = self._inputs.tensor(np.stack(readable))
-            with torch.no_grad(), exact_cudnn():
-                y = self(x if self._reads_float64 else x.to(next(self.parameters())))
-            finite = y.isfinite().reshape(len(y), -1).all(1).tolist()
-            outputs = (output if usable else None for output, usable in zip(y.tolist(), finite, strict=True))
+    def _predict_batch(self, batch: Sequence[Item]) -> Iterator[Prediction]:
+        answers = iter(self._answers([values for _, values in batch if not isinstance(values, FewstepError)]))
         for name, values in batch:
-            if isinstance(values, FewstepError) or (output := next(outputs)) is None:
+            if isinstance(values, FewstepError) or (answer := next(answers)) is None:
                 error = str(values) if isinstance(values, FewstepError) else _NOT_FINITE.format(name)
                 log.warning("%s", error)
                 yield Prediction(input=name, error=error)
-            elif self.classes is None:
-                yield Prediction(input=name, prediction=output)
+                continue
+            first = answer.pop(next(iter(answer)))
+            if self.classes is None:
+                yield Prediction(input=name, prediction=first, **answer)
             else:
-                shares = tuple(output)
-                best = self.classes[shares.index(max(shares))]
-                yield Prediction(input=name, prediction=best, probability=max(shares), probabilities=shares)
+                best = self.classes[first.index(probability := max(first))]
+                answer |= {"probability": probability, "probabilities": tuple(first)}
+                yield Prediction(input=name, prediction=best, **answer)
+
+    def _answers(self, inputs: Sequence[Any]) -> list[dict[str, Any] | None]:
+        """Return each input's outputs as Python values, or None where one of them is not finite."""
+        if not inputs:
+            return []
+        x = self.format.tensor(np.stack(inputs))
+        with torch.no_grad(), exact_cudnn():
+            outputs = self.outputs(x if self._reads_float64 else x.to(self._weight()))
+        finite = torch.stack([y.isfinite().reshape(len(y), -1).all(1).cpu() for y in outputs.values()]).all(0)
+        rows = zip(finite.tolist(), *(y.tolist() for y in outputs.values()), strict=True)
+        return [dict(zip(outputs, row, strict=True)) if usable else None for usable, *row in rows]
 
     def _plain_classes(self) -> Any:
-        """A label that JSON cannot hold becomes its text."""
         return json.loads(json.dumps(self.classes, default=str))
 
 
-def rebuilt_model(record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Model:
-    inputs: InputFormat
-    if "images" in record:
-        inputs = ImageFormat.from_record({"resize": None, **record["images"]})
-    else:
-        inputs = TableFormat.from_record({"new_limits": {}, **record["table"]})
-    classes = None if record["classes"] is None else [_hashable(label) for label in record["classes"]]
-    blueprint = Blueprint.from_record(record["blueprint"])
-    with torch.device("meta"):  # so no size in the header can ask for more memory than the file's own tensors
-        network = blueprint.build(1 if classes is None else len(classes), strip_prefix("body.", tensors))
-    network.load_state_dict(tensors, assign=True)
-    return Model(inputs, blueprint, network, classes, record["summary"], record.get("offset", 0.0))
-
-
 def _moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """Unlike `to`, it ties an exported graph to no device."""
+    """Move a tensor if need be. Calling `to` always would tie an exported graph to the device."""
     return tensor if tensor.device == device else tensor.to(device)
-
-
-def _hashable(label: Any) -> Hashable:
-    return tuple(map(_hashable, label)) if isinstance(label, list) else label

@@ -1,6 +1,6 @@
 """Telling fewstep's models and exports from other files, which `overwrite` must not replace.
 
-It is meant for a model, so a slip in the path must not cost the user a table or a checkpoint.
+`overwrite` is meant for a model, so a slip in the path must not cost the user a table or a checkpoint.
 """
 
 import mmap
@@ -32,13 +32,13 @@ def _check(
 
 
 def _is_model(path: Path) -> bool:
-    """By the start of the header alone, so that a damaged model can be replaced. A checkpoint has no `model`."""
+    """Recognise a model by the start of its header alone, so that a damaged one can be replaced."""
     start = first_bytes(path)
     return start[8:].startswith(b'{"__metadata__":{"fewstep":') and rb"\"model\": {" in start
 
 
 def _is_export(path: Path) -> bool:
-    """Every export has `classes` attached: as an extra file of torch.export, or in ONNX's metadata."""
+    """Recognise an export by its `classes`: an extra file of torch.export, or an entry in ONNX's metadata."""
     try:
         with zipfile.ZipFile(path) as archive:
             return any(name.endswith("/extra/classes") for name in archive.namelist())

@@ -12,33 +12,41 @@ from torch import Tensor
 from fewstep.deploy.model import Model
 from fewstep.errors import FewstepError
 from fewstep.inputs.observations import ObservationFormat
-from fewstep.models.actions import Continuous, Spaces
-from fewstep.models.blueprint import Blueprint
+from fewstep.models.actions import Continuous
 from fewstep.models.policy_network import PolicyNetwork
 
 
 class Policy(Model):
-    """What adapting to a reinforcement-learning task makes, and `fewstep.load` opens.
+    """A policy that is adapted to one task of reinforcement learning. `fewstep.load` opens a saved one.
 
     Called on a tensor, it is the exported graph: (batch, observations) → the likeliest actions, within their bounds.
     `predict` takes a table with the columns o1, o2, …. A policy that was trained under NormalizeObservation holds the
     statistics, and takes the observations from before that wrapper.
     """
 
-    _output = "action"
-
     def __init__(self, network: PolicyNetwork, summary: Mapping[str, Any]) -> None:
         self._spaces, self._standard = network.spaces, network.is_standard()
-        spaces = network.spaces
-        blueprint = Blueprint("mlp", network.width, spaces.observations, 1, depth=network.depth)
-        super().__init__(ObservationFormat.of_size(spaces.observations), blueprint, network, None, summary)
+        self._sizes = {"width": network.width, "depth": network.depth}
+        super().__init__(ObservationFormat.of_size(network.spaces.observations), network, [], summary=summary)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._actions(x, None)
+    @property
+    def prediction_size(self) -> int:
+        return self._spaces.actions.size
+
+    def outputs(self, x: Tensor) -> dict[str, Tensor]:
+        return {"action": self._actions(x, None)}
+
+    def describe(self) -> dict[str, Any]:
+        return {"observations": self._spaces.observations, "actions": dataclasses.asdict(self._spaces.actions)}
 
     @torch.no_grad()
     def act(self, observation: ArrayLike, *, generator: np.random.Generator | None = None) -> Any:
-        """The action to give an environment's `step`: the likeliest, or with a `generator` a draw, as in training."""
+        """Return the action to give an environment's `step`.
+
+        Args:
+            observation: one flat observation. Use `gymnasium.spaces.flatten` for a Discrete, Dict or Tuple space.
+            generator: with one, the action is drawn as in training. Without, it is the likeliest.
+        """
         weight, size = next(self.parameters()), self._spaces.observations
         try:
             x = torch.from_numpy(np.array(observation, float).reshape(1, size)).to(weight)
@@ -53,7 +61,7 @@ class Policy(Model):
         return self._actions(x, noise).numpy(force=True)[0]
 
     def _actions(self, x: Tensor, noise: Tensor | None) -> Tensor:
-        kind, outputs = self._spaces.actions, self._network(x)
+        kind, outputs = self._spaces.actions, self.extractor(x)
         if noise is not None and isinstance(kind, Continuous):
             noise = noise * outputs[:, kind.units :].exp()
         return kind.allowed(kind.chosen(outputs[:, : kind.units], noise)).reshape(-1, *kind.shape)
@@ -64,18 +72,4 @@ class Policy(Model):
                 "A saved policy holds weights and no code, so it would lose this network's own layers, hooks or "
                 "forward. Export it to .onnx or .pt2, which keep what it computes."
             )
-        shape = {"width": self._blueprint.width, "depth": self._blueprint.depth}
-        return {"policy": {"spaces": dataclasses.asdict(self._spaces), **shape}, "summary": self.summary}
-
-    def _about(self) -> dict[str, Any]:
-        return {"observations": self._spaces.observations, "actions": dataclasses.asdict(self._spaces.actions)}
-
-
-def rebuilt_policy(record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Policy:
-    own = record["policy"]
-    if own["depth"] > len(tensors):
-        raise ValueError("it has more layers than weights")
-    with torch.device("meta"):  # so no size in the header can ask for more memory than the file's own tensors
-        network = PolicyNetwork(Spaces.from_record(own["spaces"]), own["width"], own["depth"])
-    network.load_state_dict(tensors, assign=True)
-    return Policy(network, record["summary"])
+        return {"policy": {"spaces": dataclasses.asdict(self._spaces), **self._sizes}, "summary": self.summary}

@@ -26,17 +26,26 @@ class InputFormat(abc.ABC):
 
     Attributes:
         name: identifies the subclass in a model's file.
+        needs_extractor: False if the inputs are features already. The format's name is then a source for
+            `fewstep.adapt`, which builds it with no arguments.
     """
 
     name: ClassVar[str]
+    needs_extractor: ClassVar[bool] = True
 
     @abc.abstractmethod
     def read(self, inputs: Any) -> Iterator[Item]:
         """Read inputs for prediction. One that cannot be read yields its error, and the rest follow."""
 
     @abc.abstractmethod
-    def read_support(self, examples: Any, labels: Iterable[Any] | None = None, target: str = "") -> "Support":
-        """Read labelled examples. The result's format is this one, completed with what the examples show."""
+    def read_support(
+        self, examples: Any, labels: Iterable[Any] | None = None, target: str = "", classify: bool | None = None
+    ) -> "Support":
+        """Read labelled examples. The result's format is this one, completed with what the examples show.
+
+        `target` names their column of labels. `classify` says whether numbers are classes, where the format is free to
+        take them either way.
+        """
 
     @abc.abstractmethod
     def example(self, count: int) -> Tensor:

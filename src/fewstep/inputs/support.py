@@ -2,14 +2,16 @@
 
 import hashlib
 import logging
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fewstep.errors import FewstepError
 from fewstep.inputs.format import InputFormat
 
 log = logging.getLogger("fewstep")
@@ -51,6 +53,29 @@ class Support:
     def target_offset(self) -> float:
         return float(np.mean(self.labels)) if self.centred else 0.0
 
+    def targets(self, shared: Sequence[Hashable] = ()) -> tuple[list[Hashable] | None, Tensor]:
+        """Return the classes and each example's index among them, or None and the scaled numbers (examples, 1).
+
+        The classes are the `shared` ones if those include every label.
+        """
+        if self.target_scale is not None:
+            values = torch.tensor(self.labels, dtype=torch.float64) - self.target_offset
+            if not self.centred and is_too_coarse(typical := float(values.median()), self.target_scale):
+                raise FewstepError(
+                    f"The targets are about {typical:.3g}, and the run's varied by about {self.target_scale:.3g}, "
+                    "which float32 cannot tell apart there. Subtract their offset."
+                )
+            return None, (values / self.target_scale).float()[:, None]
+        classes = list(dict.fromkeys(self.labels))
+        if set(classes) <= set(shared):
+            classes = list(shared)
+        elif all(isinstance(label, str) for label in classes) or all(isinstance(label, int) for label in classes):
+            classes.sort()
+        if len(classes) < 2:
+            raise FewstepError(f"All the examples are of the class {classes[0]!r}. Add at least one other class.")
+        index = {label: place for place, label in enumerate(classes)}
+        return classes, torch.tensor([index[label] for label in self.labels])
+
     def encoded(self, rows: Iterable[int]) -> Tensor:
         """Return these examples as the extractor takes them."""
         return self.format.encoder()(self.format.tensor(self.values[self.indices[list(rows)]]))
@@ -72,3 +97,8 @@ class Support:
             )
         names, labels = [self.names[row] for row in rows], [self.labels[row] for row in rows]
         return replace(self, kept=indices[rows].tolist(), names=names, labels=labels)
+
+
+def is_too_coarse(value: float, spread: float) -> bool:
+    """Whether float32's steps near `value` are over a tenth of `spread`."""
+    return float(np.spacing(np.float32(abs(value)))) > 0.1 * spread

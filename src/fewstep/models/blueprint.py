@@ -20,7 +20,7 @@ BUILT_IN = ("mlp", *_CONVOLUTIONAL)
 
 @dataclass(frozen=True)
 class Blueprint:
-    """Every backbone has a `body`, and a `head` that is linear or does nothing."""
+    """Describes a backbone. Every one has a `body`, and a `head` that is linear or does nothing."""
 
     backbone: str  # a built-in one, or where a pretrained one came from
     width: int
@@ -36,7 +36,7 @@ class Blueprint:
         return cls(**{**record, "architecture": architecture, "scaling": _scaling(record)})
 
     def build(self, outputs: int | None, body: Mapping[str, Tensor] | None = None, blocks: int = 0) -> nn.Module:
-        """A pretrained backbone needs the weights of its `body`, and a built-in one may start from some."""
+        """Build the backbone. A pretrained one needs the weights of its `body`, and a built-in one may take some."""
         if self.architecture is not None:
             return Pretrained(self.architecture, body or {}, outputs, blocks)
         model: nn.Module

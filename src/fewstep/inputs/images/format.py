@@ -63,7 +63,9 @@ class ImageFormat(InputFormat):
     def describe(self) -> dict[str, Any]:
         return {"size": self.size, "channels": self.channels, "resize": (self.resize or SQUARE).describe(self.size)}
 
-    def read_support(self, examples: Any, labels: Iterable[Any] | None = None, target: str = "") -> Support:
+    def read_support(
+        self, examples: Any, labels: Iterable[Any] | None = None, target: str = "", classify: bool | None = None
+    ) -> Support:
         forms = (self, _THUMBNAILS)
         if isinstance(examples, str | os.PathLike):
             files, labels = _labelled_files(Path(examples), target)

@@ -71,7 +71,9 @@ class TableFormat(InputFormat):
     def validator(self) -> nn.Module:
         return _WithinLimits(self)
 
-    def read_support(self, examples: Any, labels: Iterable[Any] | None = None, target: str = "") -> Support:
+    def read_support(
+        self, examples: Any, labels: Iterable[Any] | None = None, target: str = "", classify: bool | None = None
+    ) -> Support:
         schema, table = self.schema, self.table(examples)
         formats = Formats(table, schema.spelling)
         labelled = labelled_rows(schema, formats, labels, target)

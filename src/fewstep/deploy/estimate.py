@@ -1,33 +1,48 @@
-"""Which examples of a support set are independent evidence, and what the user is told of the others."""
+"""The estimate of an adapted model's score, and which examples are independent evidence for it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fewstep.analysis.cross_validation import FEWEST_LABELS, FEWEST_VALUES, FITTED_ONLY, can_estimate, folds
-from fewstep.experiments.leaks import seen_by
-from fewstep.experiments.runs import Run
+from fewstep.analysis import cross_validation
+from fewstep.analysis.cross_validation import FEWEST_LABELS, FEWEST_VALUES, FITTED_ONLY, HeldOut, can_estimate, folds
+from fewstep.data.seen import Seen
 from fewstep.inputs.support import Support
+
+
+def estimate(held: HeldOut, y: Tensor, groups: Tensor, scale: float = 1.0) -> dict[str, float]:
+    """Score held-out predictions, counting each group once. `baseline` is for the mean or the commonest class."""
+    if y.is_floating_point():
+        constant = cross_validation.held_out(lambda fitted, tested: y[fitted].mean(0).expand(len(tested), 1), y, groups)
+        assert constant is not None
+        mean, baseline = (
+            scale**2 * each.by_group((each.outputs - each.y).square().flatten()).mean().item()
+            for each in (held, constant)
+        )
+        return {"mean": mean, "baseline": baseline}
+    labels, mean = held.by_group(held.y).long(), cross_validation.accuracy(held)
+    low, high = cross_validation.wilson(mean * len(labels), len(labels))
+    return {"mean": mean, "low": low, "high": high, "baseline": int(labels.bincount().max()) / len(labels)}
 
 
 @dataclass(frozen=True)
 class Grouping:
-    """Each field has a value for every example."""
+    """Which examples must be held out together, and which not at all. Each field has a value for every example."""
 
     y: Tensor
     copies: Tensor  # the row of its first near copy, or its own
     trained_on: Tensor  # whether the run was trained on it
 
     @classmethod
-    def of(cls, support: Support, y: Tensor, run: Run | None) -> "Grouping":
-        seen = [part for part in seen_by(run) if part.split == "train"] if run else []
-        trained_on = torch.from_numpy(support.format.find_seen(support, seen))
-        return cls(y, support.format.near_copies(support, y), trained_on)
+    def of(cls, support: Support, y: Tensor, seen: Iterable[Seen]) -> "Grouping":
+        trained_on = support.format.find_seen(support, [part for part in seen if part.split == "train"])
+        return cls(y, support.format.near_copies(support, y), torch.from_numpy(trained_on))
 
     @property
     def groups(self) -> Tensor:
-        """For cross-validation. What the run was trained on is never held out, and neither are its near copies."""
+        """The groups for cross-validation. What the run was trained on is never held out, nor are its near copies."""
         return self.copies.masked_fill(torch.isin(self.copies, self.copies[self.trained_on]), FITTED_ONLY)
 
     def why_no_estimate(self) -> str | None:
@@ -50,7 +65,7 @@ class Grouping:
         return f"There are too few examples for an estimate of {metric}: it takes {need}."
 
     def notes(self) -> list[str]:
-        """What an estimate counts once, and what it leaves out."""
+        """Say what the estimate counts once, and what it leaves out."""
         notes: list[str] = []
         groups = self.groups
         if not can_estimate(self.y, groups):
