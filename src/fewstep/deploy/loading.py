@@ -57,8 +57,9 @@ def load(path: str | os.PathLike[str]) -> Model:
     if "model" not in saved.state:
         adapt = advice("fewstep adapt", "fewstep.adapt")
         raise FewstepError(f"{path} is a run's checkpoint, not an adapted model. Give its folder to `{adapt}`.")
+    record: Record = saved.state["model"]
+    tensors: Groups = saved.tensors
     try:
-        record, tensors = saved.state["model"], saved.tensors
         if saved.state["format_version"] == 1:
             record, tensors = _from_format_1(record, tensors["network"])
         return _policy(record, tensors) if "policy" in record else _model(record, tensors)

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -187,7 +187,8 @@ class Model(nn.Module):
 
     def _record(self) -> dict[str, Any]:
         """Return the model's part of its file's header, which `deploy.loading` describes."""
-        for head in self.heads:
+        heads = cast(Sequence[FittedHead], self.heads)
+        for head in heads:
             if FITTED_HEADS.get(getattr(head, "name", "")) is not type(head):
                 raise FewstepError(
                     f"A saved model holds no code, and fewstep could not rebuild a {type(head).__name__}. List that "
@@ -196,7 +197,7 @@ class Model(nn.Module):
         return {
             "format": {"name": self.format.name, "record": self.format.to_record()},
             "extractor": self._blueprint and dataclasses.asdict(self._blueprint),
-            "heads": [{"name": head.name, "record": head.to_record()} for head in self.heads.children()],
+            "heads": [{"name": head.name, "record": head.to_record()} for head in heads],
             "target": {"classes": self._plain_classes(), "scale": self.scale, "offset": self.offset},
             "summary": {**self.summary, "suspects": []},  # they name the user's files
         }
@@ -206,7 +207,7 @@ class Model(nn.Module):
         if not self._reads_float64:
             return super()._apply(fn, recurse)
         for part in (self.extractor, self.heads):
-            part._apply(fn, recurse)
+            part._apply(fn, recurse)  # noqa: SLF001, RUF100 - torch's own
         return self
 
     def _weight(self) -> Tensor:
