@@ -1,4 +1,4 @@
-"""The errors that fewstep raises on purpose, the wording of their remedies, and checks that raise them."""
+"""fewstep's exceptions, helpers that word their remedies, and checks of arguments."""
 
 import contextlib
 import difflib
@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 
 class FewstepError(ValueError):
-    """Something that the user can put right. The message gives the cause and the remedy."""
+    """An error that the user can correct. The message gives the cause and the remedy."""
 
 
 class DivergenceError(FewstepError):
@@ -21,6 +21,7 @@ class WriteError(FewstepError):
 
 # While a command runs, its flags by the name of the setting. Not a ContextVar, which worker threads would not see.
 _flags: Mapping[str, str] | None = None
+_keywords: Collection[str] = ()  # while a function such as `fewstep.train` runs, the settings that it takes
 
 
 @contextlib.contextmanager
@@ -34,26 +35,40 @@ def command_line(flags: Mapping[str, str]) -> Iterator[None]:
         _flags = before
 
 
+@contextlib.contextmanager
+def keyword_settings(names: Collection[str]) -> Iterator[None]:
+    """Word messages for the caller of a Python function that takes these settings as keyword arguments."""
+    global _keywords
+    before, _keywords = _keywords, names
+    try:
+        yield
+    finally:
+        _keywords = before
+
+
 def option(name: str, python: str | None = None) -> str:
-    """A setting as the caller spells it: --image-size for a command, and `image_size` (or `python`) in Python."""
-    if _flags is None:
-        return f"`{python or name}`"
-    return _flags.get(name, "--" + name.replace("_", "-"))
+    """Spell a setting for the caller: --image-size for a command, and `image_size` in Python.
+
+    `python` is another spelling for Python: a lower-level function's argument, or a value such as "uneven=True".
+    """
+    if _flags is not None:
+        return _flags.get(name, "--" + name.replace("_", "-"))
+    return f"`{name if python is None or (name in _keywords and '=' not in python) else python}`"
 
 
 def advice(for_command: str, for_python: str = "") -> str:
-    """The words that suit the caller, where a command and a Python function have different remedies."""
+    """Choose between a remedy for a command's user and one for a Python caller."""
     return for_python if _flags is None else for_command
 
 
 def has_flag(name: str) -> bool:
-    """Whether a command is running that takes this setting. `evaluate` cannot change `ways`, for example."""
-    return _flags is not None and name in _flags
+    """Whether the running command or function takes this setting. `evaluate` cannot change `ways`, for example."""
+    return name in (_keywords if _flags is None else _flags)
 
 
 @contextlib.contextmanager
 def missing_extra(extra: str, what: str) -> Iterator[None]:
-    """Around the imports of an optional dependency."""
+    """Turn an ImportError inside the block into a message that names the extra to install."""
     try:
         yield
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""Arrays that are computed once, a part at a time, and then read from disk as they are needed."""
+"""A disk cache for arrays that are expensive to compute and may be larger than memory."""
 
 import contextlib
 import hashlib
@@ -13,7 +13,10 @@ from fewstep.files import cache_folder, replacing
 
 
 def cached_array(kind: str, key: object, length: int, parts: Callable[[], Iterator[NDArray[Any]]]) -> NDArray[Any]:
-    """The `length` rows of `parts()`, joined. Where the cache cannot be written, they are held in memory."""
+    """Return the concatenation of `parts()`, which has `length` rows, memory-mapped from the cache.
+
+    `parts` is called only if `key` is not cached yet. If the cache cannot be written, the array is held in memory.
+    """
     path = cache_folder() / kind / f"{hashlib.sha256(repr(key).encode()).hexdigest()}.npy"
     with contextlib.suppress(OSError, ValueError, EOFError):
         return np.load(path, mmap_mode="r", allow_pickle=False)

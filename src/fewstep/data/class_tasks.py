@@ -15,18 +15,18 @@ from fewstep.errors import FewstepError, advice, check_count, has_flag, option
 
 @dataclass(frozen=True)
 class Pool:
-    """The examples of one split."""
+    """The examples of one split, from which episodes are drawn."""
 
     noun: ClassVar[str] = "example"
     values: NDArray[Any]
-    rows: Mapping[Any, range]  # by class
+    rows: Mapping[Any, range]  # each class's range in `values`
 
     @property
     def classes(self) -> int:
         return len(self.rows)
 
     def draw(self, random: np.random.Generator, classes: NDArray[np.int64], queries: int, shots: int) -> torch.Tensor:
-        """(classes, queries + shots, ...)."""
+        """Draw examples of the given classes at random, as (classes, queries + shots, ...)."""
         rows = list(self.rows.values())
         return self.take(np.stack([pick(random, rows[number], queries, shots) for number in classes]))
 
@@ -40,13 +40,13 @@ class Pool:
 
 
 def pick(random: np.random.Generator, rows: range, queries: int, shots: int) -> NDArray[np.int64]:
-    """The queries' rows and then the support set's. Too few queries come again, so that all episodes have one shape."""
+    """Pick the rows of the queries, followed by those of the support set. If there are too few, queries repeat."""
     order = rows.start + random.permutation(len(rows))[: queries + shots]
     return np.concatenate([np.resize(order[:-shots], queries), order[-shots:]])
 
 
 class ClassTasks(TaskStream):
-    """Episodes with labels from 0 to ways − 1. With `uneven`, a class needs only one example beyond its shots."""
+    """N-way episodes, labelled 0 to N − 1. With `uneven`, a class needs only one example beyond its shots."""
 
     def __init__(self, pool: Pool, split: Split, ways: int, shots: int, queries: int, seed: int, uneven: bool) -> None:
         super().__init__(split, shots, queries, seed)
@@ -58,7 +58,7 @@ class ClassTasks(TaskStream):
             name = min(short, key=lambda name: len(pool.rows[name]))
             count = len(pool.rows[name])
             others = f", and {len(short) - 1} more {SPLIT_WORDS[split]} classes are short" if short[1:] else ""
-            remedy = f"{_fewer(split, count > shots)}, add" if count > 1 else "Add"
+            remedy = f"{_remedy_for_small_class(split, count > shots)}, add" if count > 1 else "Add"
             raise FewstepError(
                 f"Class {name!r} has {count} {pool.noun}(s), but a task needs {shots + least} ({shots} shots + "
                 f"{least} queries){others}. {remedy} {pool.noun}s, or remove the class."
@@ -66,31 +66,32 @@ class ClassTasks(TaskStream):
 
     def task_at(self, index: int) -> Episode:
         random = self._generator(index)
-        classes, labels = self._choose(random)
+        classes, labels = self._choose_classes(random)
         x = self.pool.draw(random, classes, self.queries, self.shots)
         support = map_tensors(lambda tensor: tensor[:, self.queries :].flatten(0, 1), x)
         query = map_tensors(lambda tensor: tensor[:, : self.queries].flatten(0, 1), x)
         return Episode(support, labels.repeat_interleave(self.shots), query, labels.repeat_interleave(self.queries))
 
     def totals(self) -> list[float]:
+        """Return a checksum for each class, which changes when any of its examples does."""
         return self.pool.totals()
 
-    def _choose(self, random: np.random.Generator) -> tuple[NDArray[np.int64], torch.Tensor]:
+    def _choose_classes(self, random: np.random.Generator) -> tuple[NDArray[np.int64], torch.Tensor]:
         return random.choice(self.pool.classes, self._ways, replace=False), torch.arange(self._ways)
 
 
-def _fewer(split: Split, has_a_query: bool) -> str:
-    """How the caller asks for fewer examples of each class."""
+def _remedy_for_small_class(split: Split, has_a_query: bool) -> str:
+    """Say which settings would make a task take fewer examples of each class."""
     names = ["shots", "train_shots"] if split == "train" and has_flag("train_shots") else ["shots"]
     flags = ", ".join(map(option, names))
     if not has_a_query:
         return f"Lower {flags}"
-    uneven = ", give --uneven" if has_flag("uneven") else advice("", ", give uneven=True")
+    uneven = advice(", give --uneven" if has_flag("uneven") else "", ", give uneven=True")
     return f"Lower {flags} or {option('queries' if split == 'train' else 'test_queries', 'queries')}{uneven}"
 
 
 class ClassBatches(ClassTasks):
-    """Episodes in which a label is the class's number among all `classes` of the split."""
+    """Batches for classical training: a label is the class's index among all `classes` of the split."""
 
     labels_are_global = True
 
@@ -98,6 +99,6 @@ class ClassBatches(ClassTasks):
     def classes(self) -> int:
         return self.pool.classes
 
-    def _choose(self, random: np.random.Generator) -> tuple[NDArray[np.int64], torch.Tensor]:
-        classes = np.resize(random.permutation(self.classes), self._ways)  # where there are too few, they come again
+    def _choose_classes(self, random: np.random.Generator) -> tuple[NDArray[np.int64], torch.Tensor]:
+        classes = np.resize(random.permutation(self.classes), self._ways)  # classes repeat if there are too few
         return classes, torch.from_numpy(classes)

@@ -73,18 +73,22 @@ class Groups:
             counts = ", ".join(f"{len(part)} {SPLIT_WORDS[key]}" for key, part in self.split.items())
             raise FewstepError(
                 f"{ways}-way tasks need {ways} classes in each split, but the {SPLIT_WORDS[split]} split has "
-                f"{len(pool.rows)} (the data has {len(self.rows)} classes: {counts}). {self._remedy(split, pool)}"
+                f"{len(pool.rows)} (the data has {len(self.rows)} classes: {counts}). {self._remedy(split)}"
             )
 
-    def _remedy(self, split: Split, pool: Pool) -> str:
+    def _remedy(self, split: Split) -> str:
         """Say what to do about a split with too few classes."""
         if not has_flag("ways"):
             return advice("Give data with more classes.", f"Lower {option('ways')}, or add classes.")
-        flags = "--ways or --train-ways" if split == "train" else "--ways"
-        lower = f"Lower {flags}, or add classes" if len(self.rows) >= 6 else "Training takes at least 6, at --ways 2"
-        if pool.noun == "image":
-            return f"{lower}. For a few classes of photos, `fewstep adapt` needs no training."
-        return f"{lower}. If the rows belong to patients or machines, give --task."
+        flags = f"{option('ways')} or {option('train_ways')}" if split == "train" else option("ways")
+        remedy = f"Lower {flags}, or add classes."
+        if len(self.rows) < 6:
+            remedy = f"Training takes at least 6, at {advice('--ways 2', '`ways=2`')}."
+        return f"{remedy} {self._alternative()}".strip()
+
+    def _alternative(self) -> str:
+        """Suggest another way to use data that has too few classes."""
+        return ""
 
     def fingerprints(self) -> dict[str, str]:
         """Return a hash of each group's examples, independent of where the files are and how they are packed."""

@@ -8,13 +8,19 @@ import torch
 from fewstep.data.episode import Episode
 from fewstep.data.stream import Split, TaskStream
 
-_BLOCK = 256  # tasks drawn in one go, so that sampling costs little beside a sub-millisecond step
+_BLOCK = 256  # tasks drawn at once, so that sampling costs little beside a sub-millisecond step
 
 
 class SinusoidTasks(TaskStream):
-    """Endless tasks y = A·sin(ωx + b), with x and y of shape (points, 1).
+    """An endless stream of regression tasks y = A·sin(ωx + b), with x and y of shape (points, 1).
 
     A is in [0.1, 5], ω in [0.8, 1.2], b in [0, π] and x in [−5, 5], all uniform.
+
+    Args:
+        split: "train", "val" or "test". Each has different tasks, whatever the seed.
+        shots: points in each support set.
+        queries: points in each query set.
+        seed: the same seed gives the same tasks.
     """
 
     def __init__(self, split: Split = "train", *, shots: int = 10, queries: int = 10, seed: int = 0) -> None:
@@ -32,7 +38,7 @@ class SinusoidTasks(TaskStream):
         amplitude, frequency, phase = (
             random.uniform(low, high, (_BLOCK, 1, 1)) for low, high in ((0.1, 5), (0.8, 1.2), (0, math.pi))
         )
-        # Queries are drawn before the support set, so that changing the shots keeps the waves and the queries.
+        # The queries are drawn before the support set, so that the number of shots does not affect them.
         query_x, support_x = (random.uniform(-5, 5, (_BLOCK, count, 1)) for count in (self.queries, self.shots))
         parts = [part for x in (support_x, query_x) for part in (x, amplitude * np.sin(frequency * x + phase))]
         return list(map(Episode, *(torch.from_numpy(part).float().unbind() for part in parts)))

@@ -1,1 +1,1 @@
-"""The files of mini-ImageNet, tiered-ImageNet, CUB and Cars, and Torchmeta's copies."""
+"""Readers for the published files of Omniglot, CIFAR-100, mini- and tiered-ImageNet, CUB and Cars."""

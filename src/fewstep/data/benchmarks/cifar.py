@@ -1,10 +1,9 @@
 """CIFAR-100 (Krizhevsky 2009), split as CIFAR-FS (Bertinetto et al. 2019) or as FC100 (Oreshkin et al. 2018)."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 from fewstep.data.benchmarks import cifar_files
 from fewstep.data.benchmarks.cifar_files import ARCHIVE, Pixels
@@ -16,7 +15,7 @@ from fewstep.files import cache_folder
 
 Benchmark = Literal["cifar-fs", "fc100"]
 Classes = Mapping[str, list[ImageFile]] | Mapping[str, Pixels]
-T = TypeVar("T")
+
 
 ADDRESS = "https://www.cs.toronto.edu/~kriz/"
 CHECKSUM = "eb9058c3a382ffc7106e4002c42a8d85"
@@ -24,26 +23,26 @@ BENCHMARKS: tuple[Benchmark, ...] = ("cifar-fs", "fc100")
 
 
 def find(path: Path) -> Benchmark | None:
-    """The benchmark that the packed files at `path` suit, unless there are class folders beside them."""
+    """Return the benchmark whose packed files are at `path`. Class folders beside them take precedence."""
     usual: Benchmark = "fc100" if path.name == "fc100" and (path / "test_labels.json").is_file() else "cifar-fs"
-    benchmark = usual if cifar_files.find_whole(path) else _of_split_files(path)
+    benchmark = usual if cifar_files.find_whole(path) else _benchmark_of_split_files(path)
     return None if benchmark and any(file.suffix.lower() in SUFFIXES for file in path.glob("*/**/*")) else benchmark
 
 
-def _of_split_files(path: Path) -> Benchmark | None:
+def _benchmark_of_split_files(path: Path) -> Benchmark | None:
     return next((benchmark for benchmark in BENCHMARKS if cifar_files.find_split(path, benchmark)), None)
 
 
 def read(path: Path, benchmark: Benchmark) -> tuple[Classes, dict[Split, list[str]]] | None:
-    """The classes and their split, or None if `path` holds other images."""
+    """Return the classes and their split, or None if `path` holds other images."""
     split = published_split(benchmark)
     names = sorted(name for part in split.values() for name in part)
     classes: Classes
     if folder := cifar_files.find_split(path, benchmark):
-        return _named({part: cifar_files.read_split(folder, benchmark, part) for part in SPLITS}, split, names)
+        return _name_classes({part: cifar_files.read_split(folder, benchmark, part) for part in SPLITS}, split, names)
     if whole := cifar_files.find_whole(path):
-        classes = {_spelt(name): pixels for name, pixels in cifar_files.read_whole(whole).items()}
-    elif other := _of_split_files(path):
+        classes = {_normalized(name): pixels for name, pixels in cifar_files.read_whole(whole).items()}
+    elif other := _benchmark_of_split_files(path):
         raise FewstepError(f"{path} holds the files of {other}, not of {benchmark}. Use the recipe {other}.")
     else:
         classes = of_folders(by_folder(list_images(path)))
@@ -58,36 +57,31 @@ def read(path: Path, benchmark: Benchmark) -> tuple[Classes, dict[Split, list[st
 
 
 def of_folders(folders: Mapping[tuple[str, ...], list[ImageFile]]) -> dict[str, list[ImageFile]]:
-    """The classes under CIFAR-100's own names, or none if these are other images."""
-    classes = _pooled((parts[-1], files) for parts, files in folders.items() if parts)
+    """Return the class folders under CIFAR-100's own names, or nothing if these are other images."""
+    classes: dict[str, list[ImageFile]] = {}
+    for parts, files in folders.items():
+        if parts:  # a class may be in several folders, such as train/apple and test/apple
+            classes.setdefault(_normalized(parts[-1]), []).extend(files)
     names = [name for part in published_split("cifar-fs").values() for name in part]
     return classes if len(classes.keys() & names) > len(names) // 2 else {}
 
 
 def download() -> Path:
-    """The official archive, fetched if it is not in the cache, and checked either way."""
+    """Fetch the official archive unless it is cached, check it, and return its path."""
     folder = cache_folder() / "cifar100"
     fetch(ADDRESS, ARCHIVE, CHECKSUM, folder, ARCHIVE)
     return folder / ARCHIVE
 
 
-def _named(
+def _name_classes(
     parts: Mapping[Split, Mapping[int, Pixels]], split: dict[Split, list[str]], names: list[str]
 ) -> tuple[Classes, dict[Split, list[str]]]:
-    """These files hold numbers for names. They get their names where the numbers are CIFAR-100's own."""
+    """Name the classes of MetaOptNet's files, which hold only numbers, if the numbers are CIFAR-100's own."""
     if all(set(parts[part]) == set(map(names.index, split[part])) for part in SPLITS):
         return {names[label]: pixels for part in parts.values() for label, pixels in part.items()}, split
     classes = {f"{part}/{label:03}": pixels for part in SPLITS for label, pixels in parts[part].items()}
     return classes, {part: [f"{part}/{label:03}" for label in parts[part]] for part in SPLITS}
 
 
-def _pooled(folders: Iterable[tuple[str, list[T]]]) -> dict[str, list[T]]:
-    """A class may be in several folders, such as train/apple and test/apple."""
-    classes: dict[str, list[T]] = defaultdict(list)
-    for name, files in folders:
-        classes[_spelt(name)] += files
-    return dict(classes)
-
-
-def _spelt(name: str) -> str:
+def _normalized(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewstep.data.benchmarks.pickles import load_record, text
+from fewstep.data.benchmarks.pickles import DOWNLOAD_AGAIN, load_record, text
 from fewstep.errors import FewstepError, missing_extra
 
 Pixels = NDArray[np.uint8]  # (images, height, width, 3)
@@ -21,20 +21,20 @@ _OFFICIAL = ("meta", "train", "test")
 
 
 def find_whole(path: Path) -> Path | None:
-    """The archive, the HDF5 file or the folder of official pickles that is at `path` or one level below."""
+    """Find the archive, the HDF5 file or the folder of official pickles, at `path` or one level below."""
     if path.is_file() and path.name.lower().endswith((".tar.gz", ".tgz", ".tar", ".hdf5")):
         return path
     if (path / "test_labels.json").is_file() and (above := path.resolve().parent / _HDF5).is_file():
         return above  # Torchmeta keeps the labels of cifar-fs and of fc100 in folders beside it
-    if folder := _near(path, lambda folder: any((folder / name).is_file() for name in _OFFICIAL), "cifar"):
+    if folder := _find_folder(path, lambda folder: any((folder / name).is_file() for name in _OFFICIAL), "cifar"):
         return folder
-    found = ((name, _near(path, lambda folder: (folder / name).is_file(), "cifar")) for name in (ARCHIVE, _HDF5))  # noqa: B023
+    found = ((name, _find_folder(path, lambda folder: (folder / name).is_file(), "cifar")) for name in (ARCHIVE, _HDF5))  # noqa: B023
     return next((folder / name for name, folder in found if folder), None)
 
 
 def find_split(path: Path, benchmark: str) -> Path | None:
-    """The folder of MetaOptNet's pickles for this benchmark."""
-    return _near(path, lambda folder: bool(_split_files(folder, benchmark)), benchmark[:2])
+    """Find the folder of MetaOptNet's pickles for this benchmark."""
+    return _find_folder(path, lambda folder: bool(_split_files(folder, benchmark)), benchmark[:2])
 
 
 def read_whole(path: Path) -> dict[str, Pixels]:
@@ -57,8 +57,8 @@ def read_split(folder: Path, benchmark: str, part: str) -> dict[int, Pixels]:
     return _by_label(*_examples(_load(file), "labels", str(file)))
 
 
-def _near(path: Path, holds: Callable[[Path], bool], prefix: str) -> Path | None:
-    """The folder itself, the folder of a given pickle, or a folder inside whose name starts with `prefix`."""
+def _find_folder(path: Path, holds: Callable[[Path], bool], prefix: str) -> Path | None:
+    """Find a folder that `holds` accepts: `path`, a pickle's folder, or a subfolder that starts with `prefix`."""
     if path.is_file():
         folders = [path.parent] if path.suffix.lower() in ("", ".pickle") else []
     else:
@@ -91,10 +91,7 @@ def _read_archive(path: Path) -> dict[str, dict[str, Any]]:
                 if name in _OFFICIAL and member.isfile() and (stream := archive.extractfile(member)):
                     records[name] = load_record(stream, f"{member.name} in {path}")
     except (tarfile.TarError, EOFError, zlib.error) as error:
-        raise FewstepError(
-            f"{path} is not a whole archive. If it was downloaded, it may be cut short or an error page: "
-            "download it again."
-        ) from error
+        raise FewstepError(f"{path} is not a whole archive. {DOWNLOAD_AGAIN}") from error
     if len(records) < len(_OFFICIAL):
         raise FewstepError(f"{path} is not {ARCHIVE}. If it holds class folders, unpack it and give the folder.")
     return records
@@ -105,7 +102,7 @@ def _read_hdf5(path: Path) -> dict[str, Pixels]:
         import h5py
 
     def members(group: Any, kind: type) -> dict[str, Any]:
-        """Those in this file itself: a link could lead to any other."""
+        """Return the members that are stored in this file. Links are skipped, since they may lead to other files."""
         own = (name for name in group if isinstance(group.get(name, getlink=True), h5py.HardLink))
         return {name: group[name] for name in own if isinstance(group[name], kind)}
 

@@ -1,4 +1,4 @@
-"""What a benchmark's reader gives, and the checks that the readers share."""
+"""What a benchmark's reader returns, and the checks that the readers share."""
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -14,9 +14,8 @@ from fewstep.data.images.sources import ImageFile
 from fewstep.data.stream import SPLIT_WORDS, SPLITS, Split
 from fewstep.errors import FewstepError
 
-MAX_PICKLE_BYTES = 2**32  # of one that is loaded whole. The largest real one holds 1.2 GB
+MAX_PICKLE_BYTES = 2**32  # for a pickle that is loaded whole. The largest real one holds 1.2 GB
 MAX_IMAGES = 10**7  # in one file. The largest real one holds 448,695
-AGAIN = "If it was downloaded, it may be cut short or an error page: download it again."
 
 Box = tuple[int, int, int, int]  # left, top, right and bottom
 Picture = bytes | NDArray[np.uint8]  # an encoded image, or (height, width) or (height, width, 3)
@@ -24,22 +23,22 @@ Picture = bytes | NDArray[np.uint8]  # an encoded image, or (height, width) or (
 
 @dataclass(frozen=True)
 class Packed:
-    """The images of one file. `pictures` reads them in the file's order, and is not called if they are in the cache."""
+    """The images that are packed in one file. `pictures` yields them in order, and is not called if cached."""
 
     file: Path
     labels: Sequence[str]
     pictures: Callable[[], Iterator[Picture]]
-    synsets: Mapping[str, str] = field(default_factory=dict)  # of the labels that are ImageNet's classes in words
+    synsets: Mapping[str, str] = field(default_factory=dict)  # for labels that name ImageNet classes in words
 
 
 @dataclass(frozen=True)
 class Contents:
-    """A benchmark's images and split, and what its authors do to them.
+    """A benchmark's images and split, and its authors' preprocessing.
 
     Attributes:
-        absent: for a split whose files are not there, which to put where.
+        absent: for each split whose files are missing, a message that says which to put where.
         boxes: what to cut out of an image, by its file's location.
-        zoom: an image is resized until its shorter side is so many times the model's, and its middle is cut out.
+        zoom: images are resized until the shorter side is this many times the model's size, and then centre-cropped.
     """
 
     images: Mapping[str, list[ImageFile]] | Sequence[Packed]
@@ -57,7 +56,7 @@ class Contents:
 def by_split(
     title: str, files: Mapping[Split, Path], wanted: Collection[Split], read: Callable[[Path, Split], Packed]
 ) -> Contents:
-    """A benchmark with a file for each split, of which only the `wanted` are opened."""
+    """Read a benchmark that has a file for each split. Only the `wanted` files are opened."""
     parts = {split: read(files[split], split) for split in wanted if files[split].is_file()}
     classes = {split: sorted(set(parts[split].labels)) if split in parts else [] for split in SPLITS}
     check_apart(classes, files)
@@ -88,13 +87,13 @@ def require(file: Path, beside: Path) -> Path:
 
 
 def pickled(file: Path, *keys: str) -> dict[str, Any]:
-    """A pickled dict that has all of `keys`."""
+    """Load a pickled dict, which must have all of `keys`."""
     if file.stat().st_size > MAX_PICKLE_BYTES:
         raise FewstepError(f"{file} is over {MAX_PICKLE_BYTES >> 30} GiB, the limit. Use the benchmark's own file.")
     with file.open("rb") as stream:
         record = load_record(stream, str(file))
     if not record.keys() >= set(keys):
-        raise wrong(file, f"the keys {' and '.join(keys)}", ", ".join(list(record)[:10]) or "none")
+        raise wrong_contents(file, f"the keys {' and '.join(keys)}", ", ".join(list(record)[:10]) or "none")
     return record
 
 
@@ -102,18 +101,18 @@ def whole_numbers(value: object, file: Path, key: str) -> NDArray[np.int64]:
     flat = isinstance(value, list | tuple) and all(isinstance(item, int) for item in value)
     array = np.array(value) if flat else value
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "iu" or array.ndim != 1 or not array.size:
-        raise wrong(file, f"a list of whole numbers as {key}", "something else")
+        raise wrong_contents(file, f"a list of whole numbers as {key}", "something else")
     return np.asarray(array, np.int64)
 
 
 def check_pixels(dtype: object, shape: tuple[int, ...], file: Path) -> None:
     if dtype != np.uint8 or len(shape) < 3 or shape[3:] not in ((), (3,)) or 0 in shape:
-        raise wrong(file, "images as uint8, of n × H × W × 3", f"{dtype} of shape {shape}")
+        raise wrong_contents(file, "images as uint8, of n × H × W × 3", f"{dtype} of shape {shape}")
     if shape[0] > MAX_IMAGES or max(shape[1:]) > 4096:
-        raise wrong(file, f"at most {MAX_IMAGES:,} images of 4,096 px", f"an array of shape {shape}")
+        raise wrong_contents(file, f"at most {MAX_IMAGES:,} images of 4,096 px", f"an array of shape {shape}")
 
 
-def wrong(file: Path, expected: str, found: str) -> FewstepError:
+def wrong_contents(file: Path, expected: str, found: str) -> FewstepError:
     return FewstepError(
         f"{file} should hold {expected}, but it has {found}. Put the benchmark's own {file.name} in {file.parent}."
     )

@@ -1,4 +1,4 @@
-"""Working out which benchmark a path holds, and in which form."""
+"""Detecting which benchmark a path holds, and which reader suits its files."""
 
 import logging
 import os
@@ -10,8 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from fewstep.data.benchmarks import fine_grained, mini_imagenet, omniglot, tiered_imagenet, torchmeta
-from fewstep.data.benchmarks.contents import AGAIN, Contents
+from fewstep.data.benchmarks.contents import Contents
 from fewstep.data.benchmarks.fine_grained import ANNOTATIONS, BIRDS, CARS, CUB
+from fewstep.data.benchmarks.pickles import DOWNLOAD_AGAIN
 from fewstep.data.benchmarks.published import published_split
 from fewstep.data.images.sources import SUFFIXES, is_ignored
 from fewstep.data.stream import SPLITS, Split
@@ -19,7 +20,7 @@ from fewstep.errors import FewstepError
 
 log = logging.getLogger("fewstep")
 
-Reader = Callable[[Collection[Split]], Contents]  # takes the splits that are wanted, and may give more
+Reader = Callable[[Collection[Split]], Contents]  # takes the splits that are wanted, and may return more
 
 _PACKED: dict[str, Callable[[Path, Collection[Split]], Contents]] = {
     r"(train|val|test)_data\.hdf5": torchmeta.read,
@@ -31,19 +32,19 @@ _ARCHIVES = (".tar.gz", ".tgz", ".tar")
 
 
 def find(path: Path) -> Reader | None:
-    """`path` is the benchmark's folder, one of its files, or a folder that holds nothing but its folder."""
+    """Return a reader if `path` is a benchmark's folder, one of its files, or a folder holding only that folder."""
     if path.is_file():
-        return _of_file(path)
+        return _reader_for_file(path)
     if not path.is_dir():
         return None
-    if found := _of_folder(path):
+    if found := _reader_for_folder(path):
         return found
     inside = subfolders(path)
-    return _of_folder(inside[0]) if len(inside) == 1 else None
+    return _reader_for_folder(inside[0]) if len(inside) == 1 else None
 
 
 def read_by_classes(reader: Reader, wanted: Collection[Split]) -> Contents:
-    """Where mini-ImageNet's validation and test files hold each other's classes, the classes decide."""
+    """Read a benchmark, and swap back mini-ImageNet's val and test files if they hold each other's classes."""
     found = reader(wanted)
     if not mini_imagenet.holds_swapped(found.split):
         return found
@@ -63,9 +64,9 @@ def holds_omniglot(path: Path) -> bool:
 
 
 def split_of_classes(names: Collection[str], path: Path, version_1: bool = False) -> dict[Split, list[str]] | None:
-    """The benchmark's split, if these class folders are the whole of mini-ImageNet, CUB or Cars.
+    """Return the benchmark's split if these class folders are the whole of mini-ImageNet, CUB or Cars.
 
-    Cars is split by its classes' numbers, which the models' names do not give. Runs of `version_1` sorted the names.
+    Cars is split by class number, which the names of its car models do not give. Format version 1 sorted the names.
     """
     mini = published_split("mini-imagenet")
     if set(names) == {name for part in mini.values() for name in part}:
@@ -88,23 +89,27 @@ def subfolders(folder: Path) -> list[Path]:
     return sorted(folder / name for name in names if not is_ignored(name) and not name.startswith("_"))
 
 
-def _of_file(file: Path) -> Reader | None:
+def _reader_for_file(file: Path) -> Reader | None:
     name = file.name.lower()
     if name.endswith(_ARCHIVES) and name.startswith("cub"):
         return partial(fine_grained.read_cub_archive, file)
     if name.endswith(_ARCHIVES) and re.match(r"(mini|tiered)[-_]?imagenet|cars?_", name):
         whole = tarfile.is_tarfile(file)
-        problem = "is read once it is unpacked. Unpack it, and give the folder." if whole else f"is no archive. {AGAIN}"
+        problem = (
+            "is read once it is unpacked. Unpack it, and give the folder."
+            if whole
+            else f"is no archive. {DOWNLOAD_AGAIN}"
+        )
         raise FewstepError(f"{file} {problem}")
     if mini_imagenet.is_table(file):
         return partial(mini_imagenet.read_tables, file.parent)
     if file.name == ANNOTATIONS:
         folder = file.absolute().parent
         return partial(fine_grained.read_cars, folder.parent if folder.name == "devkit" else folder)
-    return _packed(file.parent, [file.name])
+    return _reader_for_packed(file.parent, [file.name])
 
 
-def _of_folder(folder: Path) -> Reader | None:
+def _reader_for_folder(folder: Path) -> Reader | None:
     names, inside = sorted(entry.name for entry in folder.iterdir()), [each.name for each in subfolders(folder)]
     tables = [folder / f"{split}.csv" for split in SPLITS if f"{split}.csv" in names]
     if tables and inside == ["images"] and not subfolders(folder / "images"):
@@ -116,13 +121,16 @@ def _of_folder(folder: Path) -> Reader | None:
     if CUB in inside and (folder / CUB / "images").is_dir() and set(inside) <= {CUB, "segmentations"}:
         return partial(fine_grained.read_cub, folder / CUB)
     annotated = ANNOTATIONS in names or (folder / "devkit" / ANNOTATIONS).is_file()
-    if not subfolders(folder / "cars_train") if "cars_train" in inside else annotated and inside == ["devkit"]:
+    is_cars = not subfolders(folder / "cars_train") if "cars_train" in inside else annotated and inside == ["devkit"]
+    if is_cars:
         return partial(fine_grained.read_cars, folder)
-    found = _packed(folder, names) or (_of_file(folder / f"{CUB}.tgz") if f"{CUB}.tgz" in names else None)
+    found = _reader_for_packed(folder, names) or (
+        _reader_for_file(folder / f"{CUB}.tgz") if f"{CUB}.tgz" in names else None
+    )
     return None if found and any(file.suffix.lower() in SUFFIXES for file in folder.glob("*/**/*")) else found
 
 
-def _packed(folder: Path, names: Collection[str]) -> Reader | None:
+def _reader_for_packed(folder: Path, names: Collection[str]) -> Reader | None:
     whole = any(re.fullmatch(r"data\.hdf5|vinyals_\w+_labels\.json", name) for name in names)
     zipped = all(f"{half}.zip" in names for half in omniglot.CHECKSUMS)  # the original files come first
     if whole and not zipped and torchmeta.holds_omniglot(folder):

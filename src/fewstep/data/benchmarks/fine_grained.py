@@ -14,7 +14,8 @@ from typing import Any
 from PIL import Image
 
 from fewstep.data.benchmarks import contents
-from fewstep.data.benchmarks.contents import AGAIN, Box, Contents, Packed, wrong
+from fewstep.data.benchmarks.contents import Box, Contents, Packed, wrong_contents
+from fewstep.data.benchmarks.pickles import DOWNLOAD_AGAIN
 from fewstep.data.images import folders
 from fewstep.data.images.sources import MAX_FILE_BYTES, ImageFile, on_disk
 from fewstep.data.stream import SPLITS, Split
@@ -28,16 +29,19 @@ ANNOTATIONS = "cars_train_annos.mat"
 MAX_ARCHIVE_BYTES = 2**32  # unpacked. The real one holds 1.2 GB
 MAX_ANNOTATION_BYTES = 2**24
 _CUB_ADDRESS = f"https://data.caltech.edu/records/65de6-vp158/files/{CUB}.tgz"
-_TURNS: tuple[Split, ...] = ("train", "val", "train", "test")
+_SPLIT_BY_INDEX: tuple[Split, ...] = ("train", "val", "train", "test")
 
 
 def alternating(indices: Mapping[str, int]) -> dict[Split, list[str]]:
-    """Even indices train, and the odd ones take turns at validation and testing."""
-    return {split: sorted(name for name, index in indices.items() if _TURNS[index % 4] == split) for split in SPLITS}
+    """Split classes by index: even ones train, and odd ones alternate between validation and test."""
+    return {
+        split: sorted(name for name, index in indices.items() if _SPLIT_BY_INDEX[index % 4] == split)
+        for split in SPLITS
+    }
 
 
 def bird_indices(names: Collection[str]) -> dict[str, int]:
-    """Of those named like 001.Black_footed_Albatross."""
+    """Return the index, from 0, of each class that is named like 001.Black_footed_Albatross."""
     return {name: int(name[:3]) - 1 for name in names if re.match(r"\d{3}\.\w", name)}
 
 
@@ -49,13 +53,13 @@ def read_cub(folder: Path, wanted: Collection[Split]) -> Contents:
 
 
 def read_cub_archive(path: Path, wanted: Collection[Split]) -> Contents:
-    labels = [label for label, _ in _archived(path, read=False)]
-    packed = Packed(path, labels, lambda: (image for _, image in _archived(path, read=True)))
+    labels = [label for label, _ in _images_in_archive(path, read=False)]
+    packed = Packed(path, labels, lambda: (image for _, image in _images_in_archive(path, read=True)))
     return Contents([packed], _bird_split(set(labels), path), zoom=BIRD_ZOOM)
 
 
 def read_cars(folder: Path, wanted: Collection[Split]) -> Contents:
-    """The training half, with the box around each car."""
+    """Read the training half of Cars, with the box around each car."""
     places = [folder / "devkit" / ANNOTATIONS, folder / ANNOTATIONS]
     file = contents.require(next(filter(Path.is_file, places), places[0]), folder / "cars_train")
     images, classes, indices = contents.require(folder / "cars_train", file), defaultdict(list), {}
@@ -66,13 +70,13 @@ def read_cars(folder: Path, wanted: Collection[Split]) -> Contents:
         classes[f"cars/{number:03}"].append(on_disk(str(images / name), (name,)))
         indices[f"cars/{number:03}"] = number - 1
     if not classes:
-        raise wrong(file, "an annotation for each image", "none")
+        raise wrong_contents(file, "an annotation for each image", "none")
     boxes = {str(images / name): box for name, _, box in annotations}
     return Contents(dict(classes), alternating(indices), boxes=boxes)
 
 
 def cut_out(file: ImageFile, box: Box) -> ImageFile:
-    """A file of that part of the image. A box is in the stored pixels, whatever EXIF says."""
+    """Return a file that holds only the part of the image inside `box`. EXIF rotation does not apply to the box."""
 
     def read() -> bytes:
         image, part = Image.open(io.BytesIO(file.read()), formats=("JPEG", "PNG")), io.BytesIO()
@@ -98,35 +102,35 @@ def _bird_split(names: Collection[str], path: Path) -> dict[Split, list[str]]:
     return alternating(indices)
 
 
-def _archived(path: Path, read: bool) -> Iterator[tuple[str, bytes]]:
+def _images_in_archive(path: Path, read: bool) -> Iterator[tuple[str, bytes]]:
     unpacked = 0
     try:
         with tarfile.open(path) as archive:
             for member in archive:
                 if (unpacked := unpacked + member.size) > MAX_ARCHIVE_BYTES or member.size > MAX_FILE_BYTES:
-                    raise wrong(path, f"at most {MAX_ARCHIVE_BYTES >> 30} GiB", "more")
+                    raise wrong_contents(path, f"at most {MAX_ARCHIVE_BYTES >> 30} GiB", "more")
                 image = re.search(r"(?:^|/)images/([^/]+)/[^/.][^/]*\.jpg$", member.name)
                 if image and member.isfile() and (stream := archive.extractfile(member)):
                     yield image[1], stream.read() if read else b""
     except (tarfile.TarError, EOFError, zlib.error) as error:
-        raise FewstepError(f"{path} is not a whole archive. {AGAIN} It is at {_CUB_ADDRESS}") from error
+        raise FewstepError(f"{path} is not a whole archive. {DOWNLOAD_AGAIN} It is at {_CUB_ADDRESS}") from error
 
 
 def _annotations(file: Path) -> list[tuple[str, int, Box]]:
     with missing_extra("benchmarks", f"Reading {file}"):
         import scipy.io
     if file.stat().st_size > MAX_ANNOTATION_BYTES:
-        raise wrong(file, f"at most {MAX_ANNOTATION_BYTES >> 20} MiB", "more")
+        raise wrong_contents(file, f"at most {MAX_ANNOTATION_BYTES >> 20} MiB", "more")
     try:
         record = scipy.io.loadmat(file, variable_names=["annotations"])
     except Exception as error:  # a damaged MATLAB file can fail in any way
-        raise FewstepError(f"{file} is not a whole MATLAB file. {AGAIN}") from error
+        raise FewstepError(f"{file} is not a whole MATLAB file. {DOWNLOAD_AGAIN}") from error
     try:
         return [
             (str(row["fname"].item()), int(row["class"].item()), _box(row)) for row in record["annotations"].ravel()
         ]
     except (KeyError, IndexError, ValueError, TypeError) as error:
-        raise wrong(file, "annotations with a box and the fields class and fname", "something else") from error
+        raise wrong_contents(file, "annotations with a box and the fields class and fname", "something else") from error
 
 
 def _box(row: Any) -> Box:

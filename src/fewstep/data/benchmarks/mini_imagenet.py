@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewstep.data.benchmarks import contents
-from fewstep.data.benchmarks.contents import Contents, Packed, wrong
+from fewstep.data.benchmarks.contents import Contents, Packed, wrong_contents
 from fewstep.data.benchmarks.pickles import text
 from fewstep.data.benchmarks.published import published_split
 from fewstep.data.images.sources import ImageFile, on_disk
@@ -22,12 +22,14 @@ from fewstep.errors import FewstepError
 TITLE = "mini-ImageNet"
 SWAPPED: dict[Split, Split] = {"val": "test", "test": "val"}
 _METAOPTNET = "miniImageNet_category_split_{}.pickle"
-_SIBLINGS = "Its train_phase_val and train_phase_test files hold more images of the training classes, and are not used."
+_OTHER_FILES = (
+    "Its train_phase_val and train_phase_test files hold more images of the training classes, and are not used."
+)
 _TABLE_START = re.compile(rb"\W*filename\W+label\W+([\w.-]+)\W+n\d{8}\b", re.IGNORECASE)
 
 
 def is_table(file: Path) -> bool:
-    """One of the three tables. A manifest of the same name differs: its images are where it says."""
+    """Whether this is one of the benchmark's three tables. Unlike a manifest, it names no image beside it."""
     if file.name not in (f"{split}.csv" for split in SPLITS) or not file.is_file():
         return False
     with file.open("rb") as stream:
@@ -37,7 +39,7 @@ def is_table(file: Path) -> bool:
 
 def read_tables(folder: Path, wanted: Collection[Split]) -> Contents:
     files = {split: folder / f"{split}.csv" for split in SPLITS}
-    parts = {split: _listed(files[split]) if split in wanted and files[split].is_file() else {} for split in SPLITS}
+    parts = {split: _read_table(files[split]) if split in wanted and files[split].is_file() else {} for split in SPLITS}
     classes = {split: sorted(part) for split, part in parts.items()}
     contents.check_apart(classes, files)
     images = {name: images for part in parts.values() for name, images in part.items()}
@@ -48,11 +50,11 @@ def read_caches(folder: Path, wanted: Collection[Split]) -> Contents:
     files = {split: folder / f"mini-imagenet-cache-{split}.pkl" for split in SPLITS}
     if (longer := folder / "mini-imagenet-cache-validation.pkl").is_file():
         files["val"] = longer
-    return contents.by_split(TITLE, files, wanted, _cache)
+    return contents.by_split(TITLE, files, wanted, _read_cache)
 
 
 def holds_swapped(split: Mapping[Split, Sequence[str]]) -> bool:
-    """Until April 2018, Ren et al.'s script wrote the val cache from test.csv, and the test cache from val.csv."""
+    """Whether val and test hold each other's classes, as Ren et al.'s script wrote them until April 2018."""
     published = published_split("mini-imagenet")
     return any(split[part] for part in SWAPPED) and all(
         set(split[part]) <= set(published[other]) for part, other in SWAPPED.items()
@@ -61,15 +63,15 @@ def holds_swapped(split: Mapping[Split, Sequence[str]]) -> bool:
 
 def read_metaoptnet(folder: Path, wanted: Collection[Split]) -> Contents:
     files = {split: folder / _METAOPTNET.format(split.replace("train", "train_phase_train")) for split in SPLITS}
-    found = contents.by_split(TITLE, files, wanted, _metaoptnet)
-    return Contents(found.images, found.split, {split: f"{why} {_SIBLINGS}" for split, why in found.absent.items()})
+    found = contents.by_split(TITLE, files, wanted, _read_pickle)
+    return Contents(found.images, found.split, {split: f"{why} {_OTHER_FILES}" for split, why in found.absent.items()})
 
 
-def _listed(file: Path) -> dict[str, list[ImageFile]]:
+def _read_table(file: Path) -> dict[str, list[ImageFile]]:
     table, folder = open_table(file, []), contents.require(file.parent / "images", file)
     columns = [name.lower() for name in table.columns]
     if not {"filename", "label"} <= set(columns):
-        raise wrong(file, "the columns filename and label", ", ".join(table.columns)[:80])
+        raise wrong_contents(file, "the columns filename and label", ", ".join(table.columns)[:80])
     classes = defaultdict(list)
     for row in table.rows():
         table.check(row)
@@ -81,30 +83,30 @@ def _listed(file: Path) -> dict[str, list[ImageFile]]:
             raise FewstepError(f"{table.where(row)} names {name}, which is missing. Put it in {folder}.")
         classes[label].append(on_disk(str(path), (label, name)))
     if not classes:
-        raise wrong(file, "a row for each image", "none")
+        raise wrong_contents(file, "a row for each image", "none")
     return {label: sorted(images, key=lambda image: image.parts) for label, images in classes.items()}
 
 
-def _cache(file: Path, split: Split) -> Packed:
+def _read_cache(file: Path, split: Split) -> Packed:
     record = contents.pickled(file, "image_data", "class_dict")
     pixels, classes = _pixels(record["image_data"], file), record["class_dict"]
     if not isinstance(classes, dict) or not classes:
-        raise wrong(file, "each class's rows as class_dict", "something else")
+        raise wrong_contents(file, "each class's rows as class_dict", "something else")
     rows = {text(name): contents.whole_numbers(each, file, "a class's rows") for name, each in classes.items()}
     if sum(map(len, rows.values())) > len(pixels) or any(r.min() < 0 or r.max() >= len(pixels) for r in rows.values()):
-        raise wrong(file, "an image for each row in class_dict", f"{len(pixels):,} images")
+        raise wrong_contents(file, "an image for each row in class_dict", f"{len(pixels):,} images")
     labels = [name for name, each in rows.items() for _ in each]
     return Packed(file, labels, lambda: (pixels[row] for each in rows.values() for row in each))
 
 
-def _metaoptnet(file: Path, split: Split) -> Packed:
+def _read_pickle(file: Path, split: Split) -> Packed:
     record = contents.pickled(file, "data", "labels")
     pixels, numbers = _pixels(record["data"], file), contents.whole_numbers(record["labels"], file, "labels").tolist()
     given = record.get("catname2label")
     names = {n: text(name) for name, n in given.items() if isinstance(n, int)} if isinstance(given, dict) else {}
     labels = [names.get(number, f"mini-imagenet/{number:03}") for number in numbers]
     if split != "train" and (set(labels) <= set(published_split("mini-imagenet")["train"]) or len(set(labels)) == 64):
-        raise FewstepError(f"{wrong(file, 'held-out classes', 'the training classes')} {_SIBLINGS}")
+        raise FewstepError(f"{wrong_contents(file, 'held-out classes', 'the training classes')} {_OTHER_FILES}")
     return Packed(file, labels, lambda: iter(pixels))
 
 

@@ -20,7 +20,7 @@ def vinyals_split() -> dict[Split, list[str]]:
 
 
 def find(path: Path) -> Path | None:
-    """The folder that holds Omniglot's two halves, if `path` is that folder, its parent, or one of the halves."""
+    """Return the folder with Omniglot's two halves, if `path` is that folder, its parent, or one of the halves."""
     if path.stem in CHECKSUMS and path.exists():
         return path.parent
     folders = [path, *sorted(child for child in path.iterdir() if child.is_dir())] if path.is_dir() else []
@@ -28,7 +28,7 @@ def find(path: Path) -> Path | None:
 
 
 def list_characters(folder: Path) -> dict[str, list[ImageFile]]:
-    """The files of each "alphabet/character"."""
+    """Return the files of each class, which is named "alphabet/character"."""
     characters: dict[str, list[ImageFile]] = {}
     for half in CHECKSUMS:
         source = _half(folder, half)
@@ -45,7 +45,7 @@ def list_characters(folder: Path) -> dict[str, list[ImageFile]]:
 
 
 def download() -> Path:
-    """The folder with both zips, fetched if they are not in the cache, and checked either way."""
+    """Fetch both zips unless they are cached, check them, and return their folder."""
     folder = cache_folder() / "omniglot"
     for half, checksum in CHECKSUMS.items():
         fetch(ADDRESS, f"{half}.zip", checksum, folder, "images_background.zip and images_evaluation.zip")

@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 
 from fewstep.errors import FewstepError
 
+DOWNLOAD_AGAIN = "If it was downloaded, it may be cut short or an error page: download it again."
+
 
 class _RefusedError(Exception):
-    """The message is what the pickle asked for."""
+    """A pickle asked for something that is not allowed. The message names it."""
 
 
 class _Type:
@@ -48,7 +50,7 @@ def _scalar(kind: _Type, contents: bytes | str) -> object:
     return np.frombuffer(contents.encode("latin1") if isinstance(contents, str) else contents, _dtype(kind)).item()
 
 
-_ADMITTED: dict[str, Any] = {
+_ALLOWED: dict[str, Any] = {
     "numpy.ndarray": None,  # only ever an argument of _reconstruct
     "numpy.dtype": lambda *arguments: _Type(*arguments),
     "numpy.core.multiarray._reconstruct": lambda *_: _Array(0, np.uint8),
@@ -65,13 +67,13 @@ _ADMITTED: dict[str, Any] = {
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         known_as = f"{module}.{name}".replace("numpy._core.", "numpy.core.").replace("__builtin__.", "builtins.")
-        if known_as not in _ADMITTED:
+        if known_as not in _ALLOWED:
             raise _RefusedError(f"{module}.{name}"[:200])
-        return _ADMITTED[known_as]
+        return _ALLOWED[known_as]
 
 
 def load_record(file: IO[bytes], location: str) -> dict[str, Any]:
-    """A pickled dict, from Python 2 or 3, with its keys as text."""
+    """Load a dict that Python 2 or 3 pickled, with its keys as text."""
     try:
         record = _Unpickler(file, encoding="latin1").load()
     except _RefusedError as error:
@@ -80,10 +82,7 @@ def load_record(file: IO[bytes], location: str) -> dict[str, Any]:
             "containers. Nothing in it was run. Use the benchmark's original file, or class folders."
         ) from None
     except Exception as error:  # a damaged pickle can fail in any way
-        raise FewstepError(
-            f"{location} is not a whole pickle ({type(error).__name__}). If it was downloaded, it may be cut short or "
-            "an error page: download it again."
-        ) from error
+        raise FewstepError(f"{location} is not a whole pickle ({type(error).__name__}). {DOWNLOAD_AGAIN}") from error
     if not isinstance(record, dict):
         raise FewstepError(f"{location} holds a {type(record).__name__}, not the benchmark's dict of arrays.")
     return {text(key): value for key, value in record.items() if isinstance(key, str | bytes)}

@@ -1,10 +1,10 @@
-"""What the benchmarks share: a published split, and a checked download."""
+"""The benchmarks' published splits, and checked downloads."""
 
 from importlib import resources
 from pathlib import Path
 
 from fewstep.data.stream import SPLITS, Split
-from fewstep.errors import FewstepError, option
+from fewstep.errors import FewstepError, advice
 
 
 def published_split(benchmark: str) -> dict[Split, list[str]]:
@@ -13,7 +13,7 @@ def published_split(benchmark: str) -> dict[Split, list[str]]:
 
 
 def fetch(address: str, name: str, md5: str, folder: Path, wanted: str) -> None:
-    """Download a file unless it is in `folder`, and check it either way. `wanted` is what to put there by hand."""
+    """Download a file unless it is in `folder`, and check it. `wanted` names the files to fetch by hand instead."""
     import pooch  # it brings an HTTP stack that nothing else needs
 
     try:
@@ -22,5 +22,5 @@ def fetch(address: str, name: str, md5: str, folder: Path, wanted: str) -> None:
         cause = "what arrived has the wrong checksum" if type(error) is ValueError else type(error).__name__
         raise FewstepError(
             f"Could not download {address}{name} ({cause}). Put {wanted} in {folder}, "
-            f"or in any folder that you then give with {option('data', 'path')}."
+            f"or in any folder that you then give with {advice('--data', '`data` or `path`')}."
         ) from error

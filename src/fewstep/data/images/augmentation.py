@@ -1,4 +1,4 @@
-"""Random crops and colour jitter for a whole batch at once, with a draw of its own for each image."""
+"""Random crops and colour jitter, applied to a whole batch with a separate draw for each image."""
 
 import numpy as np
 import torch
@@ -10,10 +10,10 @@ from fewstep.data.transfer import upload
 _LUMA = (0.299, 0.587, 0.114)
 
 
-def crop(images: Tensor, padding: int, random: np.random.Generator) -> Tensor:
-    """Pad (batch, channels, height, width) with zeros, and cut the same size out again."""
+def crop(images: Tensor, padding: int, random: np.random.Generator, mode: str = "constant") -> Tensor:
+    """Pad (batch, channels, height, width), by default with zeros, and crop to the original size at random."""
     count, _, height, width = images.shape
-    windows = F.pad(images, [padding] * 4).unfold(2, height, 1).unfold(3, width, 1)
+    windows = F.pad(images, [padding] * 4, mode).unfold(2, height, 1).unfold(3, width, 1)
     down, across = upload(torch.from_numpy(random.integers(0, 2 * padding + 1, (2, count))), images.device)
     return windows[torch.arange(count, device=images.device), :, down, across]
 

@@ -1,4 +1,4 @@
-"""Turning image files into pixels."""
+"""Decoding image files to 8-bit pixels."""
 
 import io
 import warnings
@@ -10,7 +10,6 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fewstep.data.caching import cached_array
 from fewstep.data.images import image_formats
-from fewstep.data.images.depth import check_deep_colour, to_bytes
 from fewstep.data.images.sources import ImageFile
 from fewstep.errors import FewstepError, check_count
 from fewstep.resizing import CORNERS, SQUARE, Resize
@@ -18,8 +17,9 @@ from fewstep.resizing import CORNERS, SQUARE, Resize
 VERSION = 3  # part of the cache's key: raise it when `_decode` gives other pixels, or refuses more
 MAX_PIXELS = 150_000_000
 _DRAFT_ABOVE = 2**24  # pixels. A larger JPEG is decoded at a half, a quarter or an eighth of its size
-_DRAFT_MARGIN = 3  # but at no less than so many times the size that it is resized to
-_ORIENTATION, _SUBFILE_TYPE = 0x0112, 0x00FE  # tags of EXIF and TIFF
+_DRAFT_MARGIN = 3  # a reduced JPEG stays at least this many times larger than its final size
+_ORIENTATION, _SUBFILE_TYPE, _BITS_PER_SAMPLE = 0x0112, 0x00FE, 0x0102  # EXIF and TIFF tags
+_NEARLY_BLACK = 16  # out of 256 levels. A 12-bit image in a 16-bit file stays below it
 
 
 def check_shape(size: int, channels: int) -> None:
@@ -29,7 +29,7 @@ def check_shape(size: int, channels: int) -> None:
 
 
 def decode_all(files: Sequence[ImageFile], size: int, channels: int, resize: Resize | None = None) -> NDArray[np.uint8]:
-    """(files, channels, size, size) in the cache, and so of any size. It is decoded again when a file has changed."""
+    """Decode files to (files, channels, size, size), memory-mapped from the cache. A changed file is decoded again."""
 
     def parts() -> Iterator[NDArray[np.uint8]]:
         return (decode(file, size, channels, resize)[None] for file in files)
@@ -38,10 +38,10 @@ def decode_all(files: Sequence[ImageFile], size: int, channels: int, resize: Res
 
 
 def decode(file: ImageFile, size: int, channels: int, resize: Resize | None = None) -> NDArray[np.uint8]:
-    """(channels, size, size). Without a `resize`, as in format version 1: `SQUARE`, from the image at its full size."""
+    """Decode a file to (channels, size, size). No `resize` means format 1's: `SQUARE`, with no reduced decoding."""
     try:
         return _decode(file.read(), size, channels, resize)
-    except Exception as error:  # each of Pillow's decoders, and zipfile, fails in its own way
+    except Exception as error:  # Pillow's decoders and zipfile raise many different errors
         cause = str(getattr(error, "strerror", None) or error).rstrip(".")
         if isinstance(error, UnidentifiedImageError):
             cause = f"it is not an image in {image_formats.NAMES}"
@@ -51,7 +51,7 @@ def decode(file: ImageFile, size: int, channels: int, resize: Resize | None = No
 
 
 def resize_all(pixels: NDArray[np.uint8], size: int, channels: int, resize: Resize | None = None) -> NDArray[np.uint8]:
-    """(images, height, width, 3) → (images, channels, size, size), as if each had been a file."""
+    """Resize (images, height, width, 3) to (images, channels, size, size), exactly as image files are resized."""
     resize = resize or SQUARE
     if pixels.shape[1:] == (size, size, channels) and resize.is_plain:
         return pixels.transpose(0, 3, 1, 2)
@@ -59,11 +59,11 @@ def resize_all(pixels: NDArray[np.uint8], size: int, channels: int, resize: Resi
 
 
 def prepare(image: Image.Image, size: int, channels: int, resize: Resize | None = None) -> NDArray[np.uint8]:
-    """`image` is not changed, and is copied only where it has to be."""
-    check_deep_colour(image)
+    """Turn an image upright, put it on white if it is transparent, and resize it. `image` is not changed."""
+    _check_16_bit_colour(image)
     image.load()  # a TIFF turns itself upright as it loads
     upright = ImageOps.exif_transpose(image) if image.getexif().get(_ORIENTATION, 1) != 1 else image
-    image = to_bytes(upright)
+    image = _to_8_bits(upright)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return (resize or SQUARE)(image, size, channels)
@@ -83,10 +83,46 @@ def _decode(contents: bytes, size: int, channels: int, resize: Resize | None = N
 
 
 def _check_one_page(image: Image.Image) -> None:
-    """A second page of the same size is another image, or another channel. A smaller one is a preview."""
+    """Refuse a TIFF stack. A second page is allowed if it is a preview or a mask."""
     if getattr(image, "is_animated", False):
         first = image.size
         image.seek(1)
-        if image.size == first and not image.getexif().get(_SUBFILE_TYPE, 0) & 0b101:  # a preview or a mask
+        if image.size == first and not image.getexif().get(_SUBFILE_TYPE, 0) & 0b101:
             raise FewstepError("it is a stack of several pages, and each must be a file of its own")
         image.seek(0)
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Convert a 16-bit or float image, and refuse one that is out of range or would be nearly black.
+
+    Each type has a fixed range. Stretching an image to its own values would make dark and bright images alike.
+    """
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.asarray(image)
+    low, high = values.min(), values.max()
+    if not np.isfinite([low, high]).all():
+        raise FewstepError("it has values that are NaN or infinite, and all must be from 0 to 1")
+    if image.mode == "F":
+        white, expected = (1 if high <= 1 else 255), "floats must span 0 to 1, or 0 to 255"
+    else:
+        white = 4095 if getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE) == (12,) else 65535
+        expected = f"whole numbers of over 8 bits must span 0 to {white:,}"
+    if low < 0 or high > white or (white > 1 and 0 < high < (white + 1) * _NEARLY_BLACK / 256):
+        raise FewstepError(f"its values run from {low:g} to {high:g}, and {expected}, so it needs rescaling")
+    if image.mode == "F":
+        return (image.point(lambda value: value * 255 + 0.5) if white == 1 else image).convert("L")
+    levels = (np.arange(white + 1) / (white / 255)).round().astype(np.uint8)
+    return Image.fromarray(levels[values])
+
+
+def _check_16_bit_colour(image: Image.Image) -> None:
+    """Refuse a nearly black 16-bit colour image. Call this before loading, which keeps only the upper byte."""
+    tiles = getattr(image, "tile", None)
+    if tiles and image.mode in ("RGB", "RGBA") and any(f";16{order}" in str(tiles[0][3]) for order in "BLN"):
+        high = max(np.asarray(image.getchannel(band)).max() for band in "RGB")
+        if high < _NEARLY_BLACK:
+            raise FewstepError(
+                f"its values stay below {256 * (int(high) + 1)}, and whole numbers of over 8 bits must span 0 to "
+                "65,535, so it needs rescaling"
+            )

@@ -12,12 +12,12 @@ from fewstep.data.class_tasks import pick
 from fewstep.data.images.image_pool import ImagePool
 from fewstep.data.transfer import upload
 
-MEMORY_SHARE = 0.25  # of the device's free memory, which a split's images may take
+MEMORY_SHARE = 0.25  # the share of the device's free memory that a split's images may take
 
 
 @dataclass(frozen=True, kw_only=True)
 class DevicePool(ImagePool):
-    """Draws what an `ImagePool` draws, on `device`, and never reads from there."""
+    """An `ImagePool` that gives the same images on `device`, without ever copying from it to the CPU."""
 
     device: torch.device
 
@@ -36,25 +36,25 @@ class DevicePool(ImagePool):
     def _pixels(self, rows: NDArray[np.int64]) -> Tensor:
         if self._resident is None:
             return upload(torch.from_numpy(self.values[rows]), self.device)
-        images, places = self._resident
-        return images[upload(torch.from_numpy(places[rows]), self.device)]
+        images, indices = self._resident
+        return images[upload(torch.from_numpy(indices[rows]), self.device)]
 
     @functools.cached_property
     def _resident(self) -> tuple[Tensor, NDArray[np.int64]] | None:
-        """This split's images on the device, and the place there of each row of `values`. None if they do not fit."""
+        """The split's images on the device, and the index there of each row of `values`. None if they do not fit."""
         count = sum(map(len, self.rows.values()))
         if count * self.values[0].nbytes > MEMORY_SHARE * free_bytes(self.device):
             return None
         images = torch.empty((count, *self.values.shape[1:]), dtype=torch.uint8, device=self.device)
-        places, start = np.zeros(len(self.values), dtype=np.int64), 0
+        indices, start = np.zeros(len(self.values), dtype=np.int64), 0
         for rows in self.rows.values():  # a class at a time, since `values` may be on disk and larger than memory
             images[start : start + len(rows)] = torch.from_numpy(self.values[np.asarray(rows)])
-            places[rows] = np.arange(start, start + len(rows))
+            indices[rows] = np.arange(start, start + len(rows))
             start += len(rows)
-        return images, places
+        return images, indices
 
 
 def free_bytes(device: torch.device) -> int:
-    """0 for a kind of device that does not say."""
+    """Return the device's free memory, or 0 if it does not report that."""
     ask = getattr(getattr(torch, device.type, None), "mem_get_info", None)
     return 0 if ask is None else ask(device)[0]

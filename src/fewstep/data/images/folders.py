@@ -1,4 +1,4 @@
-"""Plain class folders, and the split that they give."""
+"""Reading classes, and any split, from a folder of class folders."""
 
 import dataclasses
 import hashlib
@@ -21,7 +21,7 @@ log = logging.getLogger("fewstep")
 _SPLIT_FOLDERS: dict[str, Split] = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 _DATE = re.compile(r"(19|20)\d\d([-_. ]\d\d?){0,2}")
 _MOST_LISTED = 5
-_LABEL_NOISE = 0.02  # the share of a training set's class that may also be in another class
+_LABEL_NOISE = 0.02  # the share of a class's images that may also be in another class
 
 Folders = dict[Parts, list[ImageFile]]
 Classes = dict[str, list[ImageFile]]
@@ -29,13 +29,12 @@ Conflict = tuple[tuple[Hashable, str], tuple[Hashable, str]]  # the label and th
 
 
 def list_classes(path: Path, strict: bool = False) -> tuple[Classes, dict[Split, list[str]]]:
-    """The files of each class, and the classes that top-level train, val and test folders assign, if any.
+    """Return the files of each class, and the split that top-level train, val and test folders give, if any.
 
-    No class is assigned twice. With `strict`, every class folder counts and none is split off, and an empty
-    one is an error.
+    No class is assigned twice. With `strict`, no split is returned, and an empty class folder is an error.
     """
     folders, depth = _class_folders(path, strict)
-    names = _usual_names({parts: "/".join(parts[depth:]) for parts in folders}, folders, path, strict)
+    names = _class_names({parts: "/".join(parts[depth:]) for parts in folders}, folders, path, strict)
     classes: Classes = defaultdict(list)
     splits: dict[str, set[Split]] = defaultdict(set)
     for parts, files in folders.items():
@@ -50,19 +49,19 @@ def list_classes(path: Path, strict: bool = False) -> tuple[Classes, dict[Split,
 
 
 def class_key(name: str) -> str:
-    """Names with one key are one class. A single character keeps its case, since `a` and `A` look different."""
+    """Normalise a class name for comparison. A single character keeps its case, since `a` and `A` differ."""
     name = unicodedata.normalize("NFC", name)
     return "/".join(part if len(part) == 1 else cells.key(part) for part in name.split("/"))
 
 
 def without_held_out(classes: Mapping[str, list[ImageFile]], split: Mapping[Split, Sequence[str]]) -> Classes:
-    """Training classes lose the images that lie in a val or test folder."""
+    """Remove from the training classes any images that lie in a val or test folder."""
     training = set(split.get("train", ()))
     return {name: [f for f in files if not (f.held_out and name in training)] for name, files in classes.items()}
 
 
 def check_one_label(classes: Mapping[str, Sequence[ImageFile]], split: Mapping[Split, Sequence[str]]) -> None:
-    """Refuse files that are in two classes of one split, unless they are as few as large data sets commonly have."""
+    """Refuse files that are in two classes of one split. A few, as large data sets have, only get a warning."""
     conflicts = [
         conflict
         for names in split.values()
@@ -70,15 +69,17 @@ def check_one_label(classes: Mapping[str, Sequence[ImageFile]], split: Mapping[S
     ]
     counts = Counter(str(label) for conflict in conflicts for label, _ in conflict)
     if any(count > _LABEL_NOISE * len(classes[name]) for name, count in counts.items()):
-        raise _two_labels(conflicts)
+        raise _two_labels_error(conflicts)
     if conflicts:
-        log.warning("%d image(s) have two labels, and are used with both: %s.", len(conflicts), _listed(conflicts))
+        log.warning(
+            "%d image(s) have two labels, and are used with both: %s.", len(conflicts), _list_conflicts(conflicts)
+        )
 
 
 def check_copies_agree(images: Iterable[tuple[Hashable, Hashable, str]]) -> None:
-    """Refuse any image with two labels. Each is given as a digest of its contents, its label and its name."""
+    """Refuse any image with two labels. Each item is (digest of the contents, label, name)."""
     if conflicts := _conflicts(images):
-        raise _two_labels(conflicts)
+        raise _two_labels_error(conflicts)
 
 
 def _conflicts(images: Iterable[tuple[Hashable, Hashable, str]]) -> list[Conflict]:
@@ -87,11 +88,11 @@ def _conflicts(images: Iterable[tuple[Hashable, Hashable, str]]) -> list[Conflic
     return [(one, other) for one, other in pairs if one[0] != other[0]]
 
 
-def _two_labels(conflicts: Sequence[Conflict]) -> FewstepError:
-    return FewstepError(f"The same image has two labels: {_listed(conflicts)}. Keep each image in one class.")
+def _two_labels_error(conflicts: Sequence[Conflict]) -> FewstepError:
+    return FewstepError(f"The same image has two labels: {_list_conflicts(conflicts)}. Keep each image in one class.")
 
 
-def _listed(conflicts: Sequence[Conflict]) -> str:
+def _list_conflicts(conflicts: Sequence[Conflict]) -> str:
     shown = [" and ".join(f"{name} ({label})" for label, name in conflict) for conflict in conflicts[:_MOST_LISTED]]
     more = f"; and {len(conflicts) - _MOST_LISTED:,} more" if conflicts[_MOST_LISTED:] else ""
     return "; ".join(shown) + more
@@ -105,7 +106,7 @@ def _digest(file: ImageFile) -> Hashable:
 
 
 def _class_folders(path: Path, strict: bool) -> tuple[Folders, int]:
-    """The folders that are classes, and how many of their parts name a split: 0 or 1."""
+    """Return the class folders, and the number of leading path parts that name a split: 0 or 1."""
     empty: dict[Parts, str] = {}
     folders = by_folder(list_images(path, empty.__setitem__))
     if not folders:
@@ -127,7 +128,7 @@ def _class_folders(path: Path, strict: bool) -> tuple[Folders, int]:
             "Move it into one, or out of the data."
         )
     depth = 1 if inside else 0
-    folders = _with_subfolders(folders, depth, path)
+    folders = _merge_subfolders(folders, depth, path)
     for parts, location in empty.items():
         if any(parts[wrapper:end] in folders for end in range(len(parts))):
             continue
@@ -137,8 +138,8 @@ def _class_folders(path: Path, strict: bool) -> tuple[Folders, int]:
     return folders, depth
 
 
-def _with_subfolders(folders: Folders, depth: int, path: Path) -> Folders:
-    """A folder that holds images is one class with all the folders inside it."""
+def _merge_subfolders(folders: Folders, depth: int, path: Path) -> Folders:
+    """Merge each folder that holds images with the folders inside it, as one class."""
     children: dict[Parts, set[str]] = defaultdict(set)
     for parts in folders:
         for end in range(depth + 1, len(parts)):
@@ -150,7 +151,7 @@ def _with_subfolders(folders: Folders, depth: int, path: Path) -> Folders:
             name, (one, other, *_) = "/".join(several[0]), sorted(children[several[0]])
             raise FewstepError(
                 f"In {path}, {name}/{one} and {name}/{other} may be one class or two. For one, move their images "
-                f"up into {name}. For two, name the folders otherwise, such as '{several[0][-1]} {one}'."
+                f"up into {name}. For two, rename the folders, such as '{several[0][-1]} {one}'."
             )
         return folders
     for parent in sorted(owners - dated):
@@ -168,8 +169,10 @@ def _with_subfolders(folders: Folders, depth: int, path: Path) -> Folders:
     return dict(joined)
 
 
-def _usual_names(written: Mapping[Parts, str], folders: Folders, path: Path, unsplit: bool) -> dict[Parts, str]:
-    """Each folder's class, in NFC and in the spelling that has the most images.
+def _class_names(written: Mapping[Parts, str], folders: Folders, path: Path, unsplit: bool) -> dict[Parts, str]:
+    """Return each folder's class name, in NFC and in the spelling that has the most images.
+
+    Folders such as CO and Co are two classes. They are refused if the classes will be split, since they may be one.
 
     Folders such as CO and Co are two classes. Where a split could divide them they are refused, as they may be one.
     """
@@ -196,7 +199,7 @@ def _usual_names(written: Mapping[Parts, str], folders: Folders, path: Path, uns
 
 
 def _cased_classes(names: Iterable[str]) -> dict[str, list[str]]:
-    """By their `class_key`, the spellings that may be different classes."""
+    """Return the spellings that differ only in case but may be different classes, by their `class_key`."""
     spellings = defaultdict(set)
     for name in names:
         spellings[class_key(name)].add(name)
@@ -208,7 +211,7 @@ def _cased_classes(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _assign(splits: Mapping[str, set[Split]], path: Path) -> dict[Split, list[str]]:
-    """A class that is in several splits goes to the first of train, val and test."""
+    """Assign each class to a split. A class that is in several goes to the first of train, val and test."""
     assigned: dict[Split, list[str]] = defaultdict(list)
     for name, own in splits.items():
         assigned[min(own, key=SPLITS.index)].append(name)

@@ -21,7 +21,7 @@ _FORMATS = {
     "PPM": (".ppm", ".pgm", ".pbm", ".pnm"),
 }
 SUFFIXES = tuple(suffix for suffixes in _FORMATS.values() for suffix in suffixes)
-# Most raw files of cameras open as a TIFF, and would give their preview.
+# Cameras' raw files are refused: most would open as a TIFF, and give only their preview.
 _RAW = (".dng", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".arw", ".orf", ".raf", ".rw2", ".pef", ".srw", ".raw")
 _OTHER = (".heic", ".heif", ".hif", ".jxl", ".dcm", ".dicom", ".svg", ".psd", ".tga", ".pcx", ".qoi", ".exr", ".hdr")
 UNREAD_SUFFIXES = (*_RAW, *_OTHER, ".dds", ".dib", ".fits", ".pfm")
@@ -30,13 +30,13 @@ _HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1")
 
 @functools.cache
 def readable() -> tuple[str, ...]:
-    """The formats that this version of Pillow has."""
+    """Return the supported formats that this version of Pillow can open."""
     Image.init()
     return tuple(name for name in _FORMATS if name in Image.OPEN)
 
 
 def is_image(name: str, opener: Callable[[], IO[bytes]]) -> bool:
-    """By its suffix, or else by its first bytes. It may be damaged, or in a format that is not read."""
+    """Whether a file is an image, by its suffix or first bytes. It may still be damaged or unsupported."""
     if name.lower().endswith(SUFFIXES):
         return True
     try:
@@ -49,6 +49,6 @@ def is_image(name: str, opener: Callable[[], IO[bytes]]) -> bool:
             Image.open(file, formats=readable())
     except (Image.DecompressionBombError, PermissionError):  # reading it will say why
         return True
-    except Exception:  # each of Pillow's readers, and zipfile, fails in its own way
+    except Exception:  # Pillow's readers and zipfile raise many different errors
         return False
     return True

@@ -1,4 +1,4 @@
-"""Decoded images, and how each is changed as it is drawn."""
+"""Drawing decoded images for episodes, with augmentation."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from fewstep.errors import FewstepError, check_count, check_rate, option
 
 @dataclass(frozen=True)
 class Reordered:
-    """`values[order]`, read as it is indexed, since the images may be on disk and larger than memory."""
+    """A lazy `values[order]`, since the images may be on disk and larger than memory."""
 
     values: NDArray[np.uint8]
     order: NDArray[np.int64]
@@ -32,7 +32,7 @@ class Reordered:
 
 @dataclass(frozen=True)
 class ImagePool(Pool):
-    """Gives (..., channels, size, size) from 0 to 1."""
+    """A pool of images, which are drawn as (..., channels, size, size) from 0 to 1."""
 
     noun = "image"
     invert: bool

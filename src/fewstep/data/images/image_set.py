@@ -1,4 +1,4 @@
-"""Labelled images with their classes split three ways."""
+"""`ImageSet`: labelled images, with their classes split into train, val and test."""
 
 import functools
 import hashlib
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from fewstep.data.benchmarks import cifar, finding, omniglot
 from fewstep.data.benchmarks.contents import Box
 from fewstep.data.benchmarks.fine_grained import cut_out
-from fewstep.data.benchmarks.unpacking import Unpacked, unpack
+from fewstep.data.benchmarks.packed_images import Unpacked, unpack
 from fewstep.data.class_tasks import ClassBatches
 from fewstep.data.digests import Identities
 from fewstep.data.groups import Groups, assign_splits
@@ -26,7 +26,7 @@ from fewstep.data.images.sources import ImageFile
 from fewstep.data.seen import Seen, overlap, seen_in
 from fewstep.data.stream import SPLITS, Split, TaskStream
 from fewstep.data.tables.table_files import is_table, open_table
-from fewstep.errors import FewstepError
+from fewstep.errors import FewstepError, advice
 from fewstep.resizing import SQUARE, Resize
 
 log = logging.getLogger("fewstep")
@@ -41,9 +41,14 @@ class ImageGroups(Groups):
     def find_copies(examples: Identities, seen: Seen, header: Sequence[str]) -> NDArray[np.int64]:
         return find_images(examples, seen.identities)
 
+    def _alternative(self) -> str:
+        return f"For a few classes of photos, `{advice('fewstep adapt', 'fewstep.adapt')}` needs no training."
+
 
 class ImageSet(ImageGroups):
-    """Decoded images by class. Build one with `read` or a benchmark's name, and draw `tasks` from it.
+    """Labelled images, decoded and grouped by class.
+
+    Build one with `read`, `omniglot`, `cifar_fs` or `fc100`, and draw episodes from it with `tasks`.
 
     Attributes:
         split: the class names under "train", "val" and "test". No class is in two.
@@ -65,7 +70,7 @@ class ImageSet(ImageGroups):
         self.split_is_given = split_is_given
         self._absent: Mapping[Split, str] = {}  # why a benchmark lacks a split
         self._files: Sequence[ImageFile] = ()
-        self._identify: Callable[[], Identities]  # called when they are first needed
+        self._identify: Callable[[], Identities]  # computes the identities, when they are first needed
         if isinstance(classes, Unpacked):
             super().__init__(classes.sizes, split)
             self.values, self._identify = classes.values, classes.identify
@@ -99,10 +104,18 @@ class ImageSet(ImageGroups):
     ) -> Self:
         """Read a folder of class folders, a zip of one, a manifest, or a benchmark's files.
 
-        A benchmark has its own split, and so has a folder with train, val and test folders. Otherwise `split_seed`
-        sets aside a fifth of the classes, and at least `held_out`, for validation, and as many for testing. `target`
-        names a manifest's column of labels, where that is not clear. For a pretrained model, give its `resize`. With
-        None, the images are read as runs of format version 1 read them.
+        A benchmark keeps its own split, and so does a folder with train, val and test folders. Otherwise a fifth of the
+        classes is set aside for validation, and as many for testing.
+
+        Args:
+            path: the folder, zip or table.
+            size: the side in pixels of the square that each image is resized to.
+            channels: 1 for grey, or 3 for colour.
+            invert: swap dark and light.
+            split_seed: chooses the validation and test classes.
+            held_out: the fewest classes in each of those two splits.
+            target: a manifest's column of labels, if that is not clear.
+            resize: for a pretrained model, give its `resize`. None reads images as format version 1 did.
         """
         if reader := finding.find(Path(path)):
             return cls.from_benchmark(reader, SPLITS, size, channels, invert, resize)
@@ -129,17 +142,17 @@ class ImageSet(ImageGroups):
 
     @classmethod
     def omniglot(cls, path: str | os.PathLike[str] | None = None) -> Self:
-        """Omniglot at 28 px, light on dark. Without a path it is downloaded and checked."""
+        """Read Omniglot at 28 px, light on dark. Without a path it is downloaded and checked."""
         return cls.read(omniglot.download() if path is None else path, size=28, channels=1, invert=True)
 
     @classmethod
     def cifar_fs(cls, path: str | os.PathLike[str] | None = None) -> Self:
-        """CIFAR-100 at 32 px, split as CIFAR-FS. Without a path it is downloaded and checked."""
+        """Read CIFAR-100 at 32 px, split as CIFAR-FS. Without a path it is downloaded and checked."""
         return cls._require_cifar(path, "cifar-fs")
 
     @classmethod
     def fc100(cls, path: str | os.PathLike[str] | None = None) -> Self:
-        """CIFAR-100 at 32 px, split as FC100. Without a path it is downloaded and checked."""
+        """Read CIFAR-100 at 32 px, split as FC100. Without a path it is downloaded and checked."""
         return cls._require_cifar(path, "fc100")
 
     def tasks(
@@ -156,14 +169,23 @@ class ImageSet(ImageGroups):
         jitter: float = 0.0,
         uneven: bool = False,
     ) -> TaskStream:
-        """An endless stream of episodes, with `shots` and `queries` images per class and pixels in [0, 1].
+        """Return an endless stream of episodes, with pixels from 0 to 1.
 
-        With `rotations`, each class turned by 90°, 180° and 270° is three more classes. With `flips`, half of the
-        images are mirrored left to right. `crop` pads by so many pixels and cuts at random. `jitter` is how far
-        brightness, contrast and saturation vary. With `uneven`, a class with too few images for its queries repeats
-        them. Held-out tasks leave out the images that an earlier split has too.
+        Validation and test episodes leave out any image that an earlier split has too.
+
+        Args:
+            split: "train", "val" or "test".
+            ways: classes in each episode.
+            shots: support images of each class.
+            queries: query images of each class.
+            seed: the same seed gives the same episodes.
+            rotations: add each class turned by 90°, 180° and 270° as three more classes.
+            flips: mirror half of the images left to right.
+            crop: pad by this many pixels, and crop at random.
+            jitter: how far brightness, contrast and saturation vary, such as 0.4.
+            uneven: let a class with too few images repeat its queries.
         """
-        images = self._unseen(split, shots + (1 if uneven else queries))
+        images = self._without_seen(split, shots + (1 if uneven else queries))
         pool = images.pool(split, rotations=rotations, flips=flips, crop=crop, jitter=jitter)
         return images.class_tasks(pool, split, ways, shots, queries, seed, uneven)
 
@@ -180,11 +202,11 @@ class ImageSet(ImageGroups):
         crop: int = 0,
         jitter: float = 0.0,
     ) -> ClassBatches:
-        """Like `tasks`, for classical training: a label is the class's number among the stream's `classes`.
+        """Return batches for classical training, in which a label is the class's index among all `classes`.
 
-        If there are fewer classes than `ways`, some come more than once.
+        The arguments are those of `tasks`. If there are fewer classes than `ways`, some repeat.
         """
-        images = self._unseen(split, shots + queries)
+        images = self._without_seen(split, shots + queries)
         pool = images.pool(split, rotations=rotations, flips=flips, crop=crop, jitter=jitter)
         return images.class_batches(pool, split, ways, shots, queries, seed, uneven=False)
 
@@ -198,7 +220,7 @@ class ImageSet(ImageGroups):
         invert: bool,
         resize: Resize | None,
     ) -> Self:
-        """A benchmark's own resize takes the place of the plain one only."""
+        """Read a benchmark's files. Its own resize applies only if `resize` is the default, `SQUARE`."""
         check_shape(size, channels)
         found = reader(wanted) if resize is None else finding.read_by_classes(reader, wanted)
         if not any(found.split.values()):
@@ -224,7 +246,7 @@ class ImageSet(ImageGroups):
         if (found := cifar.read(path, benchmark)) is None:
             return None
         images = cls(*found, size, channels, invert, True, resize)
-        # Each form of the files has an order of its own. Ordered by their pixels, they all give the same tasks.
+        # Sort each class's images by their pixels, so that every packaging of CIFAR-100 gives the same tasks.
         pixels = np.asarray(images.values)
         keys = [hashlib.sha256(image.data).digest() for image in pixels]
         order = [row for rows in images.rows.values() for row in sorted(rows, key=keys.__getitem__)]
@@ -233,11 +255,11 @@ class ImageSet(ImageGroups):
         return images
 
     @functools.cached_property
-    def _identified(self) -> Identities:
+    def _identities(self) -> Identities:
         return self._identify()
 
     def identities(self, name: str) -> Identities:
-        return self._identified[self.rows[name].start : self.rows[name].stop]
+        return self._identities[self.rows[name].start : self.rows[name].stop]
 
     def file_names(self, name: str, indices: Sequence[int]) -> list[str]:
         return [f"{name}/{self._files[self.rows[name][at]].parts[-1]}" for at in indices] if self._files else []
@@ -245,8 +267,8 @@ class ImageSet(ImageGroups):
     def _reorder(self, order: NDArray[np.int64]) -> None:
         self.values = cast(NDArray[np.uint8], Reordered(self.values, order))
 
-    def _unseen(self, split: Split, least: int) -> Self:
-        """Without the images of a held-out split that an earlier split has too."""
+    def _without_seen(self, split: Split, least: int) -> Self:
+        """Return the set without those images of a held-out split that an earlier split has too."""
         if split not in ("val", "test") or not (found := overlap(self, split, seen_in(self), least)):
             return self
         log.warning("%s", found)

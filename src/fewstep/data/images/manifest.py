@@ -1,4 +1,4 @@
-"""A table of image paths, relative to itself, and their labels."""
+"""Reading a manifest: a table of image paths, relative to its own folder, and their labels."""
 
 import functools
 import os
@@ -15,25 +15,25 @@ from fewstep.data.tables.table import Table
 from fewstep.data.tables.targets import labelled
 from fewstep.errors import FewstepError, option
 
-_PICTURED = SUFFIXES + UNREAD_SUFFIXES
+_IMAGE_SUFFIXES = SUFFIXES + UNREAD_SUFFIXES
 _NUMBER = re.compile(r"[-+]?(\d+|\d*[.,](?P<fraction>\d+))(e[-+]?\d+)?\s?%?", re.IGNORECASE)
 _SPREADSHEET_ERRORS = ("#N/A", "#DIV/0!", "#REF!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!")
 _NOT_NUMBERS = ("nan", "n/a", "na", "<na>", "null", "inf", "-inf", "infinity")
-_MOST_GRADES = 11  # such as 0 to 5 in halves
+_MAX_GRADES = 11  # such as 0 to 5 in halves
 _LABEL_NAMES = ("label", "class", "category", "target")
 
-Listing = Callable[[Path], dict[str, list[str]]]  # a folder's names, by what is left when spelling does not count
+Listing = Callable[[Path], dict[str, list[str]]]  # lists a folder's entries by their `_folded` names
 
 
 def path_column(table: Table) -> int | None:
-    """The first column that mostly names images, if there is one."""
+    """Return the first column whose cells are mostly image paths, if there is one."""
     rows = table.sample()
-    shares = (sum(row.cells[at].lower().endswith(_PICTURED) for row in rows) for at in range(len(table.columns)))
+    shares = (sum(row.cells[at].lower().endswith(_IMAGE_SUFFIXES) for row in rows) for at in range(len(table.columns)))
     return next((at for at, count in enumerate(shares) if 2 * count > len(rows)), None)
 
 
 def list_files(table: Table) -> Iterator[ImageFile | FewstepError]:
-    """Each row's image, or what is wrong with the row."""
+    """Yield each row's image, or the error that the row has."""
     column, listing = _require_paths(table), functools.cache(_listing)
     for row in table.rows():
         try:
@@ -44,7 +44,7 @@ def list_files(table: Table) -> Iterator[ImageFile | FewstepError]:
 
 
 def list_classes(table: Table, target: str) -> dict[str, list[ImageFile]]:
-    """Files are in the order of their paths, as in class folders."""
+    """Return the files of each class, sorted by path as they are in class folders."""
     paths, listing = _require_paths(table), functools.cache(_listing)
     rows = labelled(table, table.whole(), _label_column(table, paths, target))
     check_classes((label for _, label in rows), f"The labels in {table.name}")
@@ -65,7 +65,7 @@ def check_classes(labels: Iterable[str], what: str) -> None:
     if missing:
         raise FewstepError(f"{what} include {missing[0]}, which is no class. Label those images, or leave them out.")
     fractional = [number[0] for number in numbers if (number["fraction"] or "").strip("0")]
-    if fractional and 2 * len(numbers) > len(counts) and (len(counts) > _MOST_GRADES or min(counts.values()) == 1):
+    if fractional and 2 * len(numbers) > len(counts) and (len(counts) > _MAX_GRADES or min(counts.values()) == 1):
         raise FewstepError(
             f"{what} are measurements, such as {fractional[0]}, and a model of images predicts classes, not numbers. "
             f"Group them into classes, or if each is one, name it in words, such as 'grade {fractional[0]}'."
@@ -78,7 +78,7 @@ def _require_paths(table: Table) -> int:
     if (column := path_column(table)) is None:
         raise FewstepError(
             f"{table.name} has no column of image paths (such as cats/1.jpg), and images are needed here. "
-            "For a table of features, use `fewstep train --target`, and adapt that run."
+            f"For a table of features, train with {option('target')}, and adapt that run."
         )
     return column
 
@@ -100,14 +100,14 @@ def _file(table: Table, written: str, where: str, listing: Listing) -> ImageFile
     if not written:
         raise FewstepError(f"{where} has no image path. Fill it in, or remove the row.")
     given = Path(table.name).parent / written.replace("\\", "/")
-    path = given if os.path.isfile(given) else _respelt(given, listing)  # noqa: PTH113 - takes any text, however long
+    path = given if os.path.isfile(given) else _find_ignoring_case(given, listing)  # noqa: PTH113 - takes any text, however long
     if path is None:
         raise FewstepError(f"{where} names {given}, which does not exist. Paths are relative to the table's folder.")
     return on_disk(str(path), path.parts)
 
 
-def _respelt(path: Path, listing: Listing) -> Path | None:
-    """The one file that Windows or macOS would open, which disregard letter case and how an accent is encoded."""
+def _find_ignoring_case(path: Path, listing: Listing) -> Path | None:
+    """Find the one file that Windows or macOS would open: they ignore letter case and how accents are encoded."""
     found = Path()
     for part in path.parts:
         names = [part] if os.path.exists(found / part) else listing(found).get(_folded(part), [])  # noqa: PTH110

@@ -23,7 +23,7 @@ MAX_UNPACKED_BYTES = 64 * 2**30
 MAX_FILE_BYTES = 2**30
 MAX_DEPTH = 100
 
-# What systems, network drives and tools put among a user's files. Some hold thumbnails or deleted images.
+# Names that systems, network drives and tools put among a user's files. Some hold thumbnails or deleted images.
 _SYSTEM_NAMES = {
     *("__macosx", ".appledouble", ".ds_store", ".spotlight-v100", ".fseventsd", ".temporaryitems"),
     *("$recycle.bin", "recycler", "system volume information", "lost+found", ".thumbnails"),
@@ -35,7 +35,7 @@ _SYSTEM_PREFIXES = ("._", ".@", ".trash")
 _UTF8_FLAG = 0x800
 
 Parts = tuple[str, ...]
-OnEmpty = Callable[[Parts, str], None]  # takes a folder's path inside the data, and its location
+OnEmpty = Callable[[Parts, str], None]  # called with an empty folder's path inside the data, and its location
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def warn_of_empty(parts: Parts, folder: str) -> None:
 
 
 def list_images(path: Path, on_empty: OnEmpty = warn_of_empty) -> list[ImageFile]:
-    """As `walk_pictures`, but a file that is known to be unreadable is an error."""
+    """List the images under `path`, and raise if one is known to be unreadable."""
     files = list(walk_pictures(path, on_empty))
     if unread := [file for file in files if file.problem]:
         others = f" {len(unread) - 1:,} more cannot be read either." if unread[1:] else ""
@@ -74,11 +74,11 @@ def list_images(path: Path, on_empty: OnEmpty = warn_of_empty) -> list[ImageFile
 
 
 def walk_pictures(path: Path, on_empty: OnEmpty = warn_of_empty) -> Iterator[ImageFile]:
-    """Every image under `path`, in an order that is the same on every system and for a folder and its zip."""
+    """Yield every image under `path`. The order is the same on every system, and for a folder and its zip."""
     if not path.exists():
         raise FewstepError(f"{path} does not exist. Give a folder of class folders, or a zip of one.")
     hidden: list[str] = []
-    entries = _on_disk(path, frozenset()) if path.is_dir() else _zipped(path)
+    entries = _folder_entries(path, frozenset()) if path.is_dir() else _zip_entries(path)
     yield from _walk(entries, (), str(path), on_empty, hidden)
     if hidden:
         text = "Ignoring %d hidden image(s) or folder(s) of images, such as %s. To use one, take the dot off its name."
@@ -86,7 +86,7 @@ def walk_pictures(path: Path, on_empty: OnEmpty = warn_of_empty) -> Iterator[Ima
 
 
 def on_disk(location: str, parts: Parts, real: str = "") -> ImageFile:
-    """`real` is its path with links resolved, where the caller has that at hand."""
+    """Describe an image file on disk. `real` is its path with links resolved, if the caller knows that."""
     if problem := _format_problem(location):
         return _unreadable(parts, location, problem)
     try:
@@ -107,7 +107,7 @@ def by_folder(files: Iterable[ImageFile]) -> dict[Parts, list[ImageFile]]:
 
 
 def is_ignored(name: str) -> bool:
-    """Hidden, or put there by a system. A dot before a digit, as in `.22 calibre`, hides nothing."""
+    """Whether a name is hidden or a system's. A dot before a digit, as in `.22 calibre`, does not hide it."""
     return _is_system(name) or (name.startswith(".") and not name[1:2].isdigit())
 
 
@@ -144,7 +144,7 @@ def _walk(
 
 
 def _holds_images(entry: _Entry) -> bool:
-    """By names alone, and at most one folder down, since a hidden folder may be large."""
+    """Whether an entry is an image or directly holds one. Only names are read, since the folder may be large."""
     try:
         inside = entry.children() if entry.children else []
     except OSError:
@@ -179,18 +179,18 @@ def _read(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def _on_disk(folder: Path, above: frozenset[Path]) -> list[_Entry]:
+def _folder_entries(folder: Path, above: frozenset[Path]) -> list[_Entry]:
     real, entries = folder.resolve(), []
     above = above | {real}
     with os.scandir(folder) as scan:
         for each in scan:
             location = f"{folder}{os.sep}{each.name}"
-            if each.is_symlink() and not os.path.exists(location):  # noqa: PTH110 - this one takes a loop of links
+            if each.is_symlink() and not os.path.exists(location):  # noqa: PTH110 - this one survives a loop of links
                 problem = f"it is a link to {Path(location).readlink()}, which does not exist"
                 entries.append(_Entry(each.name, location, problem=problem))
             elif each.is_dir():
                 if not each.is_symlink() or Path(location).resolve() not in above:  # else a link back to a parent
-                    entries.append(_Entry(each.name, location, partial(_on_disk, folder / each.name, above)))
+                    entries.append(_Entry(each.name, location, partial(_folder_entries, folder / each.name, above)))
             elif each.is_file():
                 file = partial(on_disk, location, real=f"{real}/{each.name}")
                 entries.append(_Entry(each.name, location, opener=partial(_open, location), file=file))
@@ -212,7 +212,7 @@ def _open_zip(path: Path) -> zipfile.ZipFile:
         ) from None
 
 
-def _zipped(path: Path) -> list[_Entry]:
+def _zip_entries(path: Path) -> list[_Entry]:
     archive = _open_zip(path)  # stays open for as long as its files can be read
     sizes = [member.file_size for member in archive.infolist()]
     if sum(sizes) > MAX_UNPACKED_BYTES or max(sizes, default=0) > MAX_FILE_BYTES:
@@ -221,37 +221,37 @@ def _zipped(path: Path) -> list[_Entry]:
             "Unpack it yourself and give the folder."
         )
     members = sorted(((_parts(member), member) for member in archive.infolist()), key=lambda pair: pair[0])
-    return _in_zip(archive, [pair for pair in members if pair[0]], str(path), 0)
+    return _zip_folder_entries(archive, [pair for pair in members if pair[0]], str(path), 0)
 
 
 def _parts(member: zipfile.ZipInfo) -> Parts:
-    """macOS writes names in UTF-8 and does not say so. Other bytes are kept as Python keeps them in a path on disk."""
+    """Split a zip member's path. Unmarked names are read as UTF-8, which macOS writes without marking it."""
     name = member.filename
     if not member.flag_bits & _UTF8_FLAG:
         name = name.encode("cp437", "replace").decode("utf-8", "surrogateescape")
     return tuple(part for part in PurePosixPath(name.replace("\\", "/")).parts if part not in ("/", ".."))
 
 
-def _in_zip(
+def _zip_folder_entries(
     archive: zipfile.ZipFile, members: list[tuple[Parts, zipfile.ZipInfo]], folder: str, depth: int
 ) -> list[_Entry]:
-    """The entries of the folder that holds all of `members`, which are sorted."""
+    """List one folder of a zip, given the sorted `members` that lie under it."""
     entries = []
     for name, group in itertools.groupby(members, lambda pair: pair[0][depth]):
         location, named = f"{folder}/{name}", list(group)
         inside = [pair for pair in named if len(pair[0]) > depth + 1]
         if inside or named[0][1].filename.endswith(("/", "\\")):
             shown = f"{'/'.join(named[0][0][: depth + 1])} in {archive.filename}"
-            entries.append(_Entry(name, shown, partial(_in_zip, archive, inside, location, depth + 1)))
+            entries.append(_Entry(name, shown, partial(_zip_folder_entries, archive, inside, location, depth + 1)))
             continue
         for _, member in named:
             problem = "it is a link, which a zip cannot follow" if stat.S_ISLNK(member.external_attr >> 16) else ""
-            file = partial(_member, archive, member, location)
+            file = partial(_zip_image, archive, member, location)
             entries.append(_Entry(name, location, None, partial(archive.open, member), file, problem))
     return entries
 
 
-def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, location: str, parts: Parts) -> ImageFile:
+def _zip_image(archive: zipfile.ZipFile, member: zipfile.ZipInfo, location: str, parts: Parts) -> ImageFile:
     if problem := _format_problem(location):
         return _unreadable(parts, location, problem)
     stamp = f"{member.filename} {member.file_size} {member.CRC}"

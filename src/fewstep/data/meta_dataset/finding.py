@@ -1,4 +1,4 @@
-"""The sources in a folder, and reading each in the form that it has."""
+"""Listing the sources in a folder, and reading each in whichever form it has."""
 
 import os
 from collections.abc import Mapping
@@ -17,28 +17,30 @@ from fewstep.data.tables.table_files import is_table
 from fewstep.errors import FewstepError
 from fewstep.resizing import CORNERS, Resize
 
-_PARTS_OF_ONE = {"train", "val", "valid", "validation", "test", *omniglot.CHECKSUMS}
+_PARTS_OF_A_SOURCE = {"train", "val", "valid", "validation", "test", *omniglot.CHECKSUMS}
 
 
 def has_records(path: Path) -> bool:
-    """A source's records, or a folder of such sources."""
+    """Whether `path` holds a source's TFRecord files, or is a folder of such sources."""
     return path.is_dir() and any(map(holds_records, (path, *finding.subfolders(path))))
 
 
 def list_sources(path: Path) -> dict[str, Path]:
-    """Each folder in `path` by its name, unless `path` is itself one source."""
+    """Return the sources by name: each folder in `path`, or `path` alone if it is itself a source."""
     if not path.exists():
         raise FewstepError(f"{path} does not exist. Give a folder with a folder for each source.")
     inside = finding.subfolders(path) if path.is_dir() else []
     if len(inside) != 1 and finding.find(path):
         inside = []
-    if any(each.name.lower() in _PARTS_OF_ONE or each.name == "cifar-100-python" or _is_class(each) for each in inside):
+    if any(
+        each.name.lower() in _PARTS_OF_A_SOURCE or each.name == "cifar-100-python" or _is_class(each) for each in inside
+    ):
         inside = []
     return {each.name: each for each in inside} or {path.resolve().name: path}
 
 
 def read_source(path: Path, size: int, channels: int, resize: Resize | None = CORNERS) -> Source:
-    """Image files and records are decoded as episodes draw them. Arrays are resized once, into the cache."""
+    """Read one source. Files and records are decoded when they are drawn, and arrays are resized once and cached."""
     if holds_records(path):
         return read_records(path)
     if reader := finding.find(path):
@@ -62,7 +64,7 @@ def read_source(path: Path, size: int, channels: int, resize: Resize | None = CO
 
 
 def _is_class(folder: Path) -> bool:
-    """It holds images and no folders. A source may have a stray picture beside its classes."""
+    """Whether a folder holds images and no folders. A source may have a stray image beside its classes."""
     with os.scandir(folder) as scan:
         return any(entry.name.lower().endswith(SUFFIXES) for entry in scan) and not finding.subfolders(folder)
 

@@ -14,14 +14,14 @@ from fewstep.data.groups import assign_splits
 from fewstep.data.images.image_set import ImageGroups
 from fewstep.data.meta_dataset.source import Source
 from fewstep.data.stream import SPLIT_WORDS, SPLITS, Split
-from fewstep.errors import FewstepError
+from fewstep.errors import FewstepError, option
 from fewstep.resizing import Resize
 
-KEPT_BYTES = 2**28  # of decoded images, in memory
+CACHE_BYTES = 2**28  # the size of the in-memory cache of decoded images
 
 
 class Mixture(ImageGroups):
-    """A source that does not train gives its test classes, or all its classes if it has no split of its own.
+    """The classes of several sources. A source that does not train gives its test classes, or all if it has no split.
 
     Attributes:
         seen: the names of the sources that train.
@@ -47,25 +47,27 @@ class Mixture(ImageGroups):
         if resize is not None:  # a run of format version 1 has none, and pooled its split folders
             sources = {name: source.for_split(splits[name]) for name, source in sources.items()}
         self.seen = {name for name in training if splits[name]["train"]}
-        # The others' validation classes serve only where those that train have none, as with ilsvrc_2012_v2.
+        # Other sources validate only if the training sources have no validation classes, as with ilsvrc_2012_v2.
         validating = self.seen if any(splits[name]["val"] for name in self.seen) else sources.keys()
-        givers = {"train": self.seen, "val": validating, "test": sources.keys()}
+        sources_by_split = {"train": self.seen, "val": validating, "test": sources.keys()}
         super().__init__(
             {f"{name}/{each}": len(images) for name in sources for each, images in sources[name].classes.items()},
             {
-                part: [f"{name}/{each}" for name in sorted(givers[part]) for each in splits[name].get(part, ())]
+                part: [
+                    f"{name}/{each}" for name in sorted(sources_by_split[part]) for each in splits[name].get(part, ())
+                ]
                 for part in SPLITS
             },
         )
         self.sources = dict(sources)
-        self._kept: Mapping[str, NDArray[np.int64]] = {}  # the places in use, of a class that has lost some images
+        self._kept: Mapping[str, NDArray[np.int64]] = {}  # for a class that has lost images, the indices of the rest
         self.synsets = {
             f"{name}/{each}": synset
             for name, source in sources.items()
             for each, synset in (source.decoded.synsets if source.decoded else {}).items()
         }
 
-        @functools.lru_cache(KEPT_BYTES // (channels * size**2 + 500))
+        @functools.lru_cache(CACHE_BYTES // (channels * size**2 + 500))
         def pixels(name: str, index: int) -> NDArray[np.uint8]:
             source, _, own = name.partition("/")
             return sources[source].pixels(own, index, size, channels, resize)
@@ -76,19 +78,20 @@ class Mixture(ImageGroups):
         return len(self.rows[name])
 
     def images(self, wanted: Iterable[tuple[str, int]]) -> torch.Tensor:
-        """(images, channels, size, size) from 0 to 1, for pairs of a class and a place in it."""
-        places = ((name, self._kept[name][index] if name in self._kept else index) for name, index in wanted)
-        return torch.from_numpy(np.stack([self._pixels(name, int(index)) for name, index in places])).float() / 255
+        """Return (images, channels, size, size) from 0 to 1, for pairs of a class name and an index in that class."""
+        indices = ((name, self._kept[name][index] if name in self._kept else index) for name, index in wanted)
+        return torch.from_numpy(np.stack([self._pixels(name, int(index)) for name, index in indices])).float() / 255
 
     def by_source(self, split: Split) -> dict[str, list[str]]:
-        """The classes of the split, for each source that has some."""
+        """Return the split's classes, grouped by source."""
         classes: dict[str, list[str]] = {}
         for name in self.split[split]:
             classes.setdefault(source_of(name), []).append(name)
         if not classes:
             raise FewstepError(
                 f"None of the sources ({', '.join(self.sources)}) has {SPLIT_WORDS[split]} classes that this run may "
-                "use. Give --data a folder with more sources, or choose others with --train-sources or --test-sources."
+                f"use. Give {option('data')} a folder with more sources, or choose others with "
+                f"{option('train_sources')} or {option('test_sources')}."
             )
         return classes
 
@@ -121,6 +124,6 @@ class _LazyPool(Pool):
     def take(self, rows: NDArray[np.int64]) -> torch.Tensor:
         names = sorted(self.rows, key=lambda name: self.rows[name].start)
         starts = [self.rows[name].start for name in names]
-        places = np.searchsorted(starts, rows.ravel(), side="right") - 1
-        wanted = ((names[place], row - starts[place]) for place, row in zip(places, rows.ravel(), strict=True))
+        indices = np.searchsorted(starts, rows.ravel(), side="right") - 1
+        wanted = ((names[index], row - starts[index]) for index, row in zip(indices, rows.ravel(), strict=True))
         return self.mixture.images(wanted).unflatten(0, rows.shape)

@@ -21,7 +21,7 @@ _FIXED_BYTES = {1: 8, 5: 4}  # by protobuf's wire type
 
 
 class Records(Sequence[ImageFile]):
-    """The `count` images of one class. The file is indexed when any but the first is asked for."""
+    """The `count` images of one class, as a lazy sequence. The file is indexed on first access past the first image."""
 
     def __init__(self, path: Path, count: int) -> None:
         self._path = path
@@ -32,7 +32,7 @@ class Records(Sequence[ImageFile]):
 
     @property
     def stamp(self) -> str:
-        """Changes when the file does."""
+        """A text that changes when the file does."""
         return on_disk(str(self._path), ()).stamp
 
     def __getitem__(self, index: Any) -> Any:
@@ -64,7 +64,7 @@ class Records(Sequence[ImageFile]):
         return np.array(offsets[:-1], np.int64)
 
     def _length(self, file: BinaryIO, offset: int, size: int, index: int) -> int:
-        """Of the record at `offset`, leaving the file at its contents."""
+        """Read the length of the record at `offset`, and leave the file at the record's contents."""
         file.seek(offset)
         length = int.from_bytes(file.read(_HEADER)[:8], "little")
         if length > MAX_FILE_BYTES or offset + _HEADER + length + _FOOTER > size:
@@ -77,14 +77,14 @@ class Records(Sequence[ImageFile]):
 
 
 def _image(example: memoryview) -> bytes:
-    """Example.features.feature["image"].bytes_list.value[0]."""
+    """Extract `Example.features.feature["image"].bytes_list.value[0]`."""
     entries = (entry for features in _fields(example, 1) for entry in _fields(features, 1))
     entry = next(entry for entry in entries if b"image" in map(bytes, _fields(entry, 1)))
     return bytes(next(_fields(next(_fields(next(_fields(entry, 2)), 1)), 1)))
 
 
 def _fields(message: memoryview, number: int) -> Iterator[memoryview]:
-    """The values of a protobuf message's field, where they are bytes or messages."""
+    """Yield the values of one field of a protobuf message, if they are bytes or messages."""
     at = 0
     while at < len(message):
         tag, at = _varint(message, at)
@@ -100,8 +100,8 @@ def _fields(message: memoryview, number: int) -> Iterator[memoryview]:
 
 def _varint(message: memoryview, at: int) -> tuple[int, int]:
     value = 0
-    for place in range(10):
-        value |= (message[at + place] & 127) << 7 * place
-        if message[at + place] < 128:
-            return value, at + place + 1
+    for index in range(10):
+        value |= (message[at + index] & 127) << 7 * index
+        if message[at + index] < 128:
+            return value, at + index + 1
     raise IndexError(at)

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-MAX_SHARE = 100  # of one class in the support budget
+MAX_SHARE = 100  # the most that one class adds to the support budget
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """The defaults are Meta-Dataset's."""
+    """Draws the classes and the sizes of Meta-Dataset's variable episodes. The defaults are the benchmark's."""
 
     min_ways: int = 5
     max_ways: int = 50
@@ -20,14 +20,14 @@ class Sampler:
     max_queries: int = 10
 
     def classes(self, random: np.random.Generator, groups: Sequence[Sequence[str]], whole: bool) -> list[str]:
-        """From one group: all that fit if it is taken `whole`, and otherwise a uniform number of them."""
+        """Draw classes from one random group: as many as fit if `whole`, and otherwise a uniform number of them."""
         group = groups[int(random.integers(len(groups)))]
         most = min(self.max_ways, len(group))
         ways = most if whole else int(random.integers(self.min_ways, most + 1))
         return [group[index] for index in random.choice(len(group), ways, replace=False)]
 
     def counts(self, random: np.random.Generator, sizes: NDArray[np.int64]) -> tuple[NDArray[np.int64], int]:
-        """The shots of each class, and the queries of every class, given how many images each has."""
+        """Draw each class's shots, and the number of queries per class, given how many images each class has."""
         queries = min(self.max_queries, int(sizes.min()) // 2)
         left = sizes - queries
         budget = min(self.max_support, np.floor(random.random() * np.minimum(MAX_SHARE, left) + 1).sum())

@@ -1,4 +1,4 @@
-"""One source of episodes: its classes, their split, and the groups that an episode keeps within."""
+"""One source of Meta-Dataset's episodes."""
 
 import functools
 import hashlib
@@ -26,14 +26,14 @@ Images = Sequence[ImageFile] | NDArray[np.uint8]  # files to decode, or (images,
 
 @dataclass(frozen=True)
 class Source:
-    """Without `groups`, an episode takes any classes of a split.
+    """The classes of one data set, their split, and the groups of classes that an episode stays within.
 
     Attributes:
         split: empty where the source has none of its own.
-        groups: Omniglot's alphabets, or the leaves under each inner node of ImageNet's graph.
+        groups: Omniglot's alphabets, or the leaves under each inner node of ImageNet's graph. Empty for no limit.
         whole_groups: an episode takes all the classes of its group, as far as they fit.
         invert: the files are dark on light, and Meta-Dataset has them light on dark.
-        decoded: where the classes are arrays, the set that they are from.
+        decoded: the `ImageSet` that the classes come from, if they are arrays.
     """
 
     classes: Mapping[str, Images]
@@ -51,12 +51,12 @@ class Source:
         return 255 - pixels if self.invert else pixels
 
     def for_split(self, split: Mapping[Split, Sequence[str]]) -> "Source":
-        """Its training classes lose the images that lie in a val or test folder."""
+        """Return a copy whose training classes lack the images that lie in a val or test folder."""
         listed = {name: files for name, files in self.classes.items() if isinstance(files, list)}
         return replace(self, classes={**self.classes, **without_held_out(listed, split)})
 
     def fingerprint(self, name: str) -> str:
-        """Of the class's size and its first image, since a source may be too large to read."""
+        """Hash a class's size and its first image only, since a source may be too large to read."""
         first = self.classes[name][0]
         contents = first.read() if isinstance(first, ImageFile) else first.tobytes()
         return hashlib.sha256(b"%d %b" % (len(self.classes[name]), contents)).hexdigest()[:16]
@@ -66,12 +66,12 @@ class Source:
         if self.decoded is not None:
             return self.decoded.identities(name)
         if not isinstance(images, Records):
-            return self._identified[name]
+            return self._identities[name]
         count = min(len(images), MAX_IDENTIFIED)
         return identify_once((images.stamp, count), count, lambda: (thumbnail(images[at]) for at in range(count)))
 
     @functools.cached_property
-    def _identified(self) -> dict[str, Identities]:
+    def _identities(self) -> dict[str, Identities]:
         identities = identify_files([file for files in self.classes.values() for file in files])
         rows = ranges({name: len(files) for name, files in self.classes.items()})
         return {name: identities[each.start : each.stop] for name, each in rows.items()}

@@ -1,4 +1,4 @@
-"""A source as Meta-Dataset's conversion writes it: dataset_spec.json, and a TFRecord file for each class."""
+"""Reading a source that Meta-Dataset's conversion wrote: dataset_spec.json, and a TFRecord file per class."""
 
 import graphlib
 import itertools
@@ -14,7 +14,7 @@ from fewstep.errors import FewstepError
 
 SPEC = "dataset_spec.json"
 MAX_SPEC_BYTES = 2**23  # ImageNet's, the largest, has 0.3 MB
-MAX_LEAVES = 392  # under a node that gives episodes: the least that leaves no class of ImageNet out
+MAX_LEAVES = 392  # under a node that gives episodes. It is the smallest limit that leaves out no ImageNet class
 _KEYS: dict[Split, str] = {"train": "TRAIN", "val": "VALID", "test": "TEST"}
 
 
@@ -23,7 +23,7 @@ def holds_records(folder: Path) -> bool:
 
 
 def read_records(folder: Path) -> Source:
-    """The records are beside the specification, whatever its `path` says."""
+    """Read the source in `folder`. The `path` in its specification is ignored."""
     file, remedy = folder / SPEC, f"Put the {SPEC} that Meta-Dataset's conversion writes in {folder}."
     if not file.is_file():
         raise FewstepError(f"{folder} has records, but no {SPEC}. {remedy}")
@@ -61,25 +61,25 @@ def _source(spec: dict[str, Any], folder: Path) -> Source:
         counts = {name: spec["images_per_class"][str(number)] for number, name in enumerate(names)}
         if "superclasses_per_split" in spec:
             sizes = spec["classes_per_superclass"]
-            groups = _runs(names, [sizes[str(number)] for number in range(len(sizes))])
-            runs = _runs(groups, [spec["superclasses_per_split"][key] for key in _KEYS.values()])
+            groups = _split_by_lengths(names, [sizes[str(number)] for number in range(len(sizes))])
+            runs = _split_by_lengths(groups, [spec["superclasses_per_split"][key] for key in _KEYS.values()])
             parts = [list(itertools.chain(*run)) for run in runs]
         else:
-            parts = _runs(names, [spec["classes_per_split"][key] for key in _KEYS.values()])
+            parts = _split_by_lengths(names, [spec["classes_per_split"][key] for key in _KEYS.values()])
     if any(type(counts[name]) is not int or not 0 < counts[name] < 2**31 for name in names):
         raise ValueError("images_per_class must be whole numbers above 0")
     classes = {name: Records(folder / f"{number}.tfrecords", counts[name]) for number, name in enumerate(names)}
     return Source(classes, dict(zip(_KEYS, parts, strict=True)), groups, whole_groups=graph)
 
 
-def _runs(items: list[Any], lengths: Sequence[int]) -> list[list[Any]]:
+def _split_by_lengths(items: list[Any], lengths: Sequence[int]) -> list[list[Any]]:
     if sum(lengths) != len(items) or min(lengths) < 0:
         raise ValueError(f"its counts add up to {sum(lengths)}, not {len(items)}")
     return [items[end - length : end] for end, length in zip(itertools.accumulate(lengths), lengths, strict=True)]
 
 
 def _leaves(children: Mapping[str, Sequence[str]]) -> tuple[list[str], list[list[str]]]:
-    """All the leaves, and those under each inner node that has few enough."""
+    """Return a graph's leaves, and the leaves under each inner node that has at most `MAX_LEAVES`."""
     under: dict[str, set[str] | None] = {}  # None for too many
     for node in graphlib.TopologicalSorter(children).static_order():
         below = [under[child] for child in children[node]]

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fewstep.data.episode import Episode
+from fewstep.data.images.augmentation import crop
 from fewstep.data.meta_dataset.mixture import Mixture
 from fewstep.data.meta_dataset.sampler import Sampler
 from fewstep.data.stream import SPLIT_WORDS, SPLITS, Split, TaskStream
-from fewstep.errors import FewstepError
+from fewstep.errors import FewstepError, option
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Gaussian noise, whose deviation is in pixels from −1 to 1, and then a shift of up to `crop` px, reflected."""
+    """Adds Gaussian noise, on the scale of pixels from −1 to 1, and shifts by up to `crop` px with reflection."""
 
     noise: float = 0.0
     crop: int = 0
@@ -25,18 +25,14 @@ class Augmentation:
     def __call__(self, images: Tensor, random: np.random.Generator) -> Tensor:
         if self.noise:
             images = images + self.noise / 2 * torch.from_numpy(random.standard_normal(images.shape, np.float32))
-        if not self.crop:
-            return images
-        count, _, height, width = images.shape
-        windows = F.pad(images, [self.crop] * 4, mode="reflect").unfold(2, height, 1).unfold(3, width, 1)
-        down, across = torch.from_numpy(random.integers(0, 2 * self.crop + 1, (2, count)))
-        return windows[torch.arange(count), :, down, across]
+        return crop(images, self.crop, random, "reflect") if self.crop else images
 
 
 class MixtureTasks(TaskStream):
-    """Training picks a source at random, and augments the support set.
+    """Episodes of variable ways and shots, each from one source.
 
-    Held-out sources take turns in the order of `names`, and each one's episodes do not depend on the others.
+    Training picks the source at random, and augments the support set. In validation and testing the sources take turns
+    in the order of `names`, and each one's episodes do not depend on the other sources.
     """
 
     def __init__(self, mixture: Mixture, split: Split, sampler: Sampler, augment: Augmentation, seed: int) -> None:
@@ -54,8 +50,8 @@ class MixtureTasks(TaskStream):
         if (most := max(map(len, groups))) < ways:
             raise FewstepError(
                 f"A task has at least {ways} classes, but the source {source} can give it {most} "
-                f"{SPLIT_WORDS[self.split]} classes. Lower --ways, add classes, or choose the sources with "
-                "--train-sources and --test-sources."
+                f"{SPLIT_WORDS[self.split]} classes. Lower {option('ways')}, add classes, or choose the sources with "
+                f"{option('train_sources')} and {option('test_sources')}."
             )
         return [group for group in groups if len(group) >= ways]
 
@@ -84,7 +80,7 @@ class MixtureTasks(TaskStream):
 
 
 class MixtureBatches(TaskStream):
-    """`ways` training classes, each from a source picked at random. A label is the class's number among all of them."""
+    """Batches of `ways` training classes from random sources. A label is the class's index among all of them."""
 
     labels_are_global = True
 
@@ -100,15 +96,15 @@ class MixtureBatches(TaskStream):
         classes = [
             names[at]
             for names, share in zip(self._classes, shares, strict=True)
-            for at in _some(random, len(names), share)
+            for at in _sample(random, len(names), share)
         ]
-        wanted = [(name, row) for name in classes for row in _some(random, self._mixture.size_of(name), each)]
+        wanted = [(name, row) for name in classes for row in _sample(random, self._mixture.size_of(name), each)]
         x = self._augment(self._mixture.images(wanted), random).unflatten(0, (self._ways, each))
         labels = torch.tensor([self._labels[name] for name in classes])
         support, query = x[:, : self.shots].flatten(0, 1), x[:, self.shots :].flatten(0, 1)
         return Episode(support, labels.repeat_interleave(self.shots), query, labels.repeat_interleave(self.queries))
 
 
-def _some(random: np.random.Generator, size: int, count: int) -> list[int]:
-    """Distinct numbers below `size`. Where there are too few, they come again."""
+def _sample(random: np.random.Generator, size: int, count: int) -> list[int]:
+    """Draw `count` distinct numbers below `size`. If there are too few, they repeat."""
     return np.resize(random.choice(size, min(size, count), replace=False), count).tolist()

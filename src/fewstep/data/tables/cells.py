@@ -1,4 +1,4 @@
-"""What one cell holds: nothing, a name, or a number as people and spreadsheets spell it."""
+"""Parsing one cell: a missing value, a name, or a number in the spellings of people and spreadsheets."""
 
 import datetime
 import decimal
@@ -21,13 +21,13 @@ _PLACEHOLDERS = frozenset(("na", "nat", "none", "?", "-", "--", "–", "—", ".
 CLOCK = "h:mm"  # the unit of a time such as 10:42, which is read as hours
 
 _TIME = re.compile(r"(\d{1,3}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?(?:\s?([ap])\.?m\.?)?", re.IGNORECASE)
-_MONEY = (  # named one by one, since SKU 55 and LOT 55 are no amounts
+_CURRENCY_CODES = (  # listed explicitly, since SKU 55 and LOT 55 are not amounts of money
     "AED|ARS|AUD|BDT|BGN|BRL|CAD|CHF|CLP|CNY|COP|CZK|DKK|EGP|EUR|GBP|HKD|HUF|IDR|ILS|INR|ISK|JPY|KES|KRW|MXN|MYR|NGN|"
     r"NOK|NZD|PHP|PKR|PLN|RMB|RON|RUB|SAR|SEK|SGD|THB|TRY|TWD|UAH|USD|VND|ZAR|Rs\.?|Rp|kr\.?"
 )
 _SIGN = r"(?:\b(?:US|AU|CA|HK|NZ|MX|NT|[ACRS]))?\$|[€£¥₹₩₽₺₪₫₱฿]"
-_CURRENCY = re.compile(rf"{_SIGN}|(?<![\w\s])(?:{_MONEY})(?=\s[-−(]?\d|[1-9])")
-_ORNAMENTS = re.compile(rf"\s*(?:{_CURRENCY.pattern})\s*|\s+(?=%)|(?<=\d)[\s'’](?=\d{{3}}(?!\d))")
+_CURRENCY = re.compile(rf"{_SIGN}|(?<![\w\s])(?:{_CURRENCY_CODES})(?=\s[-−(]?\d|[1-9])")
+_DECORATION = re.compile(rf"\s*(?:{_CURRENCY.pattern})\s*|\s+(?=%)|(?<=\d)[\s'’](?=\d{{3}}(?!\d))")
 _SYMBOL = r"[^\W\d_]{1,12}(?:\^-?\d|⁻[¹²³]|(?:(?<=[ms])|(?<=ft)|(?<=in))[23])?"  # kW, m2, s^-1
 _UNIT = re.compile(
     rf"(?<=\d)\s?((?:°\s?|/|(?!or |and |no )[^\W\d_]{{1,3}} )?{_SYMBOL}"
@@ -37,8 +37,8 @@ _UNIT = re.compile(
 _INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u2060\ufeff"))  # soft hyphens, and marks of no width
 _WHOLE = re.compile(r"(-?\d+)\.0")
 _UNDECODED = re.compile("[\ud800-\udfff\0]")
-_PLAIN = re.compile(r"-?\d{1,20}(\.(\d{1,2}|\d{4,}))?")  # what `float` reads rightly under any decimal mark
-_EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 and 1.234 are each two numbers
+_PLAIN = re.compile(r"-?\d{1,20}(\.(\d{1,2}|\d{4,}))?")  # numbers that `float` reads correctly in any locale
+_AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 and 1.234 each have two readings
 _NUMBERS = {  # thousands are never grouped before an exponent, so 2,462e-5 has a decimal comma
     mark: re.compile(
         rf"[+-]?((\d+([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?"
@@ -49,8 +49,8 @@ _NUMBERS = {  # thousands are never grouped before an exponent, so 2,462e-5 has 
 
 
 def from_value(value: Any) -> Cell:
-    """A value of Python, NumPy, torch, pandas or Arrow as a plain one. Each library's missing value becomes None."""
-    if isinstance(value, np.datetime64 | np.timedelta64):  # `item` makes a whole number of nanoseconds
+    """Convert a Python, NumPy, torch, pandas or Arrow value to a plain one. Any missing value becomes None."""
+    if isinstance(value, np.datetime64 | np.timedelta64):  # `item` would turn nanoseconds into an int
         value = value.astype(f"{value.dtype.char}8[us]")
     if getattr(value, "ndim", None) == 0:
         value = value.item()
@@ -64,7 +64,7 @@ def from_value(value: Any) -> Cell:
 
 
 def text(cell: Cell) -> str:
-    """The cell as a name. A column of whole numbers with a gap is usually stored as floats."""
+    """Return the cell as text. 7.0 becomes "7", since whole numbers with gaps are usually stored as floats."""
     if isinstance(cell, str):
         return cell
     if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53:
@@ -73,29 +73,29 @@ def text(cell: Cell) -> str:
 
 
 def tidy(name: str) -> str:
-    """What is left of a name when spacing and Unicode's alternative spellings do not count."""
+    """Normalise a name's spacing and Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", name).translate(_INVISIBLE).split())
 
 
 def key(name: str) -> str:
-    """As `tidy`, when letter case does not count either."""
+    """Normalise a name's spacing, Unicode form and letter case."""
     return tidy(name).casefold()
 
 
 def name_key(name: str) -> str:
-    """As `key`, for a task or a class. 7.0 is 7, which a program has written as a float."""
+    """Normalise the name of a task or a class: as `key`, and "7.0" becomes "7"."""
     return whole[1] if (whole := _WHOLE.fullmatch(name)) else key(name)
 
 
 def same_name(cell: Cell, name: str) -> bool:
-    """A typed 7 is the name "07" too, since that is what a data frame makes of it."""
+    """Whether a cell spells this name. The number 7 matches "07", which a data frame would have converted."""
     if is_typed_number(cell) and is_plain(name):
         return cell == (float(name) if "." in name else int(name))
     return name_key(text(cell)) == name_key(name)
 
 
 def is_text(record: Sequence[str]) -> bool:
-    """False where the file had bytes that are not of its encoding."""
+    """Whether a row is free of NULs, and of bytes that its file's encoding could not decode."""
     return not _UNDECODED.search("".join(record))
 
 
@@ -114,15 +114,15 @@ def is_typed_number(cell: Cell) -> TypeGuard[float]:
 
 
 def is_plain(cell: str) -> bool:
-    """Whether it is a number that has no unit and one reading, as most are."""
+    """Whether the cell is a number with no unit and only one possible reading, as most are."""
     return _PLAIN.fullmatch(cell) is not None
 
 
 def is_number(cell: str) -> bool:
-    """With or without a unit."""
+    """Whether the cell is a number, with or without a unit."""
     if is_plain(cell) or is_time(cell):
         return True
-    bare = _bare(cell)[0]
+    bare = _strip_unit(cell)[0]
     return any(pattern.fullmatch(bare) for pattern in _NUMBERS.values())
 
 
@@ -132,37 +132,37 @@ def is_time(cell: str) -> bool:
 
 
 def suffix(cell: str) -> str:
-    """The unit that follows a number, such as kW."""
+    """Return the unit that follows a number, such as kW."""
     found = None if cell[-2:].isdecimal() or is_time(cell) else _UNIT.search(cell)
     return found[1] if found else ""
 
 
 def currency(cell: str) -> str:
-    """Its currency sign, or the code before its number."""
+    """Return the cell's currency sign, or the currency code before its number."""
     return sign[0] if (sign := _CURRENCY.search(cell)) else ""
 
 
 def unit(cell: str) -> str:
-    """A number's suffix, currency or percent sign."""
+    """Return a number's suffix, currency or percent sign."""
     return CLOCK if is_time(cell) else suffix(cell) or currency(cell) or ("%" if "%" in cell else "")
 
 
 def unit_key(name: str) -> str:
-    """KW is kW and days are day, but mW is not MW."""
+    """Normalise a unit for comparison: KW equals kW and days equals day, but mW differs from MW."""
     folded = key(name).replace(" ", "").replace("^", "").removesuffix(".")
     folded = folded.removesuffix("s") if len(folded) > 2 else folded
     return name[0] + folded[1:] if name[:1] == "M" and len(folded) <= 3 else folded
 
 
 def decimal_mark(cell: str) -> str | None:
-    """The decimal mark that this cell alone proves."""
-    bare = _bare(cell)[0]
+    """Return the cell's decimal mark, or None if the cell alone does not decide it."""
+    bare = _strip_unit(cell)[0]
     marks = [mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(bare)]
     return marks[0] if len(marks) == 1 else None
 
 
 def number(cell: Cell, mark_nearby: Callable[[], str | None]) -> float:
-    """`mark_nearby` gives the decimal mark of other cells, and is asked only if this one could be read in two ways."""
+    """Parse a number. `mark_nearby` gives other cells' decimal mark, and is called only if this one is ambiguous."""
     if isinstance(cell, str) and is_plain(cell):
         return float(cell)
     if isinstance(cell, datetime.timedelta):
@@ -172,16 +172,16 @@ def number(cell: Cell, mark_nearby: Callable[[], str | None]) -> float:
         if time[4] and hour <= 12:
             hour = hour % 12 + (12 if time[4].lower() == "p" else 0)
         return hour + int(time[2]) / 60 + float(time[3] or 0) / 3600
-    value = cell if is_typed_number(cell) else _parsed(text(cell), mark_nearby)
+    value = cell if is_typed_number(cell) else _parse(text(cell), mark_nearby)
     if abs(value) > LARGEST:
         raise FewstepError(f"{text(cell)[:60]!r} is past the limit of {LARGEST:g}. Correct it, or leave the cell empty")
     return float(value)
 
 
-def _parsed(cell: str, mark_nearby: Callable[[], str | None]) -> float:
-    bare, divisor = _bare(cell)
+def _parse(cell: str, mark_nearby: Callable[[], str | None]) -> float:
+    bare, divisor = _strip_unit(cell)
     mark = decimal_mark(cell) if "," in bare or bare.count(".") > 1 else "."
-    if _EITHER.fullmatch(bare) and (mark := mark_nearby()) is None:
+    if _AMBIGUOUS.fullmatch(bare) and (mark := mark_nearby()) is None:
         raise FewstepError(
             f"{cell!r} could have a decimal {'comma' if ',' in bare else 'point'} or a thousands separator. "
             "Write it with no separator, or add a 0 to its decimals"
@@ -191,9 +191,9 @@ def _parsed(cell: str, mark_nearby: Callable[[], str | None]) -> float:
     return float(bare.replace("," if mark == "." else ".", "").replace(",", ".")) / divisor
 
 
-def _bare(cell: str) -> tuple[str, int]:
-    """The digits and marks, and what to divide by. Accountants' brackets are a minus."""
-    bare = _ORNAMENTS.sub("", cell.removesuffix(suffix(cell)).rstrip().replace("．", ".")).replace("−", "-")
-    if bare.startswith("(") and bare.endswith(")"):
+def _strip_unit(cell: str) -> tuple[str, int]:
+    """Strip a number of its unit and currency, and return it with its divisor: 100 for a percentage, else 1."""
+    bare = _DECORATION.sub("", cell.removesuffix(suffix(cell)).rstrip().replace("．", ".")).replace("−", "-")
+    if bare.startswith("(") and bare.endswith(")"):  # accountants' brackets mean a minus
         bare = f"-{bare[1:-1]}"
     return (bare[:-1], 100) if bare.endswith("%") else (bare, 1)

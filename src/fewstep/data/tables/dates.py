@@ -1,4 +1,4 @@
-"""Dates as people and spreadsheets spell them. What one cell leaves open, its column decides."""
+"""Parsing dates in the spellings of people and spreadsheets. The column decides what one cell leaves ambiguous."""
 
 import datetime
 import functools
@@ -12,7 +12,7 @@ from fewstep.errors import FewstepError
 EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 
 _NEAR_FUTURE = 10  # years
-_UNCLEAR_FUTURE = 15  # a column centred up to so many years ahead may be of due dates, or of births a century earlier
+_UNCLEAR_FUTURE = 15  # a column centred up to this many years ahead may hold due dates, or births a century earlier
 _MONTHS = (
     *("january", "february", "march", "april", "may", "june"),
     *("july", "august", "september", "october", "november", "december"),
@@ -48,13 +48,13 @@ class Parts(NamedTuple):
 
     @property
     def day_first(self) -> bool | None:
-        """The order that this date alone proves."""
+        """Whether the day comes first, or None if this date alone does not show it."""
         return None if self.ordered or (self.day > 12) == (self.month > 12) else self.day > 12
 
 
 @functools.lru_cache(4096)
 def parts(cell: str) -> Parts | None:
-    """None if the text does not have the form of a date."""
+    """Split a date into its parts, or return None if the text does not look like a date."""
     cell = " ".join(cell.split()) if len(cell) <= 100 else ""
     for found in filter(None, (form.fullmatch(cell) for form in _FORMS)):
         named = found.groupdict()
@@ -69,16 +69,16 @@ def parts(cell: str) -> Parts | None:
 
 
 def days(cell: object, day_first_nearby: Callable[[], bool | None], first_year: int) -> float:
-    """Days since 1970 in UTC. A year of two digits is among the hundred from `first_year`.
+    """Convert a date to days since 1970 in UTC. A two-digit year is one of the hundred from `first_year`.
 
-    `day_first_nearby` gives the order in other cells, and is asked only if this one could be read in two ways.
+    `day_first_nearby` gives the order in other cells, and is called only if this one is ambiguous.
     """
     if isinstance(cell, datetime.datetime):
         moment = cell
     elif isinstance(cell, datetime.date):
         moment = datetime.datetime.combine(cell, datetime.time())
     else:
-        moment = _parsed(str(cell), day_first_nearby, first_year)
+        moment = _parse(str(cell), day_first_nearby, first_year)
     return (moment.replace(tzinfo=moment.tzinfo or datetime.UTC) - EPOCH) / datetime.timedelta(1)
 
 
@@ -92,10 +92,10 @@ def year_of(days: float) -> int:
 
 
 def first_year(years: Collection[str], this_year: int) -> int | None:
-    """The first of the hundred years that a column's years of two digits stand for, or None if that is not clear.
+    """Return the first of the hundred years that a column's two-digit years stand for, or None if that is unclear.
 
-    They are in the past or the near future. They lie near the column's full years or, if it has none, as close
-    together as can be.
+    They are taken to be in the past or the near future, and near the column's four-digit years. If it has none, they
+    are taken to be as close together as possible.
     """
     short = sorted({int(year) for year in years if len(year) == 2})
     if full := [int(year) for year in years if len(year) == 4]:
@@ -113,7 +113,7 @@ def first_year(years: Collection[str], this_year: int) -> int | None:
     return latest - span - (gap - 1) // 2
 
 
-def _parsed(cell: str, day_first_nearby: Callable[[], bool | None], first_year: int) -> datetime.datetime:
+def _parse(cell: str, day_first_nearby: Callable[[], bool | None], first_year: int) -> datetime.datetime:
     not_a_date = FewstepError(f"{cell[:60]!r} is not a date. Write it as YYYY-MM-DD, or leave the cell empty")
     if (found := parts(cell)) is None:
         raise not_a_date

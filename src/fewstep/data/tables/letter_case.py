@@ -13,7 +13,7 @@ _GENOTYPE = re.compile(r"(?:([a-z])\1){1,4}")
 
 
 def cased_names(names: Iterable[str]) -> dict[str, list[str]]:
-    """By their key, the spellings of each name whose letter case may be what tells them apart."""
+    """Return the spellings of each name whose letter case may be meaningful, by the name's `cells.key`."""
     spellings = defaultdict(set)
     for name in names:
         spellings[cells.key(name)].add(cells.tidy(name))
@@ -24,7 +24,7 @@ def cased_names(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def are_genotypes(spellings: Iterable[str]) -> bool:
-    """Pairs of one letter, some in both cases, as in Aa or AABb. Nobody types a name so by accident."""
+    """Whether the spellings are genotypes such as Aa or AABb, which nobody types by accident."""
     return any(_GENOTYPE.fullmatch(name.lower()) and name[::2] != name[1::2] for name in spellings)
 
 
@@ -37,7 +37,7 @@ def unclear(where: str, spellings: list[str], remedy: str = "") -> FewstepError:
 
 
 def _may_differ(key: str, spellings: set[str]) -> bool:
-    """Of two letters, co is only Co or CO typed without capitals, but those two may be cobalt and a gas."""
+    """Whether the spellings may be different names. Co and co are one, but Co and CO may be cobalt and a gas."""
     if not key.isalpha() or key in _WORDS:
         return False
     return len(key) == 1 or bool(_GENOTYPE.fullmatch(key)) or (len(key) == 2 and len(spellings - {key}) > 1)

@@ -1,4 +1,4 @@
-"""A table's columns as a model takes them: what kind each is, and the scaling that training fitted."""
+"""A table's schema: each column's kind and fitted scaling, and the encoding of rows for a model."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ from fewstep.data.tables.table_formats import Formats, Range, Spelling
 from fewstep.errors import FewstepError
 
 Kind = Literal["number", "date", "category"]
-REACH = 10.0  # standard deviations from the mean
+REACH = 10.0  # standard deviations from the mean, past which a value counts as extreme
 _LARGE_OFFSET = 1e4  # times the spread. Past it, float32's rounding nears a thousandth of the spread
 
 
@@ -25,33 +25,33 @@ def has_large_offset(offset: float, spread: float) -> bool:
 
 
 def digits(value: float, spread: float, wanted: int) -> int:
-    """The significant digits with which `value` shows about `wanted` digits of `spread`."""
+    """Return how many significant digits `value` needs to show about `wanted` digits of `spread`."""
     return min(17, wanted + math.ceil(math.log10(max(1, abs(value) / spread))))
 
 
 @dataclass(frozen=True)
 class Column:
-    """The defaults of the fields after `levels` are those of format version 1."""
+    """One feature column. The fields after `levels` default to the behaviour of format version 1."""
 
     name: str
     kind: Kind
     mean: float = 0.0
     scale: float = 1.0
     gaps: bool = False  # it had missing values in training, so their presence is a feature
-    levels: tuple[str, ...] = ()  # in lower case, but for those that only their case tells apart
+    levels: tuple[str, ...] = ()  # a category's values, in lower case unless only case tells them apart
     low: float | None = None  # the least and the greatest value in training
     high: float | None = None
     unit: str = ""
-    first_year: int | None = None  # of the hundred that years of two digits stand for
+    first_year: int | None = None  # the first of the hundred years that two digits stand for
     others: bool = True  # training often met values that are not among `levels`, so the model has learned from them
 
     @property
     def width(self) -> int:
-        return len(self.levels) if self.kind == "category" else 1 + self.gaps
+        return len(self.levels) if self.kind == "category" else 2 if self.gaps else 1
 
     @property
     def limits(self) -> tuple[float, float]:
-        """The numbers that a model answers for: those near the mean, or near the range that training had."""
+        """The range of values that a model accepts: those near the mean, or near the range seen in training."""
         low, high = self.mean - REACH * self.scale, self.mean + REACH * self.scale
         if self.low is None or self.high is None:
             return low, high
@@ -59,17 +59,17 @@ class Column:
         return min(low, self.low - span), max(high, self.high + span)
 
     def shown(self, value: float) -> str:
-        """One of the column's numbers for a reader, to about a hundredth of its spread."""
+        """Format one of the column's values, to about a hundredth of its spread."""
         return dates.shown(value) if self.kind == "date" else f"{value:.{digits(value, self.scale, 3)}g}"
 
-    def reader(self, formats: Formats, place: int) -> Callable[[Cell], float]:
-        """A function from a cell to its number, or to its place in `levels`. Any other value of a category is NaN."""
+    def reader(self, formats: Formats, index: int) -> Callable[[Cell], float]:
+        """Return a function from a cell to its number, or to its index in `levels`. An unknown level gives NaN."""
         if self.kind == "number":
             trained = None if self.low is None or self.high is None else (self.low, self.high)
-            return lambda cell: formats.number(cell, place, self.unit, trained)
+            return lambda cell: formats.number(cell, index, self.unit, trained)
         if self.kind == "date":
             first_year = dates.year_of(self.mean) - 49 if self.first_year is None else self.first_year
-            return lambda cell: formats.date(cell, place, first_year)
+            return lambda cell: formats.date(cell, index, first_year)
         known = {cells.tidy(level): at for at, level in enumerate(self.levels)}
         cased = {cells.key(level) for level in self.levels if level != level.casefold()}
 
@@ -88,8 +88,8 @@ class Schema:
     columns: tuple[Column, ...]  # in the order of their names, so that the table's own order does not matter
     target: str
     task: str = ""
-    target_scale: float | None = None  # of a number, about its task's mean. None for classes
-    classes: tuple[str, ...] = ()  # those that every task shares
+    target_scale: float | None = None  # a numeric target's spread about its task's mean. None for classes
+    classes: tuple[str, ...] = ()  # the classes that all tasks share
     spelling: Spelling = field(default_factory=Spelling)  # of the training table
     target_unit: str = ""
     target_range: Range | None = None  # in training
@@ -112,11 +112,11 @@ class Schema:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the numbers before they are scaled."""
+        """The type that holds the numbers precisely enough before they are scaled."""
         return torch.float64 if any(has_large_offset(c.mean, c.scale) for c in self.columns) else torch.float32
 
     def shared_class(self, label: str) -> str | None:
-        """The one of `classes` that the label spells."""
+        """Return the one of `classes` that a label spells, if any."""
         if label in self.classes:
             return label
         found = [name for name in self.classes if cells.same_name(label, name)]
@@ -130,7 +130,7 @@ class Schema:
 
 
 class Encoder(nn.Module):
-    """(rows, columns), as the columns' readers give them → (rows, width). A missing number takes the mean.
+    """Encodes (rows, columns), as the columns' readers give them, as (rows, width). A missing number takes the mean.
 
     Past `REACH` a scaled number grows as a logarithm, so a long tail keeps its order and cannot swamp the rest.
     """

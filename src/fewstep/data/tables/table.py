@@ -9,7 +9,7 @@ from fewstep.data.tables.cells import Cell
 from fewstep.errors import FewstepError, did_you_mean
 
 MAX_COLUMNS = 10_000
-MAX_CELLS = 50_000_000  # of a table that is held whole
+MAX_CELLS = 50_000_000  # for a table that is held in memory
 _SAMPLE_CELLS = 200_000
 
 
@@ -25,10 +25,10 @@ class Row(NamedTuple):
 
 
 class Table:
-    """`rows` starts afresh at each call.
+    """Named columns and a source of rows. Each call of `rows` starts again from the first.
 
     Args:
-        count: how many rows there are, found without holding them. It may stop once it is past its argument.
+        count: counts the rows without holding them. It may stop once it is past its argument.
         separator: that of a text file, or "" for a source whose values have types.
         categorical: the columns that a typed source declares as categories, whatever their values are.
     """
@@ -56,7 +56,7 @@ class Table:
         return not self.separator
 
     def find(self, name: str) -> int | None:
-        """The column of this name. Letter case and spacing count only where two columns differ in nothing else."""
+        """Return a column's index by name. Case and spacing matter only if two columns differ in nothing else."""
         found = [index for index, column in enumerate(self.columns) if column == name]
         found = found or [index for index, column in enumerate(self.columns) if cells.key(column) == cells.key(name)]
         if len(found) > 1:
@@ -72,7 +72,7 @@ class Table:
         return index
 
     def checked_rows(self) -> Iterator[Row]:
-        """Every row, for a caller that will hold them. A table past the limit is refused before the first."""
+        """Yield and check every row, for a caller that will hold them all. Too large a table is refused first."""
         most = MAX_CELLS // max(1, len(self.columns))
         if self._count(most) > most:
             raise FewstepError(f"{self.name} has over {MAX_CELLS:,} cells, the limit. Remove some rows or columns.")
@@ -87,11 +87,11 @@ class Table:
         return list(self.checked_rows())
 
     def complete_rows(self) -> Iterator[Row]:
-        """Those that have a cell for each column."""
+        """Yield the rows that have a cell for each column."""
         return (row for row in self.rows() if len(row.values) == len(self.columns))
 
     def sample(self) -> list[Row]:
-        """The first complete rows."""
+        """Return the first complete rows."""
         return list(itertools.islice(self.complete_rows(), max(100, _SAMPLE_CELLS // max(1, len(self.columns)))))
 
     def where(self, row: Row, column: int | None = None) -> str:
@@ -121,7 +121,7 @@ def from_records(records: Iterable[Mapping[Any, Any]]) -> Table:
 
 
 def from_frame(frame: Any) -> Table:
-    """From a pandas data frame. An index that has a name is a column."""
+    """Wrap a pandas data frame. A named index counts as a column."""
     if named := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(named)
 

@@ -22,11 +22,11 @@ log = logging.getLogger("fewstep")
 _PARQUET = (".parquet", ".pq")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _SEPARATORS = "\t;,|"  # in order of preference, where two fit equally
-_FIRST_ROWS = 60  # among which the header is
+_FIRST_ROWS = 60  # the header is searched for among these
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 # With more code pages to choose from, a Western file that has few accents is often taken for another.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-# No Western word has four accents in a row, and text in another script has little else if it is read as Western.
+# Four non-ASCII characters in a row mean text in another script that was misread as Windows-1252.
 _GARBLED = re.compile(r"([^\x00-\x7f])(?!\1{3})[^\x00-\x7f]{3}")
 _EXAMINED_BYTES = 2**27
 MAX_LINE = 2**22
@@ -35,11 +35,11 @@ Record = tuple[int, list[str]]  # the line on which it ends, and its cells
 
 
 class _Layout(NamedTuple):
-    fit: tuple[int, int]  # the wanted names in the header, and the rows that are as wide
+    fit: tuple[int, int]  # how many wanted names the header has, and how many rows are as wide as it
     separator: str
-    line: int  # the last before the data
+    line: int  # the last line before the data
     header: list[str]
-    width: int  # with any empty columns at the end
+    width: int  # including any empty columns at the end
 
 
 def is_table(path: Path) -> bool:
@@ -47,7 +47,7 @@ def is_table(path: Path) -> bool:
 
 
 def open_table(path: Path, wanted: Collection[str] = ()) -> Table:
-    """`wanted` are names that the header is expected to have, which tells it from any title above it."""
+    """Open a table. `wanted` are column names to expect, which help to tell the header from a title above it."""
     if not path.is_file():
         raise FewstepError(
             f"{path} {'is not a file' if path.exists() else 'does not exist'}. Give a CSV, TSV or Parquet table."
@@ -69,7 +69,7 @@ def open_table(path: Path, wanted: Collection[str] = ()) -> Table:
         log.warning("Leaving out the last line of %s, which is a total.", path)
 
     def rows() -> Iterator[Row]:
-        number, held = 0, []  # a row that may be a total waits to see if it is the last
+        number, held = 0, []  # a row that looks like a total is held back, and dropped if it is the last
         for at, record in _records(path, encoding, separator, len(header)):
             if len(record) <= width and not any(record[len(header) :]):
                 record = record[: len(header)]
@@ -138,7 +138,7 @@ def _records(path: Path, encoding: str, separator: str, width: int) -> Iterator[
 
 
 def _check_quotes(lines: Sequence[str], separator: str, width: int) -> None:
-    """A row may take several lines, but not through a quote that is never closed, or two stray ones."""
+    """Check a row that spans several lines for an unclosed quote, or for two stray ones."""
     next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
     first, *others = ([cells.is_number(cell.strip()) for cell in line.split(separator)] for line in lines)
     if len(first) == width and any(first) and first in others:
@@ -146,7 +146,7 @@ def _check_quotes(lines: Sequence[str], separator: str, width: int) -> None:
 
 
 def _layout(start: str, separator: str, wanted: set[str]) -> _Layout:
-    """What the start of a file looks like under this separator."""
+    """Find the header in the start of a file, assuming this separator, and score how well it fits."""
     reader = csv.reader(io.StringIO(start), delimiter=separator, skipinitialspace=True)
     records: list[Record] = []
     with contextlib.suppress(csv.Error):
@@ -157,20 +157,20 @@ def _layout(start: str, separator: str, wanted: set[str]) -> _Layout:
     ((usual, count),) = Counter(len(record) for _, record in reversed(records)).most_common(1)
     fullest = max(_filled(record) for _, record in records)
 
-    def likeness(record: list[str]) -> tuple[int, bool]:
+    def header_score(record: list[str]) -> tuple[int, bool]:
         wide = len(record) >= usual - 1 and 2 * _filled(record) > fullest
         return len(wanted.intersection(map(cells.key, record))), wide
 
-    first = max(range(len(records)), key=lambda index: likeness(records[index][1]))
-    pictured = [any(cell.lower().endswith(SUFFIXES) for cell in record) for _, record in records]
-    if any(pictured) and not likeness(records[first][1])[0]:  # a manifest's header is just above its first image
-        above = pictured.index(True) - 1
+    first = max(range(len(records)), key=lambda index: header_score(records[index][1]))
+    names_image = [any(cell.lower().endswith(SUFFIXES) for cell in record) for _, record in records]
+    if any(names_image) and not header_score(records[first][1])[0]:  # a manifest's header is just above its first image
+        above = names_image.index(True) - 1
         first = above if above >= 0 and _filled(records[above][1]) >= _filled(records[above + 1][1]) - 1 >= 1 else first
     line, header = records[first]
     agreeing = sum(len(record) >= len(header) for _, record in records[first:]) if _filled(header) > 1 else 0
-    fit, width = (likeness(header)[0], agreeing), max(len(header), usual if count > 1 else 0)
+    fit, width = (header_score(header)[0], agreeing), max(len(header), usual if count > 1 else 0)
     header = header[: max(at for at, cell in enumerate(header, 1) if cell)]
-    if pictured[first]:  # it has none
+    if names_image[first]:  # a manifest without a header
         line, header = line - 1, [f"column {number}" for number in range(1, len(header) + 1)]
     return _Layout(fit, separator, line, header, width)
 

@@ -20,14 +20,14 @@ from fewstep.data.tables import cells, target_column
 from fewstep.data.tables.cells import Cell
 from fewstep.data.tables.column_fitting import fit_columns, spread_or_one
 from fewstep.data.tables.column_identities import COLUMN, Columns, compare_tasks, identify_columns, to_record
+from fewstep.data.tables.columns import ColumnCells, InMemoryTable
 from fewstep.data.tables.row_identities import find_rows, identify_rows, repeated_groups
 from fewstep.data.tables.schema import Encoder, Schema
 from fewstep.data.tables.table import Table
-from fewstep.data.tables.table_columns import Cells, HeldTable
 from fewstep.data.tables.table_files import open_table
 from fewstep.data.tables.table_formats import Formats, Spelling
 from fewstep.data.tables.table_tasks import TableTasks
-from fewstep.errors import FewstepError
+from fewstep.errors import FewstepError, advice, option
 
 log = logging.getLogger("fewstep")
 
@@ -39,7 +39,7 @@ _ROWS_OF_A_COPY = 3  # a task with this many distinctive rows of one seen task i
 
 @dataclass(frozen=True)
 class Roles:
-    """What the user has said of the columns."""
+    """The roles that the user has given to columns."""
 
     target: str
     task: str = ""
@@ -52,28 +52,28 @@ class Roles:
 
 
 class TableSet(Groups):
-    """With no `schema`, one is fitted to the training groups.
+    """A table's rows, grouped by task or by class. Without a `schema`, one is fitted to the training groups.
 
-    `raw_values` holds each row as the columns' readers give it, and `values` the same encoded.
+    `raw_values` holds each row as the columns' readers give it, `values` the same encoded, and `answers` its target.
     """
 
     kind = "row"
 
     def __init__(self, path: Path, roles: Roles, split_seed: int, ways: int, schema: Schema | None = None) -> None:
         table, numeric = roles.open(path), bool(roles.task) and not roles.classify
-        place, formats = _target(table, roles), Formats(table, schema.spelling if schema else Spelling())
-        held = HeldTable(table)
-        target = target_column.answered_rows(held, place, numeric)
+        index, formats = _target_index(table, roles), Formats(table, schema.spelling if schema else Spelling())
+        loaded = InMemoryTable(table)
+        target = target_column.answered_rows(loaded, index, numeric)
         if schema is None and not roles.classify:
             target_column.refuse_unreadable(target, bool(roles.task))
             if not roles.task:
                 target_column.refuse_measurements(target, formats)
-        by = held.column(table.require(roles.task, "")) if roles.task else target
+        by = loaded.column(table.require(roles.task, "")) if roles.task else target
         names, group = target_column.names_of(by, compose=schema is None or schema.version > 1)
         if roles.task and schema is None and len(names) < 3:
             raise FewstepError(
                 f"The column {roles.task!r} of {path} has {len(names)} task(s), and training, validation and testing "
-                "need one each. Add tasks, or name another column with --task."
+                f"need one each. Add tasks, or name another column with {option('task')}."
             )
         split = assign_splits(names, {}, split_seed, (1 if len(names) < 6 else 2) if roles.task else ways)
         super().__init__(dict(zip(names, np.bincount(group).tolist(), strict=True)), split)
@@ -85,7 +85,7 @@ class TableSet(Groups):
             answers, unit = target_column.measurements(target, formats, *trained)
         if schema is None:
             training = [members[name] for name in split["train"] or names]
-            schema = _fit(held, formats, roles, np.isin(np.arange(len(group)), np.concatenate(training)))
+            schema = _fit_schema(loaded, formats, roles, np.isin(np.arange(len(group)), np.concatenate(training)))
             if numeric:
                 scale = _target_scale(target.name, [answers[rows] for rows in training])
                 seen = answers[np.concatenate(training)]
@@ -95,14 +95,14 @@ class TableSet(Groups):
                 schema = replace(schema, classes=_shared_classes(target, target_column.shared_classes(target)))
         if schema.classes:
             answers = _class_numbers(target, schema)
-        read = _features(held, formats, schema)
+        read = _read_features(loaded, formats, schema)
         for name, rows in members.items():
             block = np.column_stack([read[rows], answers[rows]])
             ranks = np.lexsort(block.T)  # so that the order of the rows does not matter
             rows[:] = rows[ranks]
             self._hashes[name] = hashlib.sha256(block[ranks].tobytes()).hexdigest()[:16]
         self.schema, self.raw_values, self.answers = schema, read[order], answers[order]
-        self.values = _encoded(self.raw_values, schema)
+        self.values = _encode(self.raw_values, schema)
         self.by_task, self.header = bool(schema.task), [*schema.names, schema.target]
         self._warned: set[tuple[Split, int]] = set()
 
@@ -150,29 +150,33 @@ class TableSet(Groups):
         numbers = {name: number for number, name in enumerate(self.rows)}
         return self._column_identities[[numbers[name] for name in names]]
 
+    def _alternative(self) -> str:
+        return f"If the rows belong to patients or machines, give {option('task')}."
+
     def _reorder(self, order: NDArray[np.int64]) -> None:
         self.values, self.answers, self.raw_values = self.values[order], self.answers[order], self.raw_values[order]
         if "_row_identities" in vars(self):
             self._row_identities = self._row_identities[order]
 
     def tasks_by_group(self, split: Split, shots: int, queries: int, seed: int, renumber: bool) -> TableTasks:
-        """A task with too few rows for a support set and one query is left out."""
+        """Return episodes that each come from one task. Tasks too small for a support set and a query are left out."""
         rows = self.rows_of(split)
         usable = {name: each for name, each in rows.items() if len(each) > shots}
         if not usable:
             raise FewstepError(
                 f"An episode needs {shots + 1} rows of one task ({shots} shots and a query), but the largest "
-                f"{SPLIT_WORDS[split]} task has {max(map(len, rows.values()), default=0)}. Lower --shots, or add tasks."
+                f"{SPLIT_WORDS[split]} task has {max(map(len, rows.values()), default=0)}. "
+                f"Lower {option('shots')}, or add tasks."
             )
         if (short := [name for name in rows if name not in usable]) and (split, shots) not in self._warned:
             self._warned.add((split, shots))
-            text = "Leaving out %d %s task(s) with no more than %d rows, such as %r. Lower --shots to use them."
-            log.warning(text, len(short), SPLIT_WORDS[split], shots, short[0])
+            text = "Leaving out %d %s task(s) with no more than %d rows, such as %r. Lower %s to use them."
+            log.warning(text, len(short), SPLIT_WORDS[split], shots, short[0], option("shots"))
         for name, each in usable.items() if renumber else ():
             if (classes := len(np.unique(self.answers[each.start : each.stop]))) > shots:
                 raise FewstepError(
-                    f"The task {name!r} has {classes} classes, and a head needs a row of each. Raise --shots to that, "
-                    "or use --method maml."
+                    f"The task {name!r} has {classes} classes, and a head needs a row of each. "
+                    f"Raise {option('shots')} to that, or use {advice('--method maml', 'the method maml')}."
                 )
         return TableTasks(self.values, self.answers, usable, self.schema, split, shots, queries, seed, renumber)
 
@@ -180,30 +184,33 @@ class TableSet(Groups):
 def holds_numbers(path: Path, roles: Roles) -> bool:
     """Whether the target is to be predicted as a number. A date counts, so that training can refuse it."""
     table = roles.open(path)
-    place = _target(table, roles)
-    return target_column.is_measured(HeldTable(table, only=place).column(place))
+    index = _target_index(table, roles)
+    return target_column.is_measured(InMemoryTable(table, only=index).column(index))
 
 
-def _target(table: Table, roles: Roles) -> int:
+def _target_index(table: Table, roles: Roles) -> int:
     if not roles.target:
         raise FewstepError(
-            f"Say which column of {table.name} to predict with --target, and with --task which names the patient, "
-            f"machine or other task, if one does. It has: {', '.join(table.columns[:30])}."
+            f"Say which column of {table.name} to predict with {option('target')}, and with {option('task')} which "
+            f"names the patient, machine or other task, if one does. "
+            f"It has: {', '.join(table.columns[:30])}."
         )
-    place = table.require(roles.target, "Check --target.")
-    if roles.task and table.require(roles.task, "Check --task.") == place:
+    index = table.require(roles.target, f"Check {option('target')}.")
+    if roles.task and table.require(roles.task, f"Check {option('task')}.") == index:
         raise FewstepError(
-            f"--task and --target are both {roles.task!r}. To take its values as classes, leave out --task."
+            f"{option('task')} and {option('target')} are both {roles.task!r}. To take its values as classes, leave "
+            f"out {option('task')}."
         )
-    return place
+    return index
 
 
-def _fit(held: HeldTable, formats: Formats, roles: Roles, training: NDArray[np.bool_]) -> Schema:
-    """All of a schema but what it says of the target's values."""
-    table = held.table
-    named = [table.require(name, "Check --ignore.") for name in (roles.target, roles.task, *roles.ignore) if name]
-    categorical = [table.require(name, "Check --categorical.") for name in roles.categorical]
-    columns = fit_columns(held, formats, training, named, categorical)
+def _fit_schema(loaded: InMemoryTable, formats: Formats, roles: Roles, training: NDArray[np.bool_]) -> Schema:
+    """Fit a schema, apart from its fields about the target's values."""
+    table = loaded.table
+    skipped = (roles.target, roles.task, *roles.ignore)
+    named = [table.require(name, f"Check {option('ignore')}.") for name in skipped if name]
+    categorical = [table.require(name, f"Check {option('categorical')}.") for name in roles.categorical]
+    columns = fit_columns(loaded, formats, training, named, categorical)
     numbers, dates = ([table.columns.index(c.name) for c in columns if c.kind == kind] for kind in ("number", "date"))
     task = table.columns[named[1]] if roles.task else ""
     spelling = formats.spelling([*numbers, named[0]] if roles.task and not roles.classify else numbers, dates)
@@ -211,25 +218,25 @@ def _fit(held: HeldTable, formats: Formats, roles: Roles, training: NDArray[np.b
 
 
 def _target_scale(name: str, answers: Sequence[NDArray[np.float64]]) -> float:
-    """The spread of the training tasks' `answers` about each task's mean."""
+    """Return the standard deviation of the training `answers` about each task's mean."""
     if len(distinct := np.unique(np.concatenate(answers))) <= 5:
-        text = "%r has only %d values, and is predicted as a number. For classes, give --classify."
-        log.warning(text, name, len(distinct))
+        text = "%r has only %d values, and is predicted as a number. For classes, give %s."
+        log.warning(text, name, len(distinct), option("classify", "classify=True"))
     spread = np.concatenate([each - each.mean() for each in map(np.sort, answers)]).std()
     return spread_or_one(float(spread), float(np.abs(distinct).max()))
 
 
-def _shared_classes(target: Cells, names: Sequence[str]) -> tuple[str, ...]:
+def _shared_classes(target: ColumnCells, names: Sequence[str]) -> tuple[str, ...]:
     if not 2 <= len(names) <= min(MAX_SHARED_CLASSES, len(target.codes) // 2):
         raise FewstepError(
             f"{target.title} has {len(names):,} class(es) in {len(target.codes):,} rows, such as {names[0][:60]!r}. It "
             f"may have from 2 to {MAX_SHARED_CLASSES:,}, with two rows for each on average. If it holds measurements, "
-            "write them as plain numbers. Otherwise name another column with --target."
+            f"write them as plain numbers. Otherwise name another column with {option('target')}."
         )
     return tuple(names)
 
 
-def _class_numbers(target: Cells, schema: Schema) -> NDArray[np.float64]:
+def _class_numbers(target: ColumnCells, schema: Schema) -> NDArray[np.float64]:
     def number(cell: Cell) -> float:
         if (name := schema.shared_class(cells.text(cell))) is None:
             raise FewstepError(f"the run has no class {cells.text(cell)!r}. Remove the row")
@@ -238,25 +245,25 @@ def _class_numbers(target: Cells, schema: Schema) -> NDArray[np.float64]:
     return target.read(number)
 
 
-def _features(held: HeldTable, formats: Formats, schema: Schema) -> NDArray[np.float64]:
-    """(rows, columns), as each column's reader gives them."""
-    if len(held.rows) * schema.width > MAX_ENCODED:
+def _read_features(loaded: InMemoryTable, formats: Formats, schema: Schema) -> NDArray[np.float64]:
+    """Read the feature columns as (rows, columns), before encoding."""
+    if len(loaded.rows) * schema.width > MAX_ENCODED:
         raise FewstepError(
-            f"{held.table.name} has {len(held.rows):,} rows of {schema.width:,} inputs, counting one for each value of "
+            f"{loaded.table.name} has {len(loaded.rows):,} rows of {schema.width:,} inputs, counting one for each value of "
             f"a category, and the limit is {MAX_ENCODED:,} in all. Remove some rows, or columns of categories."
         )
-    read = np.empty((len(held.rows), len(schema.columns)))
-    for at, (column, place) in enumerate(zip(schema.columns, schema.places(held.table), strict=True)):
-        own = held.column(place)
-        read[:, at] = own.read(column.reader(formats, place))
-        unread = (own.distinct[code] for code in np.unique(own.codes[np.isnan(read[:, at])]))
+    read = np.empty((len(loaded.rows), len(schema.columns)))
+    for at, (column, index) in enumerate(zip(schema.columns, schema.places(loaded.table), strict=True)):
+        column_cells = loaded.column(index)
+        read[:, at] = column_cells.read(column.reader(formats, index))
+        unread = (column_cells.distinct[code] for code in np.unique(column_cells.codes[np.isnan(read[:, at])]))
         if (rare := next((cell for cell in unread if not cells.is_missing(cell)), None)) is not None:
             text = "%s: %r is rare or absent in the training rows. All such values count as one."
-            log.warning(text, own.where(rare), cells.text(rare)[:60])
+            log.warning(text, column_cells.where(rare), cells.text(rare)[:60])
     return read
 
 
-def _encoded(read: NDArray[np.float64], schema: Schema) -> NDArray[np.float32]:
+def _encode(read: NDArray[np.float64], schema: Schema) -> NDArray[np.float32]:
     encoder, values = Encoder(schema), np.empty((len(read), schema.width), np.float32)
     step = 1 + _ENCODED_AT_ONCE // schema.width
     for start in range(0, len(read), step):

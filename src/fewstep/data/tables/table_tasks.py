@@ -13,10 +13,10 @@ from fewstep.data.tables.schema import Schema
 
 
 class TableTasks(TaskStream):
-    """`shots` and `queries` count rows. Held-out tasks come in turn, so that each counts equally whatever its size.
+    """Episodes of `shots` and `queries` rows. Held-out tasks take turns, so each counts equally whatever its size.
 
-    A numeric target is taken about the support set's mean, in units of `schema.target_scale`. With classes, a support
-    set starts with a row of each class that its task has. For heads, `renumber` counts those from 0.
+    A numeric target is centred on the support set's mean, and divided by `schema.target_scale`. With classes, a support
+    set starts with one row of each class that its task has. `renumber` numbers those classes from 0, as heads need.
     """
 
     def __init__(
@@ -38,13 +38,13 @@ class TableTasks(TaskStream):
         self._renumber = renumber
 
     def rows(self, index: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Those of the support set and of the queries."""
+        """Return the rows of an episode's support set, and of its queries."""
         random = self._generator(index)
-        own = self._rows[random.integers(len(self._rows)) if self.split == "train" else index % len(self._rows)]
+        task_rows = self._rows[random.integers(len(self._rows)) if self.split == "train" else index % len(self._rows)]
         if self._scale is not None:
-            picked = pick(random, own, self.queries, self.shots)
+            picked = pick(random, task_rows, self.queries, self.shots)
             return picked[self.queries :], picked[: self.queries]
-        order = own.start + random.permutation(len(own))
+        order = task_rows.start + random.permutation(len(task_rows))
         firsts = np.sort(np.unique(self._y[order], return_index=True)[1])
         order = np.concatenate([order[firsts], np.delete(order, firsts)])
         return order[: self.shots], np.resize(order[self.shots :], self.queries)

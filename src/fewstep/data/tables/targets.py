@@ -1,4 +1,4 @@
-"""Labels and the names of groups: which rows have one, and which spellings are one name."""
+"""Reading labels and group names: skipping rows that have none, and merging the spellings of one name."""
 
 import logging
 import unicodedata
@@ -15,9 +15,9 @@ log = logging.getLogger("fewstep")
 def labelled(
     table: Table, rows: Sequence[Row], column: int, images: bool = True, known: Collection[str] = ()
 ) -> list[tuple[Row, str]]:
-    """The rows that have a label, each with its usual spelling. Only an empty cell is missing.
+    """Return the rows that have a label, each with the label's commonest spelling. Only an empty cell is missing.
 
-    Labels stay apart where the `known` classes differ only in letter case.
+    Labels that differ only in letter case stay apart if the `known` classes do.
     """
     labels = [(row, cells.text(row.values[column])) for row in rows]
     if blank := [row for row, label in labels if not label]:
@@ -32,7 +32,7 @@ def labelled(
 def usual_spellings(
     names: Iterable[str], where: str, *, images: bool = True, compose: bool = True, apart: Collection[str] = ()
 ) -> dict[str, str]:
-    """For each name, the commonest of those that differ from it only in letter case, spacing or Unicode form.
+    """Map each name to its commonest spelling, among those that differ only in case, spacing or Unicode form.
 
     Among classes of `images`, such as handwriting, the single characters a and A are two. So are names whose key is
     in `apart`. Others that could be one or two, such as CO and Co, are refused. With `compose`, the spelling is in
@@ -56,7 +56,7 @@ def usual_spellings(
 
 
 def note_blanks(table: Table, column: int, first: Row, count: int, total: int) -> None:
-    """`count` of the `total` rows have no target."""
+    """Warn that `count` of the `total` rows have no target, or raise if that is all of them."""
     name = table.columns[column]
     if count == total:
         raise FewstepError(f"The column {name!r} of {table.name} is empty. Fill it in, or name another.")

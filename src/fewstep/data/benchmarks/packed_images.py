@@ -1,4 +1,4 @@
-"""From packed files to one array in the cache, an image at a time, so that memory does not grow with the files."""
+"""Unpacking a benchmark's files into one cached array, an image at a time, so that memory use stays flat."""
 
 import hashlib
 import logging
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fewstep.data.benchmarks.contents import Packed, Picture, wrong
+from fewstep.data.benchmarks.contents import Packed, Picture, wrong_contents
 from fewstep.data.caching import cached_array
 from fewstep.data.digests import Identities
 from fewstep.data.images import decoding
@@ -21,7 +21,7 @@ from fewstep.resizing import SQUARE, Resize
 log = logging.getLogger("fewstep")
 
 _VERSION = 1  # part of the cache's key: raise it when a reader gives other pixels
-_WORTH_A_NOTICE = 20_000  # images
+_NOTICE_ABOVE = 20_000  # images
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,14 @@ def unpack(parts: Sequence[Packed], size: int, channels: int, resize: Resize | N
     labels = [label for part in parts for label in part.labels]
     stamps = [on_disk(str(part.file), ()).stamp for part in parts]
     source, sizes = (_VERSION, stamps, hashlib.sha256(repr(labels).encode()).hexdigest()), dict(Counter(labels))
-    places = {name: place for place, name in enumerate(sizes)}
-    order = np.argsort([places[label] for label in labels], kind="stable")
+    indices = {name: index for index, name in enumerate(sizes)}
+    order = np.argsort([indices[label] for label in labels], kind="stable")
 
     def identify() -> Identities:
         return identify_once(source, len(labels), lambda: _images(parts, THUMBNAIL, 3, SQUARE))[order]
 
     def in_file_order() -> Iterator[NDArray[np.uint8]]:
-        if len(labels) > _WORTH_A_NOTICE:
+        if len(labels) > _NOTICE_ABOVE:
             text = "Unpacking %s images, once. They take %.1f GB in the cache."
             log.info(text, f"{len(labels):,}", len(labels) * channels * size**2 / 1e9)
         return (image[None] for image in _images(parts, size, channels, resize))
@@ -64,7 +64,7 @@ def _images(parts: Sequence[Packed], size: int, channels: int, resize: Resize | 
         for count, picture in enumerate(part.pictures(), 1):
             yield _pixels(picture, f"image {count} of {part.file}", size, channels, resize)
         if count != len(part.labels):
-            raise wrong(part.file, f"{len(part.labels):,} images, one for each label", f"{count:,}")
+            raise wrong_contents(part.file, f"{len(part.labels):,} images, one for each label", f"{count:,}")
 
 
 def _pixels(picture: Picture, location: str, size: int, channels: int, resize: Resize | None) -> NDArray[np.uint8]:
