@@ -27,7 +27,7 @@ def test_train_and_evaluate_sinusoid(method, fewstep_cli, tmp_path):
         "Learning curves",
         "Error against adaptation steps",
         *learned,
-        "Fitted waves",
+        "Fitted sinusoids",
     ]
     moved = (tmp_path / "run").rename(tmp_path / "moved")
     before = contents(moved)

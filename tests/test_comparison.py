@@ -3,7 +3,8 @@ import pytest
 from scipy import stats
 
 from fewstep.analysis.comparison import CLOCKS, Comparison, Entry
-from fewstep.analysis.uncertainty import estimate, student_975
+from fewstep.analysis.uncertainty import estimate
+from fewstep.training.intervals import student_975
 
 
 @pytest.mark.parametrize("freedom", [1, 2, 2.7, 30, 5000])

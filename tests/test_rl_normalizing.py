@@ -11,7 +11,7 @@ from worlds import Gauge, normalized_gauge, small_learner, small_tasks
 
 import fewstep
 from fewstep import rl
-from fewstep.models.observation_statistics import ObservationStatistics
+from fewstep.models.policy_network import ObservationStatistics
 
 RAW = np.array([[5000, 0], [5100, 0.01], [4870, -0.02]], np.float32)
 
@@ -151,7 +151,7 @@ class Doubling(gymnasium.Wrapper):
     ("make", "message"),
     [
         (lambda: Centring(Gauge()), "depend on those before them"),
-        (lambda: Clipping(Gauge()), "Clipping normalises in its own way"),
+        (lambda: Clipping(Gauge()), "Clipping has a custom normalisation"),
         (lambda: Doubling(normalized_gauge()), "A wrapper changes the observations after"),
         (lambda: wrappers.FrameStackObservation(normalized_gauge(), 2), "FrameStackObservation changes"),
         (lambda: wrappers.NormalizeObservation(normalized_gauge()), "NormalizeObservation changes"),

@@ -181,7 +181,9 @@ def test_divergence_is_named_and_changes_nothing():
     tasks = small_tasks()
     learner = small_learner(tasks, "maml")
     learner.lr, before = 1e200, [weight.clone() for weight in learner.parameters()]
-    with pytest.raises(fewstep.DivergenceError, match=r"iteration 1: after 1 adaptation step.*Lower the inner rate"):
+    with pytest.raises(
+        fewstep.DivergenceError, match=r"iteration 1: after 1 adaptation step.*Lower the inner learning rate"
+    ):
         rl.Trainer(learner, tasks, 2).step()
     assert_close(list(learner.parameters()), before, rtol=0, atol=0)
     assert np.isnan(rl.evaluate(learner, tasks, episodes=2).mean)

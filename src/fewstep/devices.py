@@ -1,4 +1,4 @@
-"""Making accelerators compute as the CPU does: float32 that is float32, and float64 where a device has none."""
+"""Making accelerators compute as the CPU does: full float32 precision, and a fallback for float64."""
 
 import contextlib
 import threading
@@ -11,25 +11,25 @@ from torch import Tensor
 WITHOUT_FLOAT64 = ("mps",)  # types of device
 
 _lock = threading.Lock()
-_open_blocks: list[Callable[[], None]] = []  # for each, what puts back the settings from before the first
+_open_blocks: list[Callable[[], None]] = []  # one per open `exact_cudnn` block: restores the original settings
 
 
 def to_float64(tensor: Tensor) -> Tensor:
-    """On the tensor's device, or on the CPU if that device has no float64. `cast_like` takes a result back."""
+    """Convert to float64, moving to the CPU if the device lacks it. `cast_like` converts a result back."""
     return (tensor.cpu() if tensor.device.type in WITHOUT_FLOAT64 else tensor).double()
 
 
 def cast_like(tensor: Tensor, like: Tensor) -> Tensor:
-    """`tensor.to(like)`, in an order that keeps float64 off a device without it, in the backward pass too."""
+    """Compute `tensor.to(like)` without putting float64 on a device that lacks it, even in the backward pass."""
     return tensor.to(like.device).double() if like.dtype == torch.float64 else tensor.to(like.dtype).to(like.device)
 
 
 @contextlib.contextmanager
 def exact_cudnn() -> Iterator[None]:
-    """While active, cuDNN multiplies float32 in full and takes algorithms that repeat. It also works as a decorator.
+    """Make cuDNN use full float32 and deterministic algorithms, as a context manager or a decorator.
 
-    By default cuDNN rounds its operands to TF32's ten bits. Matrix products do so only if the user has asked for it,
-    so they are left alone. The settings belong to the process, and are put back when the last thread leaves.
+    By default cuDNN rounds its operands to TF32's ten bits. Matrix products do so only if the user asks, so they are
+    left alone. The settings are global, and are restored when the last thread leaves.
     """
     with _lock:
         _open_blocks.append(_open_blocks[0] if _open_blocks else _make_exact())

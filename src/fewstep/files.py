@@ -1,4 +1,4 @@
-"""Writing files so that a reader sees the old contents or the new, and so that no file of the user's is lost."""
+"""Writing files atomically, locking folders, and never overwriting a file of the user's."""
 
 import contextlib
 import os
@@ -22,28 +22,28 @@ LOCK = ".fewstep.lock"
 _PARTIAL = re.compile(r"\..+\.[0-9a-f]{32}\.partial")
 _BOOKKEEPING = (LOCK, ".lock", ".DS_Store", "Thumbs.db", "desktop.ini")
 _BUSY_PAUSES = (0.01, 0.03, 0.1, 0.3, *[1.0] * 30)  # seconds
-_UNCLAIMED_SECONDS = 60.0
+_ABANDONED_SECONDS = 60.0
 
 
 def cache_folder() -> Path:
-    """Where downloads, decoded images and frozen features are kept. All of it can be deleted."""
+    """Return the folder for downloads, decoded images, kernels and frozen features. It is safe to delete."""
     return Path(os.environ.get("FEWSTEP_CACHE") or platformdirs.user_cache_dir("fewstep"))
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of `path` once it is whole and on disk."""
+    """Open a temporary file that replaces `path` once it is complete and on disk."""
     partial = path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         remove_abandoned(path.parent)
         with contextlib.ExitStack() as until_replaced:
             with partial.open("wb") as file:
-                until_replaced.enter_context(_claimed(file))
+                until_replaced.enter_context(_locked(file))
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            _when_not_busy(lambda: partial.replace(path))
+            _retry_while_busy(lambda: partial.replace(path))
     except OSError as error:
         remedy = "Close any program that has it open" if isinstance(error, PermissionError) else "Free some space"
         raise WriteError(
@@ -61,11 +61,11 @@ def write_whole(path: Path, contents: bytes) -> None:
 
 
 def remove(path: Path) -> None:
-    _when_not_busy(lambda: path.unlink(missing_ok=True))
+    _retry_while_busy(lambda: path.unlink(missing_ok=True))
 
 
-def _when_not_busy(change: Callable[[], object]) -> None:
-    """Windows refuses to replace or delete a file while a reader, or a virus scanner, has it open."""
+def _retry_while_busy(change: Callable[[], object]) -> None:
+    """Retry a change, since Windows cannot replace or delete a file that a reader or a virus scanner has open."""
     for pause in _BUSY_PAUSES:
         with contextlib.suppress(PermissionError):
             change()
@@ -75,8 +75,8 @@ def _when_not_busy(change: Callable[[], object]) -> None:
 
 
 @contextlib.contextmanager
-def _claimed(file: BinaryIO) -> Iterator[None]:
-    """Mark a partial file as in use, even once it is closed. The mark ends with the process, however that ends."""
+def _locked(file: BinaryIO) -> Iterator[None]:
+    """Lock a partial file, even after it is closed, so that `remove_abandoned` spares it while this process lives."""
     with contextlib.ExitStack() as held:
         if sys.platform != "win32":  # there, an open file cannot be deleted anyway
             descriptor = os.dup(file.fileno())
@@ -93,18 +93,18 @@ def remove_abandoned(folder: Path) -> None:
             continue
         with contextlib.suppress(OSError):
             status = path.stat()
-            old = time.time() - status.st_mtime > _UNCLAIMED_SECONDS
+            old = time.time() - status.st_mtime > _ABANDONED_SECONDS
             if sys.platform == "win32":
                 if old:  # a newer one may be closed, and waiting to replace a busy file
                     path.unlink()
-            elif old or status.st_size:  # a new and empty one may be about to be claimed
+            elif old or status.st_size:  # a new and empty one may be about to be locked
                 with path.open("rb+") as file:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     path.unlink()
 
 
 def is_bookkeeping(path: Path) -> bool:
-    """A lock, a partial file or a file manager's notes. A folder that holds nothing else counts as empty."""
+    """Whether this is a lock, a partial file or a file manager's own. A folder of only these counts as empty."""
     return path.name in _BOOKKEEPING or _PARTIAL.fullmatch(path.name) is not None
 
 
@@ -132,7 +132,7 @@ def check_free(path: Path, overwrite: bool) -> None:
 
 @contextlib.contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
-    """Hold a folder against other writers. The hold can be nested, and ends with the process however that ends."""
+    """Lock a folder against other writers. The lock can be nested, and is released however the process ends."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(folder.resolve() / LOCK, timeout=0, is_singleton=True)

@@ -1,4 +1,4 @@
-"""How tightly features cluster by class. Each is a differentiable function of tensors.
+"""Measures of how tightly features cluster by class. Each is a differentiable function of tensors.
 
 `r_fc` and `r_hv` are the paper's formulas. `quadruple_fc` and `quadruple_hv` are on the scale of its tables, where pure
 high-dimensional noise scores 4 and 2, and are the ones to add to a loss. Lower is tighter.
@@ -17,7 +17,7 @@ from fewstep.errors import FewstepError, check_count
 
 __all__ = ["cka", "epsilon", "one_shot_bound", "quadruple_fc", "quadruple_hv", "r_fc", "r_hv"]
 
-_FLOOR = 1e-7  # of a ratio's numerator, is the least denominator: classes with one mean score 10⁷, not infinity
+_FLOOR = 1e-7  # a denominator is at least this share of its numerator, so equal class means score 10⁷, not infinity
 
 
 class _TooFewError(FewstepError):
@@ -25,13 +25,13 @@ class _TooFewError(FewstepError):
 
 
 def r_fc(features: Tensor, labels: Tensor) -> Tensor:
-    """Feature clustering over a whole set of C classes with N examples each. It grows with C.
+    """Measure feature clustering over C classes with N examples each. It grows with C.
 
         R_FC = (C / N) · Σᵢⱼ ‖fᵢⱼ − μᵢ‖² / Σᵢ ‖μᵢ − μ‖²
 
-    Classes of unequal size count equally.
+    `features` is (examples, ...), and `labels` has each example's class. Classes of unequal size count equally.
 
-    Example:
+    Examples:
         >>> points = torch.tensor([[0.0, 0.0], [0.0, 2.0], [4.0, 0.0], [4.0, 2.0]])
         >>> round(r_fc(points, torch.tensor([0, 0, 1, 1])).item(), 4)
         0.5
@@ -46,13 +46,13 @@ def r_fc(features: Tensor, labels: Tensor) -> Tensor:
 
 
 def r_hv(a: Tensor, a2: Tensor, b: Tensor, b2: Tensor) -> Tensor:
-    """Hyperplane variation, from 0 to 1, for `a` and `a2` of one class and `b` and `b2` of another.
+    """Measure hyperplane variation, from 0 to 1, for `a` and `a2` of one class and `b` and `b2` of another.
 
         R_HV = ‖d − d′‖ / (‖d‖ + ‖d′‖)        d = a − b        d′ = a′ − b′
 
-    (..., features) four times → (...).
+    Each argument is (..., features), and the result is (...).
 
-    Example:
+    Examples:
         >>> r_hv(*torch.tensor([[0.0, 0.0], [0.0, 2.0], [4.0, 0.0], [4.0, 2.0]])).item()
         0.0
     """
@@ -61,22 +61,23 @@ def r_hv(a: Tensor, a2: Tensor, b: Tensor, b2: Tensor) -> Tensor:
 
 
 def quadruple_fc(features: Tensor, labels: Tensor, *, rounds: int = 1) -> Tensor:
-    """The mean R_FC of quadruples: two examples from each of two classes.
+    """Return the mean R_FC of quadruples, which are two examples from each of two classes.
 
-    Each round forms about one quadruple per example, by a fixed shuffle. Classes with one example are left out.
+    The arguments are those of `r_fc`. Each of the `rounds` forms about one quadruple per example, by a fixed shuffle.
+    Classes with one example are left out.
     """
-    return _over_quadruples(_fc_of_four, features, labels, rounds)
+    return mean_over_quadruples(_fc_of_four, features, labels, rounds)
 
 
 def quadruple_hv(features: Tensor, labels: Tensor, *, rounds: int = 1) -> Tensor:
-    """The mean (2·R_HV)² of the same quadruples as `quadruple_fc` takes."""
-    return _over_quadruples(lambda *four: (2 * r_hv(*four)).square(), features, labels, rounds)
+    """Return the mean (2·R_HV)² of the same quadruples as `quadruple_fc`, whose arguments it takes."""
+    return mean_over_quadruples(lambda *four: (2 * r_hv(*four)).square(), features, labels, rounds)
 
 
 def epsilon(x: Tensor, y: Tensor) -> Tensor:
-    """The one-shot theorem's ε = (Var X + Var Y) / Var U, for examples of two classes and their even mixture U.
+    """Return the one-shot theorem's ε = (Var X + Var Y) / Var U, for the examples `x` and `y` of two classes.
 
-    Var is the mean squared distance from the mean. ε runs from 0 to 2.
+    U is their even mixture, and Var is the mean squared distance from the mean. ε runs from 0 to 2.
     """
     x, y = _matrix(x), _matrix(y)
     within = _squared(x - x.mean(0)).mean() + _squared(y - y.mean(0)).mean()
@@ -85,16 +86,16 @@ def epsilon(x: Tensor, y: Tensor) -> Tensor:
 
 
 def one_shot_bound(epsilon: Tensor | float) -> Tensor:
-    """How often, at least, the nearer of one example from each of two classes is right: 1 − 32ε/(1 − ε).
+    """Return the theorem's lower bound on two-way one-shot accuracy by nearest neighbour: 1 − 32ε/(1 − ε).
 
-    From ε = 1/33 on the theorem says nothing, and the result is 0.
+    For `epsilon` of 1/33 or more the theorem says nothing, and the result is 0.
     """
     value = torch.as_tensor(epsilon)
     return torch.where(33 * value >= 1, 0, 1 - 32 * value / (1 - value))
 
 
 def cka(x: Tensor, y: Tensor) -> Tensor:
-    """Linear centred kernel alignment of two extractors' features for the same examples, from 0 to 1.
+    """Return the linear centred kernel alignment, from 0 to 1, of features `x` and `y` of the same examples.
 
     It is 1 if one is a rotation and a scaling of the other (Kornblith et al. 2019).
     """
@@ -108,7 +109,8 @@ def cka(x: Tensor, y: Tensor) -> Tensor:
     return _ratio((x.T @ y).square().sum(), (x.T @ x).norm() * (y.T @ y).norm())
 
 
-def _over_quadruples(measure: Callable[..., Tensor], features: Tensor, labels: Tensor, rounds: int) -> Tensor:
+def mean_over_quadruples(measure: Callable[..., Tensor], features: Tensor, labels: Tensor, rounds: int) -> Tensor:
+    """Average `measure(a, a2, b, b2)` over the quadruples that `quadruple_fc` describes."""
     features = _checked(features, labels)
     check_count("rounds", rounds)
     shuffles = np.random.default_rng(0)
@@ -127,7 +129,7 @@ def _over_quadruples(measure: Callable[..., Tensor], features: Tensor, labels: T
 
 
 def _quadruples(labels: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
-    """The rows of a, a′, b and b′, and which of those quadruples are whole. No shape depends on the labels."""
+    """Return the rows of a, a′, b and b′, and which quadruples are valid. No shape depends on the labels."""
     ordered, rows = labels.long().sort(stable=True)
     following = torch.where(ordered.roll(-1) == ordered, rows.roll(-1), rows[torch.searchsorted(ordered, ordered)])
     partner = following[rows.argsort()]  # the next example of the same class, or itself if it is alone
@@ -141,9 +143,9 @@ def _fc_of_four(a: Tensor, a2: Tensor, b: Tensor, b2: Tensor) -> Tensor:
     return _ratio(_squared(a - a2) + _squared(b - b2), _squared(a + a2 - b - b2) / 4)
 
 
-def _ratio(above: Tensor, below: Tensor) -> Tensor:
-    below = torch.maximum(below, _FLOOR * above)
-    return above / torch.where(below < 1e-30, 1, below)
+def _ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
+    denominator = torch.maximum(denominator, _FLOOR * numerator)
+    return numerator / torch.where(denominator < 1e-30, 1, denominator)
 
 
 def _squared(vectors: Tensor) -> Tensor:

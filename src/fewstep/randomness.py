@@ -1,4 +1,4 @@
-"""The global random generators of PyTorch, NumPy and Python: saving them, and giving each task a stream of its own."""
+"""Saving and restoring the global random generators of PyTorch, NumPy and Python, and separate streams of them."""
 
 import contextlib
 import random
@@ -28,7 +28,7 @@ def restore(device: torch.device, tensors: dict[str, Tensor], state: dict[str, A
 
 
 class Stream:
-    """While `active`, the global generators draw from here. They go on from `state`, and are put back afterwards."""
+    """A separate random stream, seeded by `key`. While it is `active`, the global generators draw from it."""
 
     def __init__(self, device: torch.device, *key: int) -> None:
         self._device = device
@@ -50,7 +50,7 @@ class Stream:
 
     @contextlib.contextmanager
     def active_in_torch(self) -> Iterator[None]:
-        """The same for PyTorch's generators alone, at a tenth of the cost."""
+        """Like `active`, but for PyTorch's generators only, at a tenth of the cost."""
         if self.state is None:
             with self.active():
                 yield
@@ -69,7 +69,7 @@ class Stream:
 
 @contextlib.contextmanager
 def set_apart(device: torch.device) -> Iterator[None]:
-    """What is drawn inside is the same every time, is not what training draws, and leaves training's draws alone."""
+    """Use a fixed seed inside the block, and restore the generators afterwards so that training is unaffected."""
     before = capture(device)
     try:
         _seed(device, _HELD_OUT_SEED)

@@ -1,4 +1,4 @@
-"""How an image of any shape becomes the square that a model takes."""
+"""Resizing and cropping an image to the square that a model takes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,8 +24,8 @@ class Resize:
     Attributes:
         filter: one of Pillow's; "bilinear-corners", which is `F.interpolate` with `align_corners` and no
             antialiasing; or "none", which only crops.
-        shortest_edge: the length that the shorter side gets, keeping the proportions.
-        height, width: the shape that the image gets, whatever its proportions.
+        shortest_edge: the new length of the shorter side, which keeps the aspect ratio.
+        height, width: the new shape, whatever the aspect ratio.
     """
 
     filter: str = "lanczos"
@@ -42,22 +42,22 @@ class Resize:
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any] | None) -> "Resize | None":
-        """Runs and models of format version 1 have no record."""
+        """Read a saved resize. Runs and models of format version 1 have none."""
         return None if record is None else cls(**record)
 
     @property
     def is_plain(self) -> bool:
-        """An image that already has the model's shape is left as it is."""
+        """Whether an image that already has the model's shape is left unchanged."""
         return not (self.shortest_edge or self.height or self.width)
 
     def describe(self, size: int) -> dict[str, Any]:
-        """For someone who prepares images without fewstep."""
+        """Describe the steps, for someone who prepares images without fewstep."""
         shape = {"height": self.height or size, "width": self.width or size}
         edges = {"shortest_edge": self.shortest_edge} if self.shortest_edge else shape
         return {"filter": self.filter, **({} if self.filter == "none" else edges), "center_crop": size}
 
     def __call__(self, image: Image.Image, size: int, channels: int) -> NDArray[np.uint8]:
-        """(channels, size, size)."""
+        """Resize and crop an image, and return it as (channels, size, size)."""
         mode = "L" if channels == 1 else "RGB"
         image = self._resized(image if image.mode == mode else image.convert(mode), size)
         return np.asarray(_center_crop(image, size, size)).reshape(size, size, channels).transpose(2, 0, 1)
@@ -81,7 +81,7 @@ CORNERS = Resize("bilinear-corners")  # Meta-Dataset's
 
 
 def _center_crop(image: Image.Image, width: int, height: int) -> Image.Image:
-    """What lies outside the image is black."""
+    """Crop around the centre, padding with black if the image is too small."""
     if image.size == (width, height):
         return image
     left, top = (image.width - width) // 2, (image.height - height) // 2

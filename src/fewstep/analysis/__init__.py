@@ -1,1 +1,1 @@
-"""Looking inside a learner, and telling methods apart."""
+"""Diagnosing a learner, and comparing methods."""

@@ -1,4 +1,4 @@
-"""What simple models score on a table's test tasks, so that a user sees whether meta-learning helps."""
+"""Simple baselines on a table's test tasks, which show whether meta-learning helps."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,14 +20,14 @@ from fewstep.heads.balanced import centred, ridge
 from fewstep.heads.fitted import LinearMap
 
 PENALTIES = tuple(10.0**power for power in range(-3, 6))
-Guess = Callable[[Episode], Tensor]
+Predict = Callable[[Episode], Tensor]
 
 
 @dataclass(frozen=True)
 class Baseline:
     name: str
     score: Estimate
-    gain: Estimate  # of the learner over it: in accuracy, or the logarithm of its MSE over the learner's
+    gain: Estimate  # the learner's gain in accuracy, or the logarithm of the baseline's MSE over the learner's
     wins: int  # the tasks on which the learner is better
     tasks: int
 
@@ -43,35 +43,44 @@ class Baseline:
 def baseline_scores(
     table: TableSet, validation: TaskStream, test: TaskStream, tuning: int, episodes: int
 ) -> dict[str, list[float]]:
-    """Each baseline's score on each test episode. Penalties are chosen on the first `tuning` validation episodes."""
-    numeric, held = table.schema.target_scale is not None, list(_plain(table, validation, tuning))
-    rivals: dict[str, list[Guess]] = {}
+    """Score each baseline on each test episode. Penalties are chosen on the first `tuning` validation episodes."""
+    numeric, tuning_episodes = (
+        table.schema.target_scale is not None,
+        list(_unscaled_episodes(table, validation, tuning)),
+    )
+    candidates: dict[str, list[Predict]] = {}
     if isinstance(test, TableTasks):
-        rivals["support mean" if numeric else "commonest support class"] = [_constant]
+        candidates["support mean" if numeric else "commonest support class"] = [_constant]
     else:
-        rivals["nearest class mean"] = [lambda e: centred(Prototypes(), e.support_x, e.support_y)(e.query_x)]
-    rivals["ridge on the support set"] = [partial(_own_ridge, penalty) for penalty in PENALTIES]
+        candidates["nearest class mean"] = [lambda e: centred(Prototypes(), e.support_x, e.support_y)(e.query_x)]
+    candidates["ridge on the support set"] = [partial(_support_ridge, penalty) for penalty in PENALTIES]
     if isinstance(test, TableTasks):
         x, y = _rows(table, np.concatenate(list(table.rows_of("train").values())))
         pooled = _ridge_path(x, y)
-        rivals["one pooled ridge model"] = [partial(_pooled, rule, False) for rule in pooled]
+        candidates["one pooled ridge model"] = [partial(_pooled, rule, False) for rule in pooled]
         if numeric:
-            rivals["pooled, moved to the support mean"] = [partial(_pooled, rule, True) for rule in pooled]
+            candidates["pooled, moved to the support mean"] = [partial(_pooled, rule, True) for rule in pooled]
     best = min if numeric else max
-    chosen = {name: best(each, key=lambda guess: sum(_score(guess, e) for e in held)) for name, each in rivals.items()}
-    rows = [[_score(guess, episode) for guess in chosen.values()] for episode in _plain(table, test, episodes)]
+    chosen = {
+        name: best(each, key=lambda predict: sum(_score(predict, e) for e in tuning_episodes))
+        for name, each in candidates.items()
+    }
+    rows = [
+        [_score(predict, episode) for predict in chosen.values()]
+        for episode in _unscaled_episodes(table, test, episodes)
+    ]
     return {name: list(values) for name, values in zip(chosen, zip(*rows, strict=True), strict=True)}
 
 
 def against(metric: str, own: Sequence[float], name: str, theirs: Sequence[float]) -> Baseline:
-    """Errors are compared as ratios, since a few tasks with large ones would swamp their differences."""
+    """Compare the learner with a baseline. Errors are compared as ratios, so that a few large ones do not dominate."""
     floor = 1e-6 * max(*own, *theirs) + 1e-300
     gains = np.subtract(own, theirs) if metric == "accuracy" else np.log(np.add(theirs, floor) / np.add(own, floor))
     return Baseline(name, estimate([theirs]), estimate([gains]), int((gains > 0).sum()), len(gains))
 
 
-def _plain(table: TableSet, tasks: TaskStream, count: int) -> Iterable[Episode]:
-    """The learner's own episodes, with the targets as the table has them."""
+def _unscaled_episodes(table: TableSet, tasks: TaskStream, count: int) -> Iterable[Episode]:
+    """Return the same episodes as the learner gets, but with the table's unscaled targets."""
     if not isinstance(tasks, TableTasks):
         return itertools.islice(tasks, count)
     pairs: Iterator[tuple[np.ndarray, np.ndarray]] = map(tasks.rows, range(count))
@@ -89,12 +98,12 @@ def _constant(episode: Episode) -> Tensor:
     return mean.expand(len(episode.query_y), *mean.shape)
 
 
-def _own_ridge(penalty: float, episode: Episode) -> Tensor:
+def _support_ridge(penalty: float, episode: Episode) -> Tensor:
     return ridge(penalty, episode.support_x, episode.support_y, balanced=False)(episode.query_x)
 
 
 def _ridge_path(x: Tensor, y: Tensor) -> list[LinearMap]:
-    """Ridge with each of `PENALTIES`, from one Gram matrix. Categories can give a table thousands of inputs."""
+    """Fit ridge for each of `PENALTIES` from one Gram matrix, since categories can give thousands of inputs."""
     targets = y[:, None] if y.is_floating_point() else F.one_hot(y).double()
     centre, offset = x.double().mean(0), targets.mean(0)
     features, targets, dual = x - centre, targets - offset, len(x) < x.shape[1]
@@ -110,10 +119,10 @@ def _ridge_path(x: Tensor, y: Tensor) -> list[LinearMap]:
     return rules
 
 
-def _pooled(rule: LinearMap, moved: bool, episode: Episode) -> Tensor:
-    return rule(episode.query_x) + ((episode.support_y - rule(episode.support_x)).mean() if moved else 0)
+def _pooled(rule: LinearMap, shifted: bool, episode: Episode) -> Tensor:
+    return rule(episode.query_x) + ((episode.support_y - rule(episode.support_x)).mean() if shifted else 0)
 
 
-def _score(guess: Guess, episode: Episode) -> float:
-    outputs, y = guess(episode), episode.query_y
+def _score(predict: Predict, episode: Episode) -> float:
+    outputs, y = predict(episode), episode.query_y
     return float((outputs - y).square().mean() if y.is_floating_point() else (outputs.argmax(1) == y).double().mean())

@@ -1,4 +1,4 @@
-"""Methods × seeds on the same tasks: means, paired differences, and the time to equal accuracy."""
+"""Comparing methods over several seeds on the same tasks: means, paired differences, and training times."""
 
 import itertools
 import math
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewstep.analysis.uncertainty import Estimate, estimate
+from fewstep.errors import option
 from fewstep.training.evaluation import better_sign, metric_label, two_digits
 
 Floats = NDArray[np.float64]
@@ -25,7 +26,7 @@ class Entry:
     scores: Floats  # by test task
     validation: Floats  # by validation, in order
     clocks: Mapping[str, Floats]  # the time spent training up to each validation
-    returns: Floats | None = None  # of a policy: by number of adaptation steps, and test task
+    returns: Floats | None = None  # for a policy: by number of adaptation steps, and test task
 
     @property
     def by_steps(self) -> list[Estimate]:
@@ -60,7 +61,7 @@ class Difference:
 
     @property
     def times(self) -> str:
-        """A level that the first validation already meets may have been passed long before."""
+        """The times at which the two reach `level`. One that is met at the first validation is an upper bound."""
         clock = CLOCKS[0]
         return " and ".join(
             ("at most " if seconds <= entry.clocks[clock][:, 0].mean() else "") + duration(seconds)
@@ -73,7 +74,7 @@ class Comparison:
     metric: str
     seeds: Sequence[int]
     entries: Sequence[Entry]
-    conditions: Mapping[str, Any]  # of the test, and the same for all
+    conditions: Mapping[str, Any]  # the test's settings, which are the same for all
     normalizations: Mapping[str, str]
 
     def differences(self) -> list[Difference]:
@@ -107,7 +108,7 @@ class Comparison:
         return {"metric": self.metric, **self.conditions, **counts, "methods": methods, "differences": differences}
 
     def tables(self) -> dict[str, list[list[str]]]:
-        """The results in words, each with its header first."""
+        """Format the results as tables of text, each with its header first."""
         accuracy = self.metric == "accuracy"
         unit, form = (100, ".2f") if accuracy else (1, ".4g")
         methods = [["method", metric_label(self.metric), "by seed", "training", "BatchNorm"]]
@@ -122,7 +123,7 @@ class Comparison:
                 f"{pair.first.method} − {pair.second.method}",
                 f"{unit * pair.estimate.mean:+{form}} ± {unit * pair.estimate.ci95:{form}}",
                 pair.verdict,
-                f"{pair.times}, to {unit * pair.level:.3g}{'%' * accuracy}",
+                f"{pair.times}, to {unit * pair.level:.3g}{'%' if accuracy else ''}",
             ])  # fmt: skip
         tables = {"Methods": methods} | ({"Paired differences": pairs} if pairs[1:] else {})
         if self.metric != "return":
@@ -130,7 +131,7 @@ class Comparison:
         rows = [
             [e.method, *(f"{each.mean:.4g} ± {two_digits(each.ci95)}" for each in e.by_steps)] for e in self.entries
         ]
-        header = ["return after", *(f"{k} step{'s' * (k != 1)}" for k in range(len(rows[0]) - 1))]
+        header = ["return after", *(steps_text(k) for k in range(len(rows[0]) - 1))]
         return tables | {"Methods": [row[:-1] for row in methods], BY_STEPS: [header, *rows]}
 
     def heading(self) -> str:
@@ -139,14 +140,19 @@ class Comparison:
             return text.format(**self.conditions)
         ways, shots, episodes, tuner = (self.conditions[key] for key in ("ways", "shots", "episodes", "fine_tuner"))
         shape = f"{ways}-way {shots}-shot" if ways else f"{shots}-shot" if shots else "Meta-Dataset"
-        under = f", under the fine-tuner {tuner}. Validation is by each method's own way to adapt" if tuner else ""
+        under = (
+            f", under the fine-tuner {tuner}. In validation, each method adapts as it does in training" if tuner else ""
+        )
         return (
             f"The same {episodes} {shape} test tasks for every run{under}. {self.conditions.get('caveat', '')}".strip()
         )
 
     def caveat(self) -> str:
         if len(self.seeds) == 1:
-            return "One seed: the 95% intervals count tasks only, and another seed may differ by more. Add --seeds."
+            return (
+                "One seed: the 95% intervals count tasks only, and another seed may differ by more. "
+                f"Add {option('seeds')}."
+            )
         many = " With many pairs, expect one in twenty to pass by chance." if len(self.entries) > 3 else ""
         return f"The 95% intervals count the variation between {len(self.seeds)} seeds and between tasks.{many}"
 
@@ -159,6 +165,10 @@ class Comparison:
         reached = [(entry, np.argmax(curve >= level)) for entry, curve in zip((first, second), curves, strict=True)]
         seconds = {clock: [float(entry.clocks[clock][:, at].mean()) for entry, at in reached] for clock in CLOCKS}
         return Difference(first, second, gap, better, float(sign * level), seconds)
+
+
+def steps_text(count: int) -> str:
+    return "1 step" if count == 1 else f"{count} steps"
 
 
 def duration(seconds: float) -> str:

@@ -1,4 +1,4 @@
-"""Everything that is measured of one run."""
+"""The measurements that `diagnose` makes of a run, and their table."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from fewstep.analysis.preconditioning import Cost, Preconditioning
 from fewstep.analysis.travel import Travel
 from fewstep.training.evaluation import Score
 
-Row = tuple[str, list[str]]  # a label, and a cell for each run
+LabelledRow = tuple[str, list[str]]  # a label, and a cell for each run
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Diagnosis:
     method: str
     iteration: int
     scores: Mapping[str, Score]  # under "own" and under each fine-tuner
-    geometry: Geometry | None  # regression has no classes
-    travel: Travel | None  # a head moves no weight
+    geometry: Geometry | None  # None for regression
+    travel: Travel | None  # None for a learner that only fits a head
     preconditioning: Preconditioning | None = None
     costs: Mapping[str, Cost] = dataclasses.field(default_factory=dict)  # by method, the plain one first
 
@@ -52,19 +52,19 @@ class Diagnosis:
 
 
 def run_names(diagnoses: Sequence[Diagnosis]) -> list[str]:
-    """The names of the runs' folders, or their paths where the names are the same."""
+    """Return the names of the runs' folders, or their paths if the names are equal."""
     names = [PurePath(diagnosis.run).name or diagnosis.run for diagnosis in diagnoses]
     return names if len(set(names)) == len(names) else [diagnosis.run for diagnosis in diagnoses]
 
 
-def side_by_side(diagnoses: Sequence[Diagnosis], cka: float | None) -> dict[str, list[Row]]:
-    """The measurements in words, under their headings."""
+def side_by_side(diagnoses: Sequence[Diagnosis], cka: float | None) -> dict[str, list[LabelledRow]]:
+    """Format the measurements as rows of text, grouped under headings."""
     records = [diagnosis.record() for diagnosis in diagnoses]
 
-    def row(label: str, key: str, form: str = ".3f") -> Row:
+    def row(label: str, key: str, form: str = ".3f") -> LabelledRow:
         return label, [format(record[key], form) for record in records]
 
-    groups: dict[str, list[Row]] = {}
+    groups: dict[str, list[LabelledRow]] = {}
     if diagnoses[0].geometry is not None:
         groups["Clustering (lower is tighter)"] = [
             row("R_FC, tables' scale (noise: 4)", "r_fc"),
@@ -83,16 +83,10 @@ def side_by_side(diagnoses: Sequence[Diagnosis], cka: float | None) -> dict[str,
         (name, [str(diagnosis.scores[name]).removeprefix(f"{metric} ") for diagnosis in diagnoses])
         for name in diagnoses[0].scores
     ] + [row("BatchNorm mode", "normalization", "")]
-    groups["Distance travelled in adapting"] = [
-        (
-            label,
-            [
-                "none: only a head" if d.travel is None else f"{r[key]:.3g}"
-                for d, r in zip(diagnoses, records, strict=True)
-            ],
-        )
-        for label, key in (("all weights", "travel"), ("filter-normalised", "travel_filter_normalized"))
-    ]
+    distances = groups["Distance travelled in adapting"] = []
+    for label, key in (("all weights", "travel"), ("filter-normalised", "travel_filter_normalized")):
+        pairs = zip(diagnoses, records, strict=True)
+        distances.append((label, ["none: only a head" if d.travel is None else f"{r[key]:.3g}" for d, r in pairs]))
     if cka is not None:
         groups["Similarity of the features"] = [("linear CKA (0 to 1)", [f"{cka:.3f}", ""])]
     for heading, cells in (("The preconditioner", _preconditioner_cells), ("Cost on this machine", _cost_cells)):

@@ -1,4 +1,4 @@
-"""The shape of an extractor's features on held-out classes."""
+"""Measuring how the features of held-out classes cluster."""
 
 import itertools
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from fewstep import measures
 from fewstep.learners.base import Learner
 
 ROUNDS = 20
-MOST_PAIRS = 1000
+MAX_PAIRS = 1000
 PICTURED_CLASSES = 5
 _CHUNK = 256
 
@@ -25,7 +25,7 @@ class Clustering:
 
 @dataclass(frozen=True)
 class Theorem:
-    """Means over pairs of classes."""
+    """The one-shot theorem's quantities, averaged over pairs of classes."""
 
     epsilon: float
     bound: float
@@ -41,7 +41,7 @@ class Projection:
 
 
 def features_of(learner: Learner, x: Tensor) -> Tensor:
-    """In float64. A learner that normalises by batch statistics takes them from a fixed sample of `x`."""
+    """Extract features in float64. Any batch statistics come from a fixed sample of `x`."""
     device, extractor = next(learner.parameters()).device, learner.feature_extractor()
     sample = x[torch.randperm(len(x), generator=_generator())[:_CHUNK]].to(device)
     with learner.testing_mode():
@@ -58,14 +58,14 @@ def clustering(features: Tensor, labels: Tensor) -> Clustering:
         r_fc=measures.quadruple_fc(features, labels, rounds=ROUNDS).item(),
         r_hv=measures.quadruple_hv(features, labels, rounds=ROUNDS).item(),
         r_fc_formula=measures.r_fc(features, labels).item(),
-        r_hv_formula=measures._over_quadruples(measures.r_hv, features, labels, ROUNDS).item(),
+        r_hv_formula=measures.mean_over_quadruples(measures.r_hv, features, labels, ROUNDS).item(),
     )
 
 
 def theorem(features: Tensor, labels: Tensor) -> Theorem:
     classes = [features[labels == label] for label in labels.unique()]
     pairs = list(itertools.combinations(classes, 2))
-    pairs = [pairs[index] for index in torch.randperm(len(pairs), generator=_generator())[:MOST_PAIRS]]
+    pairs = [pairs[index] for index in torch.randperm(len(pairs), generator=_generator())[:MAX_PAIRS]]
     epsilons = torch.stack([measures.epsilon(x, y) for x, y in pairs])
     bounds = measures.one_shot_bound(epsilons)
     accuracy = sum(nearest_neighbour_accuracy(x, y) + nearest_neighbour_accuracy(y, x) for x, y in pairs) / 2
@@ -75,7 +75,7 @@ def theorem(features: Tensor, labels: Tensor) -> Theorem:
 
 
 def nearest_neighbour_accuracy(own: Tensor, other: Tensor) -> float:
-    """How often an example of `own` is nearer to another of `own` than to one of `other`, over all such triples."""
+    """Return how often an example of `own` is nearer to another of `own` than to one of `other`."""
     count = len(own)
     to_own = torch.cdist(own, own)[~torch.eye(count, dtype=torch.bool)].view(count, count - 1)
     to_other = torch.cdist(own, other).sort(1).values
@@ -84,9 +84,10 @@ def nearest_neighbour_accuracy(own: Tensor, other: Tensor) -> float:
 
 
 def discriminant_plane(features: Tensor, labels: Tensor) -> Projection:
-    """Linear discriminant analysis of the first few classes, fitted to half of their examples and shown on the rest.
+    """Project the first few classes onto a plane by linear discriminant analysis.
 
-    With more features than examples, any labels at all can be separated on the examples that were fitted.
+    The plane is fitted to half of the examples and shows the rest. With more features than examples, the fitted half
+    would look separated under any labels.
     """
     classes = [features[labels == label] for label in labels.unique()[:PICTURED_CLASSES]]
     fitted, shown = [members[::2] for members in classes], [members[1::2] for members in classes]

@@ -1,4 +1,4 @@
-"""Scores by source, where the sources of the episodes take turns."""
+"""Scores for each source of a Meta-Dataset mixture."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -19,7 +19,7 @@ class BySource:
         return cls({name: replace(scores, values=values).summary() for name, values in turns.items() if values}, seen)
 
     def mean(self, seen: bool | None = None) -> Score | None:
-        """Of all sources, or of those that were `seen` or not. Each counts alike, and the interval is over episodes."""
+        """Average all sources, or only the seen or unseen ones. Each counts equally. The interval is over episodes."""
         chosen = [score for name, score in self.scores.items() if seen in (None, name in self.seen)]
         if not chosen:
             return None
@@ -45,5 +45,6 @@ class BySource:
         rows = [["source", "", "accuracy (%)", "tasks"]]
         for seen, kind in ((True, "seen"), (False, "unseen")):
             rows += [row(name, score, kind) for name, score in self.scores.items() if (name in self.seen) == seen]
-            rows += [row("mean", mean, kind)] if (mean := self.mean(seen)) else []
+            if mean := self.mean(seen):
+                rows.append(row("mean", mean, kind))
         return rows

@@ -1,11 +1,12 @@
 """Intervals that count the variation between seeds as well as between tasks."""
 
-import functools
 import math
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from fewstep.training.intervals import student_975
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,11 @@ class Estimate:
 
 
 def estimate(table: ArrayLike) -> Estimate:
-    """The mean of scores (seeds, tasks), with a 95% interval for what new seeds would score on new tasks.
+    """Return the mean of scores (seeds, tasks), with a 95% interval for new seeds on new tasks.
 
-    Every seed has the same tasks, so the spread of the seeds' means misses the luck of the tasks, whose variance is
-    added. Each part takes Student's t at its own degrees of freedom (Banerjee's interval), since pooling them is too
-    bold where few seeds agree by luck. With one seed only the tasks can count.
+    All seeds share their tasks, so the spread of the seeds' means omits the variance due to tasks, which is added. Each
+    part takes Student's t at its own degrees of freedom (Banerjee's interval): pooling them gives too narrow an
+    interval when a few seeds agree by chance. With one seed, only the tasks count.
     """
     scores = np.asarray(table, dtype=float)
     seeds, tasks = scores.shape
@@ -32,16 +33,8 @@ def estimate(table: ArrayLike) -> Estimate:
     by_seed, by_task, mean = scores.mean(1), scores.mean(0), float(scores.mean())
     parts = [(by_task.var(ddof=1) / tasks, tasks - 1)]  # a variance of the mean, and its degrees of freedom
     if seeds > 1:
-        # What belongs to one seed on one task is in both means' spreads, and must count once.
+        # The seed-by-task interaction is in both variances, and must count only once.
         residual = ((scores - by_seed[:, None] - by_task + mean) ** 2).sum() / ((seeds - 1) * (tasks - 1))
         shared = max(0.0, parts[0][0] - residual / (seeds * tasks))
         parts = [(shared, tasks - 1), (by_seed.var(ddof=1) / seeds, seeds - 1)]
     return Estimate(mean, math.sqrt(sum(student_975(degrees) ** 2 * variance for variance, degrees in parts)))
-
-
-@functools.cache
-def student_975(freedom: float) -> float:
-    """The 97.5% point of Student's t. With t = √ν·tan θ, the density of θ is proportional to cos^(ν−1) θ."""
-    edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 20_001)
-    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))

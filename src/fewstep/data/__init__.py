@@ -1,4 +1,4 @@
-"""Files → examples → episodes. Nothing here knows of a learner."""
+"""Data sets, and the streams of episodes that are drawn from them."""
 
 from fewstep.data.examples import ExampleSet
 from fewstep.data.images.image_set import ImageSet

@@ -176,8 +176,10 @@ class Engine:
         if (key := (shape, len(episodes))) in self._guard.traced:
             return self._guard.traced[key]
         if (name := repr(key)) not in self._shapes and len(self._shapes) >= MAX_SHAPES:
-            self._warn_once(f"Episodes come in many sizes (padding sequences to one length avoids that). "
-                f"The first {MAX_SHAPES} are compiled")
+            self._warn_once(
+                f"Episodes come in many sizes (padding sequences to one length avoids that). "
+                f"The first {MAX_SHAPES} are compiled"
+            )
             return None
         if not self._guard.is_settled():
             self._warn_once(

@@ -1,4 +1,4 @@
-"""Kinds of action, each with the distribution that a policy's outputs stand for. Actions are rows of numbers."""
+"""Continuous and discrete action spaces, each with the distribution that a policy's outputs describe."""
 
 import math
 from collections.abc import Mapping
@@ -10,12 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_NEVER = -1e9  # the logit of a choice that does not exist
+_MASKED = -1e9  # the logit of a choice that does not exist
 
 
 @dataclass(frozen=True)
 class Continuous:
-    """Independent Gaussians. The outputs are their means, then the logarithms of their deviations."""
+    """Actions drawn from independent Gaussians. The outputs are their means, then their log standard deviations."""
 
     shape: tuple[int, ...]
     low: tuple[float, ...]
@@ -27,18 +27,18 @@ class Continuous:
 
     @property
     def units(self) -> int:
-        """Of the network's last layer."""
+        """The size of the network's last layer."""
         return len(self.low)
 
     def noise(self, generator: np.random.Generator, *shape: int) -> NDArray[np.float32]:
         return generator.standard_normal((*shape, self.size), np.float32)
 
     def chosen(self, units: Tensor, noise: Tensor | None) -> Tensor:
-        """A draw, given noise times the policy's spread, or else the likeliest action."""
+        """Return the sampled action, given noise that is already scaled, or the most likely action without noise."""
         return units if noise is None else units + noise
 
     def allowed(self, actions: Tensor) -> Tensor:
-        """What the environment is given."""
+        """Clip actions to the bounds, for the environment."""
         return actions.clamp(actions.new_tensor(self.low), actions.new_tensor(self.high))
 
     def log_probability(self, outputs: Tensor, actions: Tensor) -> Tensor:
@@ -47,13 +47,13 @@ class Continuous:
 
     def kl(self, old: Tensor, new: Tensor) -> Tensor:
         (old_mean, old_log_std), (mean, log_std) = old.chunk(2, -1), new.chunk(2, -1)
-        narrowing = old_log_std - log_std
-        return ((((old_mean - mean) / log_std.exp()).square() + (2 * narrowing).expm1()) / 2 - narrowing).sum(-1)
+        log_ratio = old_log_std - log_std
+        return ((((old_mean - mean) / log_std.exp()).square() + (2 * log_ratio).expm1()) / 2 - log_ratio).sum(-1)
 
 
 @dataclass(frozen=True)
 class Discrete:
-    """Independent choices, each among `counts` whole numbers from its `first`. The outputs are logits."""
+    """Independent choices, each among `counts` integers starting at `first`. The outputs are logits."""
 
     shape: tuple[int, ...]
     first: tuple[int, ...]
@@ -85,9 +85,9 @@ class Discrete:
         return (old.exp() * (old - new)).sum((-2, -1))
 
     def _logits(self, outputs: Tensor) -> Tensor:
-        """(..., size, the most choices)."""
+        """Reshape the outputs to (..., size, largest count), masking the choices that do not exist."""
         missing = torch.arange(max(self.counts)) >= torch.tensor(self.counts)[:, None]
-        return outputs.unflatten(-1, missing.shape).masked_fill(missing.to(outputs.device), _NEVER)
+        return outputs.unflatten(-1, missing.shape).masked_fill(missing.to(outputs.device), _MASKED)
 
 
 Actions = Continuous | Discrete
@@ -95,7 +95,7 @@ Actions = Continuous | Discrete
 
 @dataclass(frozen=True)
 class Spaces:
-    """What a policy sees and does."""
+    """The size of a policy's observations, and its action space."""
 
     observations: int
     actions: Actions

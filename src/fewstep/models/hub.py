@@ -12,7 +12,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor, nn
 
-from fewstep.errors import FewstepError, check_count, missing_extra
+from fewstep.errors import FewstepError, check_count, missing_extra, option
 from fewstep.models import preprocessing
 from fewstep.models.blueprint import Start
 from fewstep.models.preprocessing import Preprocessing, read_preprocessing
@@ -36,7 +36,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "layer_type": "bottleneck",
     },
 }
-# What the models here assume of a configuration.
+# The only supported values of these settings.
 _ASSUMED = {
     "num_channels": 3,
     "qkv_bias": True,
@@ -56,11 +56,16 @@ class Backbone:
 def pretrained(
     name: str | os.PathLike[str], outputs: int | None = None, *, image_size: int = IMAGE_SIZE, blocks: int = 0
 ) -> nn.Module:
-    """A DINOv2, ViT or ResNet by its hub name or its folder, frozen but for its last `blocks` blocks and the head.
+    """Load a DINOv2, ViT or ResNet from the Hugging Face hub or from a folder.
 
-    It takes (batch, 3, image_size, image_size) from 0 to 1, and gives (batch, outputs), or the features if `outputs`
-    is None. Its `resize` is the published resize and crop, to give to `ImageSet.read`. A hub name may end in
-    `@REVISION`.
+    The model maps (batch, 3, image_size, image_size), from 0 to 1, to (batch, outputs). Its attribute `resize` is the
+    published resize and crop: give it to `ImageSet.read`. Parameters are named `body.*` and `head.*`.
+
+    Args:
+        name: a hub name such as "facebook/dinov2-small", which may end in `@REVISION`, or a folder.
+        outputs: the number of classes, or None to return the features.
+        image_size: the images' side in pixels, from 32 to 1,024.
+        blocks: how many of the last blocks are trainable. The others are frozen.
     """
     backbone = read_backbone(os.fspath(name), image_size)
     model = Pretrained(backbone.architecture, backbone.weights, outputs, blocks)
@@ -69,19 +74,19 @@ def pretrained(
 
 
 def is_hub_name(name: str) -> bool:
-    """Such as facebook/dinov2-small, perhaps with @ and a branch, a tag or a commit."""
+    """Whether this looks like facebook/dinov2-small, optionally with @ and a branch, a tag or a commit."""
     return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", name) is not None
 
 
 def own_image_size(name: str) -> int:
-    """The size of image that the model's files state."""
-    with _reading(name):
+    """Return the image size that the model's files state."""
+    with _reporting_damage(name):
         return _preprocessing(name, _config(name)).size
 
 
 def read_backbone(name: str, image_size: int | None = None) -> Backbone:
-    """By default at the model's own image size."""
-    with _reading(name):
+    """Read a model's architecture and weights, by default for its own image size."""
+    with _reporting_damage(name):
         config = _config(name)
         family = _FAMILY_OF[config["model_type"]]
         stated = _preprocessing(name, config)
@@ -93,18 +98,18 @@ def read_backbone(name: str, image_size: int | None = None) -> Backbone:
         published = {key.removeprefix(prefix): tensor.float() for key, tensor in _weights(name).items()}
         architecture = Architecture(family, FAMILIES[family].sizes(config), size, stated.mean, stated.std)
         backbone = Backbone(architecture, FAMILIES[family].weights(published, config, size), stated.at(size).resize)
-        Pretrained(architecture, backbone.weights, None, 0)
+        Pretrained(architecture, backbone.weights, None, 0)  # raises if the weights do not fit
     return backbone
 
 
 def read_timm_resnet18(name: str) -> Start:
-    """The body of `ResNet18`, from one that timm publishes. All of those were trained on ImageNet's 1,000 classes."""
-    with _reading(name):
+    """Read one of timm's ResNet-18s as the body of `ResNet18`. All of them were trained on ImageNet."""
+    with _reporting_damage(name):
         config = _json(name, _CONFIG)
         if config.get("architecture") != "resnet18":
             raise FewstepError(
-                f"{name} is neither a run nor timm's ResNet-18. Give --init a run or timm/resnet18.a1_in1k. "
-                "Other published models go in --backbone."
+                f"{name} is neither a run nor timm's ResNet-18. Give {option('init')} a run or "
+                f"timm/resnet18.a1_in1k. Other published models go in {option('backbone')}."
             )
         scaling = Scaling(config["pretrained_cfg"]["mean"], config["pretrained_cfg"]["std"])
         weights = _weights(name)
@@ -112,7 +117,7 @@ def read_timm_resnet18(name: str) -> Start:
 
 
 @contextlib.contextmanager
-def _reading(name: str) -> Iterator[None]:
+def _reporting_damage(name: str) -> Iterator[None]:
     try:
         yield
     except FewstepError:
@@ -133,17 +138,17 @@ def _reading(name: str) -> Iterator[None]:
 
 
 def _config(name: str) -> dict[str, Any]:
-    """With its defaults filled in, once it is known to be of a supported kind."""
+    """Read the configuration, check that it is supported, and fill in its defaults."""
     config = _json(name, _CONFIG)
     family = _FAMILY_OF.get(config.get("model_type", ""))
     assumed = _ASSUMED | {"hidden_act": "relu" if family == "resnet" else "gelu"}
-    odd = (
+    unsupported = (
         ["model_type"] if family is None else [key for key, value in assumed.items() if config.get(key, value) != value]
     )
-    if odd:
+    if unsupported:
         raise FewstepError(
-            f"{name} has {odd[0]} = {config.get(odd[0])!r}, which is not supported. Give a DINOv2, ViT or ResNet, such "
-            "as facebook/dinov2-small. In Python, a learner takes any module."
+            f"{name} has {unsupported[0]} = {config.get(unsupported[0])!r}, which is not supported. Give a DINOv2, "
+            "ViT or ResNet, such as facebook/dinov2-small. In Python, a learner takes any module."
         )
     return _DEFAULTS[config["model_type"]] | config
 
@@ -158,7 +163,7 @@ def _preprocessing(name: str, config: dict[str, Any]) -> Preprocessing:
 
 
 def _weights(name: str) -> dict[str, Tensor]:
-    """From one file, or from the shards that an index lists."""
+    """Read the weights from one file, or from the shards that an index lists."""
     try:
         return safetensors.torch.load_file(_file(name, _WEIGHTS))
     except FewstepError as absent:
@@ -197,7 +202,7 @@ def _file(name: str, file: str) -> Path:
         ) from error
     except errors.RevisionNotFoundError as error:
         raise FewstepError(f"{repository} has no revision {revision}. Give a branch, a tag or a commit.") from error
-    except Exception as error:  # the client and its HTTP library each fail in their own ways
+    except Exception as error:  # the client and its HTTP library raise many different errors
         raise FewstepError(
             f"There is no folder {name}, and its {file} could not be fetched from the Hugging Face hub "
             f"({type(error).__name__}). Check the name and the connection, or give {needed}."

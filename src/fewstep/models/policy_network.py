@@ -1,4 +1,4 @@
-"""The network of a policy."""
+"""The network of a policy, and the running statistics that standardise its observations."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -8,15 +8,50 @@ from torch import Tensor, nn
 
 from fewstep.models.actions import Continuous, Spaces
 from fewstep.models.mlp import MLP
-from fewstep.models.observation_statistics import ObservationStatistics
+
+
+class ObservationStatistics(nn.Module):
+    """Computes (x − mean)/√(variance + ε), like Gymnasium's NormalizeObservation. `include` updates them."""
+
+    mean: Tensor
+    variance: Tensor
+    epsilon: Tensor
+    count: Tensor  # of the observations so far
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("variance", torch.ones(size))
+        self.register_buffer("epsilon", torch.tensor(1e-8))
+        self.register_buffer("count", torch.tensor(0))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.deviation()
+
+    def deviation(self) -> Tensor:
+        return (self.variance + self.epsilon).sqrt()
+
+    def sums(self, observations: Tensor) -> Tensor:
+        """Return the rows' count, sum and sum of squares about the mean, as (3, size) in float64. These can be added."""
+        centred = observations.double() - self.mean
+        return torch.stack([torch.ones_like(centred).sum(0), centred.sum(0), centred.square().sum(0)])
+
+    def include(self, sums: Tensor) -> None:
+        """Update the statistics with the observations that gave `sums`."""
+        added, first, second = sums
+        total = self.count + added
+        shift = first / total
+        self.variance.copy_(((self.count * self.variance.double() + second) / total - shift.square()).clamp_min(0))
+        self.mean.copy_(self.mean + shift)
+        self.count.copy_(total[0])
 
 
 class Actors(NamedTuple):
-    """A policy for each task."""
+    """The policies of several tasks, to run side by side."""
 
-    # (tasks, rows, observations) → the last layer's values. Log-deviations may follow, and then multiply the noise too
+    # Maps (tasks, rows, observations) to the last layer's values, optionally followed by log standard deviations.
     units: Callable[[Tensor], Tensor]
-    spread: Tensor | float  # what multiplies the noise
+    spread: Tensor | float  # the standard deviation that scales the noise
 
 
 class PolicyNetwork(MLP):
@@ -44,9 +79,11 @@ class PolicyNetwork(MLP):
         return x if self.statistics is None else self.statistics(x)
 
     def is_standard(self) -> bool:
-        """Whether its outputs are those of a new network of these sizes with these tensors, whatever was done to it."""
+        """Whether the network is unmodified, so that its sizes and tensors alone determine its outputs."""
         layers = [nn.Linear, nn.ReLU] * self.depth
-        kinds = [nn.Sequential, *layers, nn.Linear, *([ObservationStatistics] if self.spaces.normalized else [])]
+        kinds: list[type] = [nn.Sequential, *layers, nn.Linear]
+        if self.spaces.normalized:
+            kinds.append(ObservationStatistics)
         modules = [module for _, module in self.named_modules(remove_duplicate=False)]
         return (
             (type(self).forward, type(self).normalized) == (PolicyNetwork.forward, PolicyNetwork.normalized)
@@ -67,7 +104,7 @@ class PolicyNetwork(MLP):
         return shapes
 
     def loss(self, outputs: Tensor, taken: Tensor) -> Tensor:
-        """The default inner loss, which is `ratio_loss`. A checkpoint that was trained with `log_loss` keeps that."""
+        """The default inner loss, `ratio_loss`. A checkpoint that was trained with `log_loss` keeps that."""
         return self.ratio_loss(outputs, taken)
 
     def log_loss(self, outputs: Tensor, taken: Tensor) -> Tensor:
@@ -75,7 +112,7 @@ class PolicyNetwork(MLP):
         return -(taken[:, -1] * self.spaces.actions.log_probability(outputs, taken[:, :-2])).mean()
 
     def ratio_loss(self, outputs: Tensor, taken: Tensor) -> Tensor:
-        """−mean(A·π(a)/π₀(a)). Each row of `taken` is an action a, log π₀(a) when it was drawn, and its advantage A.
+        """The loss −mean(A·π(a)/π₀(a)). A row of `taken` is an action a, log π₀(a) when drawn, and its advantage A.
 
         At π = π₀ its gradient is that of `log_loss`. Its meta-gradient also knows that another policy would have drawn
         other actions.
@@ -86,7 +123,7 @@ class PolicyNetwork(MLP):
         return -(taken[:, -1] * ratio).mean()
 
     def for_each(self, weights: Sequence[Mapping[str, Tensor]]) -> Actors:
-        """Under each task's own weights, and without a graph. The network must be standard."""
+        """Batch the network over each task's weights, without gradients. It must be standard."""
 
         def stacked(name: str) -> Tensor:
             return torch.stack([own[name].detach() for own in weights])
@@ -105,7 +142,7 @@ class PolicyNetwork(MLP):
 
 
 def _is_altered(module: nn.Module) -> bool:
-    """By a hook, its own or one for all modules, or by a method that was replaced on the instance."""
+    """Whether a module has a hook, local or global, or a method that was replaced on the instance."""
     hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     hooked = any(getattr(module, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in hooks)
     return hooked or any(callable(getattr(type(module), name, None)) for name in vars(module))

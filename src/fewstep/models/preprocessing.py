@@ -1,4 +1,4 @@
-"""What a published `preprocessor_config.json` asks for, read as transformers' image processors read it."""
+"""Reading a published `preprocessor_config.json` in the way that transformers' image processors do."""
 
 import math
 import re
@@ -38,13 +38,13 @@ _CONVNEXT_CROPS_BELOW = 384
 
 @dataclass(frozen=True)
 class Preprocessing:
-    size: int  # of the square that the model gets
+    size: int  # the side of the square that the model gets
     resize: Resize
     mean: list[float]  # for pixels from 0 to 1
     std: list[float]
 
     def at(self, size: int) -> "Preprocessing":
-        """For another size of square, which shows the same part of the image."""
+        """Return the preprocessing for another image size, which shows the same part of the image."""
         edges: dict[str, Any] = {
             name: round(getattr(self.resize, name) * size / self.size) for name in ("shortest_edge", "height", "width")
         }
@@ -52,7 +52,7 @@ class Preprocessing:
 
 
 def read_preprocessing(name: str, stated: Mapping[str, Any], model_type: str) -> Preprocessing:
-    """`stated` is the file of the model `name`. Only a processor class that it names supplies a normalisation."""
+    """Interpret the file's contents, `stated`. A default normalisation applies only if it names a processor."""
     stated = {key: value for key, value in stated.items() if value is not None}
     named = stated.get("image_processor_type") or stated.get("feature_extractor_type")
     processor = re.sub("(ImageProcessor|FeatureExtractor).*", "", named) if named else _USUAL_PROCESSOR[model_type]
@@ -69,7 +69,7 @@ def read_preprocessing(name: str, stated: Mapping[str, Any], model_type: str) ->
 
 
 def _normalization(name: str, settings: Mapping[str, Any]) -> tuple[list[float], list[float]]:
-    """With the rescaling folded in."""
+    """Return the mean and the standard deviation for pixels from 0 to 1, with any rescaling folded in."""
     if not settings.get("do_normalize", True):
         settings = {**settings, "image_mean": 0.0, "image_std": 1.0}
     if missing := [key for key in ("image_mean", "image_std") if key not in settings]:

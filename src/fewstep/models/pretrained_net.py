@@ -10,17 +10,17 @@ from torch import Tensor, nn
 
 from fewstep.errors import FewstepError, check_count, option
 from fewstep.models import resnet, vit
-from fewstep.models.layers import head
+from fewstep.models.layers import output_layer
 from fewstep.resizing import Resize
 
 FAMILIES = {"vit": vit, "resnet": resnet}
-FEATURE_NORM = 8.0  # of every example's features, so that rates and penalties mean the same on every backbone
+FEATURE_NORM = 8.0  # features are scaled to this norm, so that learning rates and penalties suit every backbone
 MAX_BLOCKS = 500
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """All that it takes to build the model, as JSON values."""
+    """Everything that is needed to build the model, as JSON values."""
 
     family: str
     sizes: Mapping[str, Any]
@@ -30,10 +30,10 @@ class Architecture:
 
 
 class Pretrained(nn.Module):
-    """(batch, 3, size, size) from 0 to 1 → (batch, outputs), or the features if `outputs` is None.
+    """A published model, from (batch, 3, size, size) in [0, 1] to (batch, outputs), or to features.
 
-    It also takes what `trunk` gives, so that the frozen part is computed once for each image. Parameters are named
-    `body.*` and `head.*`. Only the head and the last `blocks` blocks, with the norm after them, are not frozen.
+    It also accepts the output of `trunk`, so that the frozen part need run only once per image. Only `head`, the last
+    `blocks` blocks and the norm after them are trainable.
     """
 
     mean: Tensor
@@ -57,8 +57,8 @@ class Pretrained(nn.Module):
         self.body = nn.Sequential(*stages)
         self.body.load_state_dict({name: tensor.clone() for name, tensor in weights.items()}, assign=True)
         self.body[: self.frozen].requires_grad_(False)
-        self.head = head(features, outputs)
-        for weight in self.head.parameters():  # a random one would send noise back into good features
+        self.head = output_layer(features, outputs)
+        for weight in self.head.parameters():  # a random head would send noisy gradients into good features
             nn.init.zeros_(weight)
         for name, values in (("mean", architecture.mean), ("std", architecture.std)):
             self.register_buffer(name, torch.tensor(values, device="cpu").view(3, 1, 1), persistent=False)

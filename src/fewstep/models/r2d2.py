@@ -4,14 +4,17 @@ import torch
 from torch import Tensor, nn
 
 from fewstep.errors import check_count
-from fewstep.models.layers import block, channels_last, head
+from fewstep.models.layers import channels_last, conv_block, output_layer
 
 
 class R2D2(nn.Module):
-    """Four blocks of 3×3 convolution, BatchNorm and 2×2 max-pool, of widths 96-192-384-512 or in that ratio.
+    """The R2-D2 network: four blocks of 3×3 convolution, BatchNorm and 2×2 max-pool (Bertinetto et al. 2019).
 
-    Blocks 1 to 3 end in LeakyReLU, and blocks 3 and 4 in dropout. The features are the outputs of both, joined.
-    (batch, channels, image_size, image_size) → (batch, outputs), or the features if `outputs` is None.
+    Blocks 1 to 3 end in LeakyReLU, and blocks 3 and 4 in dropout. The features are the joined outputs of blocks 3 and
+    4. Shapes, parameter names and the other arguments are those of `Conv4`.
+
+    Args:
+        width: the channels of the first block. The widths are 96-192-384-512, or in that ratio.
     """
 
     def __init__(self, channels: int, outputs: int | None, *, image_size: int = 32, width: int = 96) -> None:
@@ -19,12 +22,12 @@ class R2D2(nn.Module):
         check_count("The R2-D2 net's image size", image_size, minimum=16)
         last = 16 * width // 3
         self.body = nn.Sequential(
-            block(channels, width, relu=nn.LeakyReLU(0.1)),
-            block(width, 2 * width, relu=nn.LeakyReLU(0.1)),
-            block(2 * width, 4 * width, relu=nn.LeakyReLU(0.1), drop=nn.Dropout(0.1)),
-            block(4 * width, last, drop=nn.Dropout(0.3)),
+            conv_block(channels, width, relu=nn.LeakyReLU(0.1)),
+            conv_block(width, 2 * width, relu=nn.LeakyReLU(0.1)),
+            conv_block(2 * width, 4 * width, relu=nn.LeakyReLU(0.1), drop=nn.Dropout(0.1)),
+            conv_block(4 * width, last, drop=nn.Dropout(0.3)),
         )
-        self.head = head(4 * width * (image_size // 8) ** 2 + last * (image_size // 16) ** 2, outputs)
+        self.head = output_layer(4 * width * (image_size // 8) ** 2 + last * (image_size // 16) ** 2, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         first, second, third, fourth = self.body

@@ -1,4 +1,4 @@
-"""ImageNet's ResNet with its BatchNorm frozen into the convolutions, and how published weights load into it."""
+"""Hugging Face's ResNet with BatchNorm folded into its convolutions, and the conversion of its weights."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -38,13 +38,13 @@ class Block(nn.Module):
         return (y + self.shortcut(x)).relu()
 
 
-class Pool(nn.Module):
+class GlobalAverage(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x.mean((2, 3))
 
 
 def sizes(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `stages`, from a published configuration."""
+    """Return the arguments of `stages` for a published configuration."""
     return {
         "stem": config["embedding_size"],
         "widths": config["hidden_sizes"],
@@ -56,17 +56,17 @@ def sizes(config: Mapping[str, Any]) -> dict[str, Any]:
 def stages(
     image_size: int, *, stem: int, widths: Sequence[int], depths: Sequence[int], bottleneck: bool
 ) -> tuple[list[nn.Module], int]:
-    """The stem, the blocks and the pooling, and the number of features."""
+    """Build the stem, the blocks and the pooling, and return them with the number of features."""
     blocks, inputs = [], stem
     for stage, (width, depth) in enumerate(zip(widths, depths, strict=True)):
         for index in range(depth):
             blocks.append(Block(inputs, width, 2 if stage and not index else 1, bottleneck))
             inputs = width
-    return [Stem(stem), *blocks, Pool()], inputs
+    return [Stem(stem), *blocks, GlobalAverage()], inputs
 
 
 def weights(published: Mapping[str, Tensor], config: Mapping[str, Any], image_size: int) -> dict[str, Tensor]:
-    """The state of `stages`."""
+    """Convert published weights to the state dict of `stages`."""
     blocks = [f"encoder.stages.{s}.layers.{n}" for s, depth in enumerate(config["depths"]) for n in range(depth)]
     names = {"0.conv": "embedder.embedder"}
     for index, block in enumerate(blocks, 1):

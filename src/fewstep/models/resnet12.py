@@ -4,15 +4,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fewstep.errors import check_count
-from fewstep.models.layers import DropBlock, channels_last, head
+from fewstep.models.layers import DropBlock, channels_last, output_layer
 
 
 class ResNet12(nn.Module):
-    """Four residual blocks of widths 64-160-320-640 or in that ratio, with no global pooling.
+    """MetaOptNet's ResNet-12: four residual blocks, with no global pooling (Lee et al. 2019).
 
-    Blocks 1 and 2 end in dropout, and blocks 3 and 4 in DropBlock, with squares of 5 from 64 px on and of 2 below.
-    Their rate is `dropout` throughout training. (batch, channels, image_size, image_size) → (batch, outputs), or the
-    features if `outputs` is None.
+    Blocks 1 and 2 end in dropout, and blocks 3 and 4 in DropBlock, whose squares have a side of 5 for images of 64 px
+    or more, and otherwise 2. Parameters are named `body.{0-3}.layers.{0-2}.conv.weight`, `body.{0-3}.shortcut.*` and so
+    on, and `head.*`. Shapes and the other arguments are those of `Conv4`.
+
+    Args:
+        width: the channels of the first block. The widths are 64-160-320-640, or in that ratio.
+        dropout: the rate of dropout and DropBlock, which is constant throughout training.
     """
 
     def __init__(
@@ -24,7 +28,7 @@ class ResNet12(nn.Module):
         square = 5 if image_size >= 64 else 2
         drops = (nn.Dropout(dropout), nn.Dropout(dropout), DropBlock(dropout, square), DropBlock(dropout, square))
         self.body = nn.Sequential(*map(_Block, widths, widths[1:], drops))
-        self.head = head(widths[-1] * (image_size // 16) ** 2, outputs)
+        self.head = output_layer(widths[-1] * (image_size // 16) ** 2, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.body(channels_last(x)).flatten(1))

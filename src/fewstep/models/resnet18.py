@@ -4,15 +4,18 @@ from collections import OrderedDict
 
 from torch import Tensor, nn
 
-from fewstep.models.layers import channels_last, head
+from fewstep.models.layers import channels_last, output_layer
 
 
 class ResNet18(nn.Module):
-    """A 7×7 stem, four stages of two residual blocks, of widths 64-128-256-512 or in that ratio, and the mean.
+    """ResNet-18: a 7×7 stem, four stages of two residual blocks, and global average pooling (He et al. 2016).
 
-    (batch, channels, any height, any width) → (batch, outputs), or the features if `outputs` is None. Under `body`,
-    parameters have the names that timm and torchvision give them, such as `body.layer1.0.conv1.weight`. `image_size`
-    is taken for the sake of the other backbones' signature.
+    Under `body`, parameters have timm's and torchvision's names, such as `body.layer1.0.conv1.weight`. `channels` and
+    `outputs` are as for `Conv4`.
+
+    Args:
+        image_size: ignored, since it takes images of any size.
+        width: the channels of the first stage. The widths are 64-128-256-512, or in that ratio.
     """
 
     def __init__(self, channels: int, outputs: int | None, *, image_size: int = 84, width: int = 64) -> None:
@@ -24,10 +27,10 @@ class ResNet18(nn.Module):
             relu=nn.ReLU(),
         )
         for stage in range(4):
-            inputs, wide = width << max(stage - 1, 0), width << stage
+            inputs, wide = width * 2 ** max(stage - 1, 0), width * 2**stage
             layers[f"layer{stage + 1}"] = nn.Sequential(_Block(inputs, wide, 2 if stage else 1), _Block(wide, wide, 1))
         self.body = nn.Sequential(layers)
-        self.head = head(8 * width, outputs)
+        self.head = output_layer(8 * width, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.body(channels_last(x)).mean((2, 3)))

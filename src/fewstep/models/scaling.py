@@ -1,4 +1,4 @@
-"""The pixels that a backbone was trained on. Data is always from 0 to 1, and the model rescales it on the way in."""
+"""Rescaling images, which always come from 0 to 1, to the range that a backbone was trained on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class Scaling:
-    """A forward pre-hook for (x − mean) / std, with one value for all channels or one for each.
+    """A forward pre-hook that computes (x − mean) / std, with one value for all channels or one for each.
 
-    They are plain numbers, so a model has the same state with it and without, on any device.
+    The values are plain numbers, so the hook adds nothing to the model's state and works on any device.
     """
 
     mean: Sequence[float]

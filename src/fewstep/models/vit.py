@@ -1,4 +1,4 @@
-"""The vision transformer of ViT and DINOv2, and how their published weights load into it."""
+"""The vision transformer of ViT and DINOv2, and the conversion of their published weights."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 
 class Embedding(nn.Module):
-    """Images → a class token, and a token for each patch."""
+    """Turns images into a class token and one token per patch."""
 
     def __init__(self, width: int, patch: int, image_size: int) -> None:
         super().__init__()
@@ -22,7 +22,7 @@ class Embedding(nn.Module):
 
 
 class Block(nn.Module):
-    """Only the class token of the `last` block is used, so it computes no other."""
+    """A transformer block. The `last` one computes only the class token, since nothing else is used."""
 
     def __init__(self, width: int, heads: int, hidden: int, eps: float, last: bool) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class Block(nn.Module):
         return x + self.down(F.gelu(self.up(self.norm2(x))))
 
 
-class Pool(nn.Module):
+class ClassToken(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width, eps)
@@ -50,7 +50,7 @@ class Pool(nn.Module):
 
 
 def sizes(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `stages`, from a published configuration."""
+    """Return the arguments of `stages` for a published configuration."""
     width, dino = config["hidden_size"], config["model_type"] == "dinov2"
     return {
         "width": width,
@@ -65,9 +65,9 @@ def sizes(config: Mapping[str, Any]) -> dict[str, Any]:
 def stages(
     image_size: int, *, width: int, depth: int, heads: int, hidden: int, patch: int, eps: float
 ) -> tuple[list[nn.Module], int]:
-    """The embedding, the blocks and the pooling, and the number of features."""
+    """Build the embedding, the blocks and the final norm, and return them with the number of features."""
     blocks = [Block(width, heads, hidden, eps, last=index == depth - 1) for index in range(depth)]
-    return [Embedding(width, patch, image_size), *blocks, Pool(width, eps)], width
+    return [Embedding(width, patch, image_size), *blocks, ClassToken(width, eps)], width
 
 
 # Our layer → its name in ViT's files, and in DINOv2's.
@@ -83,7 +83,7 @@ _SCALES = {"mix": "layer_scale1.lambda1", "down": "layer_scale2.lambda1"}
 
 
 def weights(published: Mapping[str, Tensor], config: Mapping[str, Any], image_size: int) -> dict[str, Tensor]:
-    """The state of `stages`. Layer scales are multiplied in, and the positions are resampled to the image size."""
+    """Convert published weights to the state dict of `stages`, folding in layer scales and resampling positions."""
     depth, dino = config["num_hidden_layers"], config["model_type"] == "dinov2"
     positions, side = published["embeddings.position_embeddings"][0], image_size // config["patch_size"]
     grid = positions[1:].T.unflatten(1, (math.isqrt(len(positions) - 1), -1))
@@ -93,8 +93,8 @@ def weights(published: Mapping[str, Tensor], config: Mapping[str, Any], image_si
         state[f"0.patches.{part}"] = published[f"embeddings.patch_embeddings.projection.{part}"]
         state[f"{depth + 1}.norm.{part}"] = published[f"layernorm.{part}"]
         for index in range(depth):
-            for ours, theirs in _LAYERS.items():
-                value = published[f"encoder.layer.{index}.{theirs[dino]}.{part}"]
+            for ours, (in_vit, in_dino) in _LAYERS.items():
+                value = published[f"encoder.layer.{index}.{in_dino if dino else in_vit}.{part}"]
                 if dino and ours in _SCALES:
                     scale = published[f"encoder.layer.{index}.{_SCALES[ours]}"]
                     value = value * (scale[:, None] if part == "weight" else scale)

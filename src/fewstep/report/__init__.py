@@ -1,1 +1,1 @@
-"""A run as one self-contained HTML page."""
+"""Self-contained HTML reports of runs and comparisons."""

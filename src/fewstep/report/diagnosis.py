@@ -12,7 +12,7 @@ from fewstep.analysis.preconditioning import Layer
 from fewstep.report.page import Section
 from fewstep.report.style import COLOURS, GREY, MARKERS, literal, metric_axis, panels
 
-MOST_LAYERS = 4
+MAX_LAYERS = 4
 
 
 def diagnosis_sections(diagnoses: Sequence[Diagnosis], cka: float | None, conditions: str) -> list[Section]:
@@ -26,7 +26,7 @@ def diagnosis_sections(diagnoses: Sequence[Diagnosis], cka: float | None, condit
             "and the points are the other half."
         )
         sections.append(Section("The features in two dimensions", caption, _planes(diagnoses)))
-    caption = "Own is the method's own way to adapt. The others fit a new head to its fixed features."
+    caption = "'own' adapts as the method does in training. The others fit a new head to its fixed features."
     sections.append(Section("Fine-tuners", caption, _fine_tuners(diagnoses)))
     if any(diagnosis.travel is not None for diagnosis in diagnoses):
         caption = "From the start to the adapted weights, with each filter's change divided by its norm."
@@ -35,7 +35,7 @@ def diagnosis_sections(diagnoses: Sequence[Diagnosis], cka: float | None, condit
         if diagnosis.preconditioning is not None and diagnosis.preconditioning.layers:
             caption = (
                 "Left: Approximate GAP is near GAP if the gradient's rows are nearly orthogonal, as random rows are. "
-                "Right: how far P moves within a task, and how far it is from another task's, over the identity's norm."
+                "Right: how far P moves within a task, and its distance from another task's, in norms of the identity."
             )
             sections.append(
                 Section(f"The preconditioner of {name}", caption, _layers(diagnosis.preconditioning.layers))
@@ -48,9 +48,9 @@ def _names(diagnoses: Sequence[Diagnosis]) -> list[str]:
 
 
 def _planes(diagnoses: Sequence[Diagnosis]) -> Figure:
-    figure, made = panels(len(diagnoses), height=4.6)
+    figure, all_axes = panels(len(diagnoses), height=4.6)
     names = []
-    for axes, diagnosis, title in zip(made, diagnoses, _names(diagnoses), strict=True):
+    for axes, diagnosis, title in zip(all_axes, diagnoses, _names(diagnoses), strict=True):
         assert diagnosis.geometry is not None
         projection = diagnosis.geometry.projection
         names = diagnosis.geometry.classes[: int(projection.labels.max()) + 1]
@@ -60,8 +60,8 @@ def _planes(diagnoses: Sequence[Diagnosis]) -> Figure:
         axes.set(title=literal(title), xticks=[], yticks=[])
         axes.set(xlabel="first discriminant", ylabel="second discriminant")
     labels = [literal(name) for name in names]
-    columns = 5 if max(map(len, labels)) < 12 else 1 + len(made)
-    figure.legend(made[0].collections, labels, loc="outside lower center", ncols=columns, frameon=False, fontsize=8)
+    columns = 5 if max(map(len, labels)) < 12 else 1 + len(all_axes)
+    figure.legend(all_axes[0].collections, labels, loc="outside lower center", ncols=columns, frameon=False, fontsize=8)
     return figure
 
 
@@ -71,8 +71,8 @@ def _fine_tuners(diagnoses: Sequence[Diagnosis]) -> Figure:
     marks = []
     for index, diagnosis in enumerate(diagnoses):
         means, spreads = unit * np.array([(score.mean, score.ci95) for score in diagnosis.scores.values()]).T
-        places = np.arange(len(names)) + 0.16 * (index - (len(diagnoses) - 1) / 2)
-        marks.append(axes.errorbar(places, means, spreads, fmt=MARKERS[index], color=COLOURS[index], capsize=3)[0])
+        positions = np.arange(len(names)) + 0.16 * (index - (len(diagnoses) - 1) / 2)
+        marks.append(axes.errorbar(positions, means, spreads, fmt=MARKERS[index], color=COLOURS[index], capsize=3)[0])
     axes.set_xticks(range(len(names)), names)
     axes.set(ylabel=label, xlim=(-0.5, len(names) - 0.5))
     figure.legend(marks, [literal(name) for name in _names(diagnoses)], loc="outside upper center", frameon=False)
@@ -96,17 +96,11 @@ def _travel(diagnoses: Sequence[Diagnosis]) -> Figure:
 def _layers(layers: Mapping[str, Layer]) -> Figure:
     figure, (cosines, moves) = panels(2, height=4.0)
     names = list(layers)
-    names = [names[index] for index in np.unique(np.linspace(0, len(names) - 1, MOST_LAYERS).round().astype(int))]
+    names = [names[index] for index in np.unique(np.linspace(0, len(names) - 1, MAX_LAYERS).round().astype(int))]
     for name, colour, marker in zip(names, COLOURS, MARKERS, strict=False):
         layer = layers[name]
-        cosines.plot(
-            list(layer.row_cosine),
-            list(layer.row_cosine.values()),
-            label=literal(name),
-            color=colour,
-            marker=marker,
-            ms=4,
-        )
+        columns, values = zip(*layer.row_cosine.items(), strict=True)
+        cosines.plot(columns, values, label=literal(name), color=colour, marker=marker, ms=4)
         moves.plot(range(1, len(layer.across_steps) + 1), layer.across_steps, color=colour, marker=marker, ms=4)
         moves.axhline(layer.across_tasks, color=colour, linestyle=":")
     lengths = sorted({n for name in names for n in layers[name].row_cosine})

@@ -14,7 +14,7 @@ from fewstep.learners.base import Learner
 from fewstep.report.style import BLUE, GREY, ORANGE, log_scale, panels
 from fewstep.training.evaluation import Score
 
-MOST_CLASSES, MOST_SHOTS, MOST_QUERIES = 10, 5, 5
+MAX_CLASSES, MAX_SHOTS, MAX_QUERIES = 10, 5, 5
 
 
 def learning_curves(history: Sequence[Mapping[str, Any]], metric: str, best: int) -> Figure:
@@ -53,8 +53,8 @@ def adaptation_curve(scores: Mapping[int, Score], trained_steps: int) -> Figure:
 
 
 def diagonals(by_layer: Mapping[str, Tensor], index: str) -> Figure:
-    figure, made = panels(len(by_layer))
-    for axes, (name, diagonal) in zip(made, by_layer.items(), strict=True):
+    figure, all_axes = panels(len(by_layer))
+    for axes, (name, diagonal) in zip(all_axes, by_layer.items(), strict=True):
         axes.axhline(1, color=GREY, linestyle="--", linewidth=1)
         axes.plot(range(1, len(diagonal) + 1), diagonal.numpy(), color=BLUE, marker="o", ms=3, linewidth=1)
         axes.set(title=name, xlabel=index, ylabel="M")
@@ -63,28 +63,28 @@ def diagonals(by_layer: Mapping[str, Tensor], index: str) -> Figure:
     return figure
 
 
-def fitted_waves(learner: Learner, episodes: Sequence[Episode], steps: int | None) -> Figure:
-    figure, made = panels(len(episodes))
-    for axes, episode in zip(made, episodes, strict=True):
+def fitted_sinusoids(learner: Learner, episodes: Sequence[Episode], steps: int | None) -> Figure:
+    figure, all_axes = panels(len(episodes))
+    for axes, episode in zip(all_axes, episodes, strict=True):
         order = episode.query_x[:, 0].argsort()
         x, y = episode.query_x[order, 0].numpy(), episode.query_y[order, 0].numpy()
-        before, after = (guess[order, 0].numpy() for guess in learner.predict_queries(episode, [0, steps]))
-        axes.plot(x, y, color="black", linewidth=1, label="true wave")
+        before, after = (predicted[order, 0].numpy() for predicted in learner.predict_queries(episode, [0, steps]))
+        axes.plot(x, y, color="black", linewidth=1, label="true function")
         if steps is not None:
             axes.plot(x, before, color=GREY, linestyle="--", label="before adapting")
         axes.plot(x, after, color=BLUE, linewidth=2, label="fitted" if steps is None else f"after {steps} steps")
         axes.scatter(episode.support_x.numpy(), episode.support_y.numpy(), 22, ORANGE, zorder=3, label="support set")
         axes.set(xlabel="x", ylabel="y")
-    figure.legend(*made[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     return figure
 
 
 def example_episode(learner: Learner, episode: Episode, steps: int | None) -> Figure:
-    """A row per class: its support images, then its queries with the class that each was given."""
-    guesses = learner.predict_queries(episode, [steps])[0].argmax(1)
-    labels = episode.support_y.unique().tolist()[:MOST_CLASSES]
-    shots = min(MOST_SHOTS, int(episode.support_y.bincount()[labels].min()))
-    queries = min(MOST_QUERIES, int((episode.query_y == 0).sum()))
+    """Draw a row per class: its support images, then its queries with their predicted classes."""
+    predictions = learner.predict_queries(episode, [steps])[0].argmax(1)
+    labels = episode.support_y.unique().tolist()[:MAX_CLASSES]
+    shots = min(MAX_SHOTS, int(episode.support_y.bincount()[labels].min()))
+    queries = min(MAX_QUERIES, int((episode.query_y == 0).sum()))
     figure = Figure(figsize=(0.9 * (shots + queries) + 0.9, 1.02 * len(labels) + 0.3), layout="constrained")
     grid = figure.subplots(len(labels), shots + 1 + queries, width_ratios=[1] * shots + [0.2] + [1] * queries)
     for label, row in zip(labels, grid, strict=True):
@@ -93,9 +93,9 @@ def example_episode(learner: Learner, episode: Episode, steps: int | None) -> Fi
         for axes, image in zip([*row[:shots], *row[shots + 1 :]], images, strict=True):
             axes.imshow(image.permute(1, 2, 0).squeeze(2).numpy(), cmap="gray", vmin=0, vmax=1)
             axes.set(xticks=[], yticks=[])
-        for axes, guess in zip(row[shots + 1 :], guesses[asked].tolist(), strict=True):
-            mark, colour = ("✓", BLUE) if guess == label else ("✗", ORANGE)
-            axes.set_xlabel(f"{mark} class {guess + 1}", color=colour, fontsize=8, labelpad=2)
+        for axes, predicted in zip(row[shots + 1 :], predictions[asked].tolist(), strict=True):
+            mark, colour = ("✓", BLUE) if predicted == label else ("✗", ORANGE)
+            axes.set_xlabel(f"{mark} class {predicted + 1}", color=colour, fontsize=8, labelpad=2)
         row[0].set_ylabel(f"class {label + 1}", fontsize=9)
         row[shots].set_axis_off()
     grid[0, 0].set_title("Support", loc="left", fontsize=10)

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
+from fewstep.analysis.comparison import steps_text
 from fewstep.learners.maml import MAML
 from fewstep.report.page import Section, render
 from fewstep.report.run_page import preconditioner_section, training_time
@@ -18,7 +19,7 @@ from fewstep.training.evaluation import Score
 Array = NDArray[Any]
 Paths = Sequence[Sequence[Array]]  # by task and episode: (time, 2)
 
-_MOST_PATHS = 5
+_MAX_PATHS = 5
 
 
 def policy_page(
@@ -34,7 +35,7 @@ def policy_page(
 ) -> str:
     curves = Section(
         "Return against iterations",
-        "On each iteration's own tasks, before and after adapting, as the mean since the point before. Validation is "
+        "On the training tasks before and after adapting, averaged since the previous point. Validation is "
         "after adapting, on the same held-out tasks each time, with 95% intervals.",
         _by_iterations(history, result["iteration"]),
     )
@@ -44,7 +45,7 @@ def policy_page(
         _by_steps(by_steps, learner.steps),
     )
     summary = (
-        f"After {_steps(result['steps'])} on {result['rollouts']} episodes each, and not discounted. The mean and 95% "
+        f"After {steps_text(result['steps'])} on {result['rollouts']} episodes each, and not discounted. The mean and 95% "
         f"interval over {score.episodes} new tasks, for the checkpoint of iteration {result['iteration']:,}."
         f"{training_time(history, result['engine'])}"
     )
@@ -53,30 +54,30 @@ def policy_page(
 
 
 def paths_section(goals: Sequence[Array], before: Paths, after: Paths, steps: int) -> Section:
-    figure, made = panels(len(goals), height=2.9)
-    shown = [(own[:_MOST_PATHS], adapted[:_MOST_PATHS]) for own, adapted in zip(before, after, strict=True)]
+    figure, all_axes = panels(len(goals), height=2.9)
+    shown = [(own[:_MAX_PATHS], adapted[:_MAX_PATHS]) for own, adapted in zip(before, after, strict=True)]
     reach = max(0.6, 1.05 * max(abs(path).max() for pair in shown for paths in pair for path in paths))
-    for axes, goal, pair in zip(made, goals, shown, strict=True):
-        for paths, (colour, label) in zip(pair, _looks(steps), strict=True):
-            for place, path in enumerate(paths):
-                axes.plot(*path.T, color=colour, linewidth=0.8, alpha=0.7, label="" if place else label)
+    for axes, goal, pair in zip(all_axes, goals, shown, strict=True):
+        for paths, (colour, label) in zip(pair, _colours_and_labels(steps), strict=True):
+            for index, path in enumerate(paths):
+                axes.plot(*path.T, color=colour, linewidth=0.8, alpha=0.7, label="" if index else label)
         axes.plot(0, 0, "o", color="black", ms=4, label="start")
         axes.plot(*goal, "*", color=ORANGE, ms=14, markeredgecolor="white", label="goal")
         axes.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal")
-    _legend(figure, made[0])
-    caption = f"Up to {_MOST_PATHS} episodes on each of the first test tasks. Only the rewards tell where the goal is."
+    _legend(figure, all_axes[0])
+    caption = f"Up to {_MAX_PATHS} episodes on each of the first test tasks. Only the rewards tell where the goal is."
     return Section("Paths before and after adapting", caption, figure)
 
 
 def velocity_sections(
     tasks: Sequence[float], before: Array, after: Array, seconds: float, steps: int, targets: bool
 ) -> list[Section]:
-    """Velocities are (time, tasks, episodes), `seconds` apart. A task is a target, or else a direction."""
+    """Plot velocities (time, tasks, episodes), `seconds` apart. A task is a target velocity, or a direction."""
     order = np.argsort(tasks)
     shown = [order[0], order[len(order) // 2], order[-1]] if targets else list(range(len(tasks)))
-    figure, made = panels(len(shown))
-    for axes, task in zip(made, shown, strict=True):
-        for velocities, (colour, label) in zip((before, after), _looks(steps), strict=True):
+    figure, all_axes = panels(len(shown))
+    for axes, task in zip(all_axes, shown, strict=True):
+        for velocities, (colour, label) in zip((before, after), _colours_and_labels(steps), strict=True):
             times, own = seconds * np.arange(len(velocities)), velocities[:, task]
             axes.plot(times, own.mean(1), color=colour, label=label)
             axes.fill_between(times, *np.percentile(own, [25, 75], axis=1), color=colour, alpha=0.2, linewidth=0)
@@ -86,13 +87,15 @@ def velocity_sections(
             axes.axhline(0, color="black", linewidth=0.8)
         way = "forward" if tasks[task] > 0 else "backward"
         axes.set(title=f"target {tasks[task]:.2f} m/s" if targets else f"target: {way}", xlabel="seconds")
-        axes.sharey(made[0])
-    made[0].autoscale()
-    made[0].set_ylabel("velocity, m/s")
-    _legend(figure, made[0])
+        axes.sharey(all_axes[0])
+    all_axes[0].autoscale()
+    all_axes[0].set_ylabel("velocity, m/s")
+    _legend(figure, all_axes[0])
     caption = "On test tasks: the mean of the episodes, and their middle half."
-    over_time = Section("Velocity during an episode", caption, figure)
-    return [over_time, *([_targets_section(tasks, before, after, steps)] if targets else [])]
+    sections = [Section("Velocity during an episode", caption, figure)]
+    if targets:
+        sections.append(_targets_section(tasks, before, after, steps))
+    return sections
 
 
 def each_task_section(before: Array, after: Array, steps: int) -> Section:
@@ -100,14 +103,14 @@ def each_task_section(before: Array, after: Array, steps: int) -> Section:
     axes.scatter(before, after, 18, BLUE)
     middle = float(np.nanmean(before))
     axes.axline((middle, middle), slope=1, color=GREY, linestyle="--", linewidth=1)
-    axes.set(xlabel="return before adapting", ylabel=f"return after {_steps(steps)}")
+    axes.set(xlabel="return before adapting", ylabel=f"return after {steps_text(steps)}")
     return Section("Each task before and after adapting", "Adapting helped the test tasks above the line.", figure)
 
 
 def _targets_section(tasks: Sequence[float], before: Array, after: Array, steps: int) -> Section:
     figure, (axes,) = panels(1, height=3.6)
     axes.plot([0, 2], [0, 2], color=ORANGE, linestyle="--", label="target")
-    for velocities, (colour, label) in zip((before, after), _looks(steps), strict=True):
+    for velocities, (colour, label) in zip((before, after), _colours_and_labels(steps), strict=True):
         axes.scatter(tasks, velocities[len(velocities) // 2 :].mean((0, 2)), 22, colour, label=label)
     axes.set(xlabel="target, m/s", ylabel="velocity, m/s")
     _legend(figure, axes)
@@ -148,12 +151,8 @@ def _by_steps(scores: Sequence[Score], trained_steps: int) -> Figure:
     return figure
 
 
-def _steps(count: int) -> str:
-    return f"{count} step{'s' * (count != 1)}"
-
-
-def _looks(steps: int) -> list[tuple[str, str]]:
-    return [(GREY, "before adapting"), (BLUE, f"after {_steps(steps)}")]
+def _colours_and_labels(steps: int) -> list[tuple[str, str]]:
+    return [(GREY, "before adapting"), (BLUE, f"after {steps_text(steps)}")]
 
 
 def _legend(figure: Figure, axes: Axes) -> None:

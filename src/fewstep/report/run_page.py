@@ -30,21 +30,17 @@ def run_page(
     first: Sequence[Section],
     more: Sequence[Section],
 ) -> str:
-    """`by_steps` has test scores by number of steps. `interval_over` counts the tasks, where episodes share them."""
+    """Render the page. `by_steps` holds test scores, and `interval_over` counts the tasks if episodes share them."""
     steps = result["steps"]
-    curves = Section(
-        "Learning curves",
-        "Each training point is the mean since the one before. Validation uses the same held-out tasks each time. "
-        "Bars are 95% intervals over tasks.",
-        figures.learning_curves(history, result["metric"], result["iteration"]),
-    )
-    sections = [
-        *first,
-        *([curves] if history else []),
-        *_steps_section(learner, by_steps),
-        *preconditioner_section(learner),
-        *more,
-    ]
+    sections = list(first)
+    if history:
+        caption = (
+            "Each training point is the mean since the previous one. Validation uses the same held-out tasks each "
+            "time. Bars are 95% intervals over tasks."
+        )
+        curves = figures.learning_curves(history, result["metric"], result["iteration"])
+        sections.append(Section("Learning curves", caption, curves))
+    sections += [*_steps_section(learner, by_steps), *preconditioner_section(learner), *more]
     adapting = "a head fitted to each task" if steps is None else f"{steps} adaptation steps"
     tasks = (
         f"{interval_over} held-out tasks in {score.episodes} episodes"
@@ -65,7 +61,7 @@ def training_time(history: Sequence[Mapping[str, Any]], engine: str | None) -> s
     if not history:
         return ""
     last = history[-1]
-    return f" The run made {last['iteration']:,} iterations in {duration(last['seconds'])} on the {engine} path."
+    return f" The run made {last['iteration']:,} iterations in {duration(last['seconds'])} on the {engine} engine."
 
 
 def _steps_section(learner: Learner, by_steps: Mapping[int, Score]) -> list[Section]:
@@ -90,8 +86,8 @@ def preconditioner_section(learner: Learner) -> list[Section]:
 
 def sources_section(sources: BySource) -> Section:
     caption = (
-        "A seen source gave training classes, and is tested on other classes. An unseen one gave none. "
-        "In a mean, each source counts alike."
+        "A seen source supplied training classes, and is tested on its other classes. An unseen one supplied none. "
+        "Each source counts equally in a mean."
     )
     return Section("Accuracy by source", caption, table=sources.table())
 
@@ -99,9 +95,9 @@ def sources_section(sources: BySource) -> Section:
 def example_section(learner: Learner, examples: Sequence[Episode], steps: int | None) -> Section:
     if examples[0].support_y.is_floating_point():
         caption = f"The first {len(examples)} test tasks. The model sees only the dots."
-        return Section("Fitted waves", caption, figures.fitted_waves(learner, examples, steps))
+        return Section("Fitted sinusoids", caption, figures.fitted_sinusoids(learner, examples, steps))
     caption = (
-        f"The first test task, up to {figures.MOST_CLASSES} of its classes, as the model sees it. "
-        "Under each query is the class that it was given."
+        f"The first test task, up to {figures.MAX_CLASSES} of its classes, as the model sees it. "
+        "Under each query is its predicted class."
     )
     return Section("An example episode", caption, figures.example_episode(learner, examples[0], steps))

@@ -1,5 +1,6 @@
-"""How the pictures look. They use no pyplot, so they need no screen and leave no global state."""
+"""The style of the figures. They avoid pyplot, so they need no screen and leave no global state."""
 
+import math
 import re
 from typing import Any
 
@@ -19,24 +20,24 @@ _NOT_IN_XML = re.compile(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
 def panels(count: int, height: float = 3.1) -> tuple[Figure, list[Axes]]:
     columns = min(count, 4)
-    rows = -(-count // columns)
+    rows = math.ceil(count / columns)
     figure = Figure(figsize=(6 if count == 1 else 10, height * rows), layout="constrained")
-    made = [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
-    for axes in made:
+    all_axes = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+    for axes in all_axes:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
         axes.set_axisbelow(True)
-    return figure, made
+    return figure, all_axes
 
 
 def line_style(index: int) -> dict[str, Any]:
-    """For one of any number of lines. When the colours run out, they are used again with other dashes."""
-    turn, place = divmod(index, len(COLOURS))
-    return {"color": COLOURS[place], "marker": MARKERS[place], "linestyle": _DASHES[turn % len(_DASHES)], "ms": 4}
+    """Return the style of the line with this index. When the colours run out, they repeat with other dashes."""
+    turn, colour = divmod(index, len(COLOURS))
+    return {"color": COLOURS[colour], "marker": MARKERS[colour], "linestyle": _DASHES[turn % len(_DASHES)], "ms": 4}
 
 
 def log_scale(axes: Axes) -> None:
-    """Where the values span a range that calls for it, with plain numbers on the ticks."""
+    """Switch to a logarithmic y axis with plain tick labels, if the values span a wide range."""
     low, high = axes.dataLim.intervaly
     if 0 < 5 * low < high < np.inf:
         axes.set_yscale("log")
@@ -46,11 +47,11 @@ def log_scale(axes: Axes) -> None:
 
 
 def metric_axis(metric: str) -> tuple[int, str]:
-    """What to multiply a score by, and what to call the result."""
+    """Return the factor by which to show a metric's scores, and the axis label."""
     return 100 if metric == "accuracy" else 1, metric_label(metric)
 
 
 def literal(text: str, longest: int = 40) -> str:
-    """A user's name for something, which matplotlib must not read as mathematics."""
+    """Shorten and escape a user's name for something, so that matplotlib does not read it as mathematics."""
     text = _NOT_IN_XML.sub("?", text)
     return (text if len(text) <= longest else f"…{text[1 - longest :]}").replace("$", r"\$")

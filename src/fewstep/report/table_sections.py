@@ -60,12 +60,12 @@ def baselines_section(score: Score, baselines: Sequence[Baseline], tasks: int | 
 
 
 def fitted_section(target: str, fitted: Sequence[Fitted]) -> Section:
-    figure, made = panels(len(fitted))
-    for axes, (name, true, predicted) in zip(made, fitted, strict=True):
+    figure, all_axes = panels(len(fitted))
+    for axes, (name, true, predicted) in zip(all_axes, fitted, strict=True):
         axes.axline((true[0].item(),) * 2, slope=1, color=ORANGE, linewidth=1)
         axes.scatter(true.numpy(), predicted.numpy(), 14, BLUE, alpha=0.7, linewidths=0)
         axes.set(title=literal(name), xlabel=f"true {literal(target, 30)}", ylabel="predicted")
-    return Section("Example tasks", "Queries of the first test episodes. On the line, a prediction is exact.", figure)
+    return Section("Example tasks", "Queries of the first test episodes. Exact predictions lie on the line.", figure)
 
 
 def columns_section(schema: Schema) -> Section:
@@ -76,5 +76,5 @@ def columns_section(schema: Schema) -> Section:
         else:
             unit = " days" if column.kind == "date" else _UNITS.get(column.unit, f" {column.unit}")
             seen = f"mean {column.shown(column.mean)}, deviation {column.scale:.4g}{unit}"
-        rows.append([column.name, column.kind, seen + ", with gaps" * column.gaps])
+        rows.append([column.name, column.kind, f"{seen}, with gaps" if column.gaps else seen])
     return Section("Columns", "What the model predicts from.", table=rows)

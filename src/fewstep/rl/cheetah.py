@@ -16,7 +16,7 @@ from fewstep.rl.simulator import Array, Outcome, Simulator, finite_numbers
 CONTROL_COST = 0.05
 RESET_NOISE = 0.1
 JOINTS = 9
-VELOCITY = JOINTS - 1  # the place of the torso's forward velocity in an observation
+VELOCITY = JOINTS - 1  # the index of the torso's forward velocity in an observation
 
 
 class Cheetah(Simulator):
@@ -32,7 +32,7 @@ class Cheetah(Simulator):
 
     @property
     def seconds(self) -> float:
-        """Of a time step."""
+        """The duration of one time step."""
         return self.frame_skip * self._model.opt.timestep
 
     @abc.abstractmethod
@@ -45,7 +45,8 @@ class Cheetah(Simulator):
         self._tasks = np.array(tasks)[:, None]
         self._states = np.array([[self._start(seed) for seed in own] for own in seeds.tolist()])
         threads = torch.get_num_threads()
-        self._pool = mujoco.rollout.Rollout(nthread=threads if threads > 1 else 0)  # a kept one dies in a fork
+        # The pool is made anew each time, since its threads would not survive a fork.
+        self._pool = mujoco.rollout.Rollout(nthread=threads if threads > 1 else 0)
         self._workspaces = [mujoco.MjData(self._model) for _ in range(threads)]
         return self._states[..., 2:]
 
@@ -98,6 +99,7 @@ class CheetahVelocity(Cheetah):
         return float(finite_numbers(task, (), "a velocity in m/s, such as 1.5"))
 
     def progress(self, velocity: Any, task: Any) -> Any:
+        """Return the reward before the control cost."""
         return -abs(velocity - task)
 
 

@@ -1,6 +1,6 @@
 """The built-in tasks as Gymnasium environments, one episode each. Importing this module registers them.
 
-Training steps them in batches, without these classes. The tests hold the two forms to the same results.
+Training steps them in batches, without these classes. Tests check that both forms give the same results.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Returns on new tasks."""
+"""Measuring a learner's return on held-out tasks."""
 
 import logging
 import math
@@ -23,11 +23,11 @@ _NUMBERS_AT_ONCE = 2**25
 def evaluate(
     learner: MAML, tasks: Tasks, *, episodes: int = 100, steps: int | None = None, distributed: bool = False
 ) -> Score:
-    """The mean return after adapting, on test tasks that are the same every time. The learner is unchanged.
+    """Return the mean return after adapting, on test tasks that are the same every time.
 
     Args:
-        learner: what to score.
-        tasks: where to.
+        learner: the learner to score. It is not changed.
+        tasks: the environment's tasks.
         episodes: how many tasks. Each one's return is the mean of its rollouts.
         steps: adaptation steps, 0 included. By default as many as in training.
         distributed: share the tasks among torchrun's processes. Each gets the score of the first one's learner.
@@ -42,16 +42,16 @@ def evaluate(
 
 
 def returns(agent: Agent, split: Split, count: int, steps: int, team: Team) -> Array:
-    """(steps + 1, count): each task's return after 0, 1, … steps, and NaN from where adapting diverges."""
+    """Return (steps + 1, count): each task's return after 0, 1, … steps, and NaN once adapting diverges."""
     tasks, table, share = agent.tasks, np.full((steps + 1, count), math.nan), team.share(count)
     spaces = tasks.simulator.spaces
     per_episode = tasks.horizon * (spaces.observations + spaces.actions.units)
     chunk = max(1, min(tasks.simulator.at_once, _NUMBERS_AT_ONCE // per_episode) // tasks.rollouts)
     for first in share[::chunk]:
-        places = range(first, min(first + chunk, share.stop))
+        indices = range(first, min(first + chunk, share.stop))
         try:
-            for number, stage in enumerate(agent.walk([tasks.sample(split, place) for place in places], steps)):
-                table[number, places] = stage.rollouts.returns
+            for number, stage in enumerate(agent.walk([tasks.sample(split, index) for index in indices], steps)):
+                table[number, indices] = stage.rollouts.returns
         except DivergenceError as error:
             log.debug("Adapting diverged: %s.", error)
     return np.concatenate(team.gather(table[:, share]), 1)

@@ -16,7 +16,7 @@ NEAR = 0.01
 
 
 class Navigation(Simulator):
-    """It starts at 0 and observes its position. The reward is minus its distance from the goal, or the square."""
+    """A point that starts at 0 and observes its position. The reward is minus its (squared) distance to the goal."""
 
     spaces = Spaces(2, Continuous((2,), (-STRIDE, -STRIDE), (STRIDE, STRIDE)))
     horizon = 100

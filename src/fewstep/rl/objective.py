@@ -1,4 +1,4 @@
-"""What the outer step maximises, and how far it may go, on one task's stored episodes."""
+"""TRPO's surrogate objective and KL divergence, on one task's stored episodes."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -19,10 +19,12 @@ class Linearized(NamedTuple):
 
 
 class Objective:
-    """π is the adapted policy that made the last episodes. π′ is what the learner gives now, by adapting again on the
-    earlier ones.
+    """One task's surrogate and KL, as functions of the learner's parameters.
 
         surrogate = mean(A·π′(a)/π(a))        kl = mean KL(π ‖ π′)
+
+    π is the adapted policy that ran the last episodes. π′ is the policy that the learner gives now, by adapting again
+    on the earlier episodes.
     """
 
     def __init__(self, path: Plain, stored: Sequence[Experience]) -> None:
@@ -31,7 +33,7 @@ class Objective:
 
     @torch.enable_grad()
     def linearized(self, parameters: Sequence[Tensor], curved: int) -> Linearized:
-        """Take the learner as it is now for π. The product is in the first `curved` parameters, if there are any.
+        """Differentiate at the current learner, where π′ = π. The Hessian covers the first `curved` parameters.
 
         Where π′ = π, H = Jᵀ F J exactly, with J the Jacobian of the adapted weights and F the KL's Hessian in those.
         So no third derivative of the inner loss is taken.
@@ -46,7 +48,7 @@ class Objective:
         fisher = at.hessian(self._kl, at_minimum=True)
 
         def product(vector: Sequence[Tensor]) -> Sequence[Tensor]:
-            # gradient = Jᵀ slope, but for a part that a hook has replaced with a constant.
+            # gradient = Jᵀ slope, except for a part that a hook has replaced with a constant.
             pairs = [pair for pair in zip(gradient[:curved], vector, strict=True) if pair[0].requires_grad]
             (moved,) = torch.autograd.grad([p for p, _ in pairs], slope, [v for _, v in pairs], retain_graph=True)
             own = parameters[:curved]
@@ -56,7 +58,7 @@ class Objective:
 
     @torch.no_grad()
     def measured(self) -> Tensor:
-        """The surrogate and the KL, once the learner has moved."""
+        """Return the surrogate and the KL after the learner has been changed."""
         outputs = self._path.at(self._adapted(), self._after.observations).outputs
         return torch.stack([self._surrogate(outputs), self._kl(outputs)])
 

@@ -18,18 +18,18 @@ MAX_NUMBERS = 2**30  # in the episodes of one call
 
 
 class Rollouts(NamedTuple):
-    """Arrays start with (time, tasks, rollouts), or without the time where they say so."""
+    """A batch of episodes. Arrays start with (time, tasks, rollouts), unless a comment says otherwise."""
 
-    observations: Array  # one longer, since it ends with the last that was seen
+    observations: Array  # one step longer, since it includes the final observation
     actions: Array  # as they were drawn, before any clipping
     rewards: Array  # 0 once an episode has ended
     lengths: Array  # (tasks, rollouts)
     terminated: Array  # (tasks, rollouts)
-    truncated: Array  # the same: the environment cut the episode short, and did not terminate it
+    truncated: Array  # (tasks, rollouts): the environment cut the episode short without terminating it
 
     @property
     def returns(self) -> Array:
-        """Each task's mean, not discounted."""
+        """Each task's mean return, not discounted."""
         return self.rewards.sum(0).mean(1)
 
     @property
@@ -46,7 +46,7 @@ def roll_out(
     stage: int,
     explore: bool = True,
 ) -> Rollouts:
-    """Without `explore`, actions are the likeliest."""
+    """Run each task's episodes under its policy. Without `explore`, the most likely action is always taken."""
     simulator, horizon, shape = tasks.simulator, tasks.horizon, (len(drawn), tasks.rollouts)
     size, kind = simulator.spaces.observations, simulator.spaces.actions
     if (numbers := horizon * shape[0] * shape[1] * (size + kind.units)) > MAX_NUMBERS:
@@ -96,9 +96,9 @@ def roll_out(
 
 
 def _refuse(what: str, values: Array, drawn: Sequence[Task], time: int) -> NoReturn:
-    place = tuple(np.argwhere(~np.isfinite(values))[0])
-    value = "NaN" if np.isnan(values[place]) else "infinity, or a number too large for the policy"
+    index = tuple(np.argwhere(~np.isfinite(values))[0])
+    value = "NaN" if np.isnan(values[index]) else "infinity, or a number too large for the policy"
     when = f"at time step {time}" if time else "from reset"
     raise SimulationError(
-        f"The environment returned {what} with {value} {when}, on the task {drawn[place[0]].value!s:.80}."
+        f"The environment returned {what} with {value} {when}, on the task {drawn[index[0]].value!s:.80}."
     )

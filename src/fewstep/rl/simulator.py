@@ -1,4 +1,4 @@
-"""What rollouts ask of an environment."""
+"""The interface through which rollouts step a batch of environments."""
 
 import abc
 from collections.abc import Sequence
@@ -15,11 +15,11 @@ Signature = list[list[float]]  # some of the observations and the rewards of a f
 
 
 class SimulationError(FewstepError):
-    """An environment raised, or returned what it should not."""
+    """An environment raised an exception, or returned something invalid."""
 
 
 class Outcome(NamedTuple):
-    """Of one time step. Each array starts with (tasks, rollouts)."""
+    """The result of one time step. Each array starts with (tasks, rollouts)."""
 
     observations: Array
     rewards: Array
@@ -28,17 +28,17 @@ class Outcome(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """Those that an environment's NormalizeObservation starts with."""
+    """The statistics that an environment's NormalizeObservation starts with."""
 
     mean: Array
     variance: Array
     epsilon: float
-    seen: int  # observations
-    updated: bool  # they go on to follow the observations
+    seen: int  # the number of observations behind them
+    updated: bool  # whether they keep being updated
 
 
 class Simulator(abc.ABC):
-    """Many episodes of many tasks, in step with one another."""
+    """Runs many episodes of many tasks in lockstep."""
 
     spaces: Spaces
     horizon: int | None  # the usual number of time steps
@@ -52,10 +52,10 @@ class Simulator(abc.ABC):
 
     @abc.abstractmethod
     def sample_task(self, generator: np.random.Generator) -> Any:
-        """One task, drawn from `generator` alone."""
+        """Draw one task, using no randomness but `generator`."""
 
     def checked(self, task: Any) -> Any:
-        """A task as a user gave it, in the form that `sample_task` has."""
+        """Check a task that a user gave, and return it in the form that `sample_task` uses."""
         return task
 
     @abc.abstractmethod
@@ -64,10 +64,10 @@ class Simulator(abc.ABC):
 
     @abc.abstractmethod
     def step(self, actions: Array, running: Array) -> Outcome:
-        """Actions are within their bounds. What comes back for an episode that is not `running` is any finite value."""
+        """Take one step. Actions are within bounds. For an episode that is not `running`, any finite result will do."""
 
     def normalize_by(self, mean: Array, deviation: Array) -> None:  # noqa: B027 - only with `statistics`
-        """The policy's statistics, for wrappers that read normalised observations. The policy is given raw ones."""
+        """Pass on the policy's statistics, for wrappers that read normalised observations."""
 
     def close(self) -> None:  # noqa: B027 - most have nothing to release
         pass

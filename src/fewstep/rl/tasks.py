@@ -13,7 +13,7 @@ from fewstep.errors import FewstepError, check_choice, check_count, check_fracti
 from fewstep.models.policy_network import PolicyNetwork
 from fewstep.rl.cheetah import CheetahDirection, CheetahVelocity
 from fewstep.rl.navigation import Navigation
-from fewstep.rl.probing import alike
+from fewstep.rl.signatures import alike
 from fewstep.rl.simulator import Signature, Simulator
 
 BUILT_IN: dict[str, Callable[..., Simulator]] = {
@@ -21,22 +21,30 @@ BUILT_IN: dict[str, Callable[..., Simulator]] = {
     "cheetah-direction": CheetahDirection,
     "cheetah-velocity": CheetahVelocity,
 }
-LONGEST = 1000  # time steps, in an environment that states no limit
+DEFAULT_HORIZON = 1000  # time steps, in an environment that states no limit
 
 
 class Task(NamedTuple):
-    """Its key alone decides what is random in it, so a result does not depend on which tasks run beside it."""
+    """A task and its random key. The key decides all its randomness, whichever tasks run beside it."""
 
     value: Any
     key: tuple[int, ...]
 
     def generator(self, stage: int) -> np.random.Generator:
-        """For the episodes after `stage` adaptation steps."""
+        """Return the generator for the episodes after `stage` adaptation steps."""
         return np.random.default_rng(np.random.SeedSequence(self.key, spawn_key=[stage]))
 
 
 class Tasks:
-    """An environment's tasks.
+    """An environment's tasks, and the settings for gathering experience in them.
+
+    What is counted after an episode's last step depends on how it ended:
+
+    | The episode | What follows |
+    |---|---|
+    | is `terminated` | nothing |
+    | is `truncated`, as by a `TimeLimit` | the value of continuing, estimated from the task's mean reward |
+    | reaches `horizon` | nothing, unless the task also has truncated episodes, when it counts as one |
 
     Args:
         environment: "navigation", "cheetah-direction" or "cheetah-velocity"; or a class or function that makes a
@@ -70,13 +78,13 @@ class Tasks:
         self._environment, self._options = environment, options
         horizon = self.simulator.horizon if horizon is None else horizon
         self.expects_an_end = horizon is None
-        horizon = LONGEST if horizon is None else horizon
+        horizon = DEFAULT_HORIZON if horizon is None else horizon
         check_count("horizon", horizon)
         self.rollouts, self.horizon = int(rollouts), int(horizon)
         self.discount, self.gae_lambda = float(discount), float(gae_lambda)
 
     def network(self, *, width: int = 100, depth: int = 2) -> PolicyNetwork:
-        """A new policy network for these tasks. Give `fewstep.MAML` its `loss`, or the papers' `log_loss`."""
+        """Build a policy of `depth` ReLU layers of `width` units. Give `fewstep.MAML` its `loss` or `log_loss`."""
         check_count("width", width)
         check_count("depth", depth)
         network = PolicyNetwork(self.simulator.spaces, int(width), int(depth))
@@ -94,19 +102,19 @@ class Tasks:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another process makes its own environments."""
+        """Pickle without the simulator, since another process makes its own environments."""
         return {name: value for name, value in vars(self).items() if name != "simulator"}
 
     @functools.cached_property
     def simulator(self) -> Simulator:
         if isinstance(self._environment, str):
             return BUILT_IN[self._environment](**self._options)
-        from fewstep.rl.one_by_one import OneByOne  # needs Gymnasium
+        from fewstep.rl.gymnasium_simulator import GymnasiumSimulator  # needs Gymnasium
 
-        return OneByOne(functools.partial(self._environment, **self._options))
+        return GymnasiumSimulator(functools.partial(self._environment, **self._options))
 
     def start_statistics(self, network: PolicyNetwork) -> None:
-        """A network that has seen no observation takes the statistics that the environment's wrapper starts with."""
+        """Copy the environment wrapper's initial statistics into a network that has seen no observation."""
         own, given = network.statistics, self.simulator.statistics
         if own is not None and given is not None and not own.count:
             own.mean.copy_(torch.from_numpy(given.mean))
@@ -115,7 +123,7 @@ class Tasks:
             own.count.fill_(given.seen if given.updated else max(given.seen, 1))
 
     def differs_from(self, recorded: Signature | None) -> bool:
-        """Whether the environment is known to be another than the one whose signature was recorded."""
+        """Whether the environment is known to differ from the one whose signature was recorded."""
         own = self.simulator.signature
         return recorded is not None and own is not None and not alike(recorded, own)
 
@@ -127,7 +135,7 @@ class Tasks:
         return Task(self.simulator.checked(value), (len(SPLITS), 0, seed))
 
     def resume_settings(self) -> dict[str, object]:
-        """What a checkpoint must have been made with."""
+        """Return the settings that a checkpoint must share to be resumed."""
         own = {name: getattr(self, name) for name in ("rollouts", "horizon", "discount", "gae_lambda")}
         options = {name: value for name, value in vars(self.simulator).items() if not name.startswith("_")}
         plain = {name: value for name, value in (self._options | options).items() if type(value) in (int, float, str)}

@@ -12,8 +12,7 @@ from torch import Tensor
 from fewstep.engine.engine import EngineChoice
 from fewstep.errors import DivergenceError, FewstepError, check_count
 from fewstep.learners.maml import MAML
-from fewstep.models.observation_statistics import ObservationStatistics
-from fewstep.models.policy_network import Actors
+from fewstep.models.policy_network import Actors, ObservationStatistics
 from fewstep.rl import trpo
 from fewstep.rl.advantages import Experience
 from fewstep.rl.evaluation import returns, scored
@@ -40,19 +39,24 @@ _RECORDED_AS = {
 class Trainer(Loop):
     """Meta-train a policy with TRPO, so that a few policy-gradient steps adapt it to a new task.
 
+    For each task, an inner step runs new episodes and descends the learner's loss. Advantages come from GAE under a
+    linear baseline, and are standardised within the task. TRPO then raises mean(A·π′/π) on the episodes after adapting:
+    it proposes the natural gradient, and shortens it until that surrogate has risen and the mean KL is within `max_kl`.
+    If no trial passes, nothing changes.
+
     Args:
         learner: a `fewstep.MAML` around `tasks.network()`. It is trained in place.
-        tasks: where to train and validate.
+        tasks: the environment's tasks, for training and validation.
         batch_size: tasks per outer update.
         max_kl: the limit on the mean KL divergence between the adapted policies before and after an update.
         cg_steps: conjugate-gradient steps towards the natural gradient.
-        damping: is added to the diagonal of the KL's Hessian.
-        backtracks: how often an update may be shortened, before it is given up.
-        backtrack_factor: what each of those multiplies it by.
+        damping: added to the diagonal of the KL's Hessian.
+        backtracks: how many times an update may be shortened before it is abandoned.
+        backtrack_factor: the factor that shortens it each time.
         curvature_tasks: how many of the batch's tasks give the Hessian; 0 for all. The limit is checked on all.
-        preconditioner_lr: Adam's rate for the preconditioner. With None it is part of the natural gradient.
-        seed: for the training tasks and their episodes.
-        engine: "auto" builds kernels for the network, and says so if it cannot. "compiled" and "plain" insist.
+        preconditioner_lr: Adam's learning rate for the preconditioner. None makes it part of the natural gradient.
+        seed: seeds the training tasks and their episodes.
+        engine: "compiled" uses C++ kernels, and "plain" uses autograd. "auto" falls back to "plain" with a notice.
         distributed: share the tasks among torchrun's processes, each of which makes the same calls.
     """
 
@@ -97,7 +101,7 @@ class Trainer(Loop):
 
     @property
     def engine(self) -> str:
-        """The path taken, "compiled" or "plain"."""
+        """The engine in use: "compiled" or "plain"."""
         return self.agent.path.name
 
     def step(self) -> float:
@@ -119,7 +123,7 @@ class Trainer(Loop):
         except DivergenceError as error:
             raise DivergenceError(
                 f"Training diverged at iteration {self._iteration + 1}: {error}. "
-                "Lower the inner rate, or divide large observations by a fixed number."
+                "Lower the inner learning rate, or divide large observations by a fixed number."
             ) from None
         self._iteration += 1
         return after
@@ -154,13 +158,16 @@ class Trainer(Loop):
         return self._fit(iterations, validate, validate_every, out, callback)
 
     def _own_tasks(self) -> dict[int, Task]:
-        """By their place in the batch. They go to the processes in turn, so those that give the curvature do too."""
-        places, first = range(self._team.rank, self._batch_size, self._team.size), self._iteration * self._batch_size
-        return {place: self.agent.tasks.sample("train", first + place, self._seed) for place in places}
+        """Return this process's tasks by batch index. Processes take turns, so the curvature tasks are shared too."""
+        indices, first = range(self._team.rank, self._batch_size, self._team.size), self._iteration * self._batch_size
+        return {index: self.agent.tasks.sample("train", first + index, self._seed) for index in indices}
 
     def _gather(self) -> tuple[dict[int, Objective], list[float], list[Tensor]]:
-        """This process's objectives by their place in the batch, the whole batch's mean return before and after
-        adapting, and the sums that this process adds to running statistics.
+        """Run this process's tasks.
+
+        Returns:
+            Their objectives by batch index, the whole batch's mean return before and after adapting, and this
+            process's sums for the running statistics.
         """
         drawn, statistics = self._own_tasks(), self._running_statistics()
         stored: list[list[Experience]] = []
@@ -182,7 +189,7 @@ class Trainer(Loop):
         return self.agent.path.network.statistics if given is not None and given.updated else None
 
     def _sums_under_random_actions(self, statistics: ObservationStatistics) -> list[Tensor]:
-        """To start the statistics, so that the first update is not made on raw observations."""
+        """Run random actions to start the statistics, so that the first update does not see raw observations."""
         tasks, drawn = self.agent.tasks, list(self._own_tasks().values())
         actors = Actors(lambda x: x.new_zeros(*x.shape[:2], tasks.simulator.spaces.actions.units), 1.0)
         return [_sums(statistics, roll_out(tasks, drawn, actors, statistics.mean.dtype, 0))] if drawn else []

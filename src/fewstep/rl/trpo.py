@@ -21,7 +21,7 @@ _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_deca
 
 @dataclass(kw_only=True)
 class Settings:
-    """The trainer documents them."""
+    """TRPO's settings, which `Trainer` documents."""
 
     batch_size: int
     curvature_tasks: int
@@ -40,15 +40,14 @@ class Settings:
         check_fraction("backtrack_factor", self.backtrack_factor)
         check_rate("preconditioner_lr", self.preconditioner_lr or 0)
         self.curvature_tasks = min(self.curvature_tasks or self.batch_size, self.batch_size)
-        vars(self).update({name: np.asarray(value).item() for name, value in vars(self).items()})  # JSON takes these
+        vars(self).update({name: np.asarray(value).item() for name, value in vars(self).items()})  # plain, for JSON
 
 
 class TRPO:
-    """Propose the natural gradient, at the length where the KL's quadratic model reaches the limit, and shorten it
-    until the surrogate has risen and the true KL is within the limit.
+    """TRPO's update: the natural gradient, shortened until the surrogate rises and the KL is within the limit.
 
-    With a `preconditioner_lr`, Adam proposes the preconditioner's part of the move. The same search shortens both
-    parts and measures them together, so the limit holds for the whole.
+    The first trial has the length at which the KL's quadratic model reaches the limit. With a `preconditioner_lr`, Adam
+    proposes the preconditioner's part of the update. One search shortens both parts, so the limit holds for the whole.
     """
 
     def __init__(self, agent: Agent, settings: Settings, team: Team) -> None:
@@ -69,16 +68,16 @@ class TRPO:
             )
 
     def step(self, objectives: Mapping[int, Objective]) -> dict[str, float]:
-        """`objectives` are those of this process's tasks, by their place in the batch. Returns what was measured."""
+        """Update the learner, given this process's objectives by batch index, and return the line search's results."""
         settings, start = self._settings, _flat(self._parameters)
         surrogate, gradient, curvature = self.linearized(objectives)
         natural = sum(self._sizes[: self._natural])
-        direction, spread = conjugate_gradient(curvature, gradient[:natural], settings.cg_steps)
+        direction, quadratic = conjugate_gradient(curvature, gradient[:natural], settings.cg_steps)
         del curvature  # it holds the graphs
-        if not (gradient.isfinite().all() and math.isfinite(spread)):
+        if not (gradient.isfinite().all() and math.isfinite(quadratic)):
             raise DivergenceError("the meta-gradient is not finite")
-        length = math.sqrt(2 * settings.max_kl / spread) if spread > 0 else 0.0
-        move, accepted = torch.cat([length * direction, self._adams_move(gradient[natural:])]), False
+        length = math.sqrt(2 * settings.max_kl / quadratic) if quadratic > 0 else 0.0
+        move, accepted = torch.cat([length * direction, self._adam_update(gradient[natural:])]), False
         try:
             for backtracks in range(settings.backtracks + 1):
                 self._set(start + settings.backtrack_factor**backtracks * move)
@@ -91,11 +90,12 @@ class TRPO:
         return {"kl": kl if accepted else 0.0, "accepted": float(accepted), "backtracks": backtracks}
 
     def linearized(self, objectives: Mapping[int, Objective]) -> tuple[float, Tensor, Callable[[Tensor], Tensor]]:
-        """The mean surrogate, its gradient, and v ↦ (H + damping)·v for the Hessian H of the mean KL."""
+        """Return the mean surrogate, its gradient, and v ↦ (H + damping)·v for the Hessian H of the mean KL."""
         settings, zero = self._settings, torch.zeros_like(_flat(self._parameters))
 
-        def of_task(place: int) -> Linearized:
-            return objectives[place].linearized(self._parameters, self._natural * (place < settings.curvature_tasks))
+        def of_task(index: int) -> Linearized:
+            curved = self._natural if index < settings.curvature_tasks else 0
+            return objectives[index].linearized(self._parameters, curved)
 
         found = self._agent.path.each(of_task, objectives)
         products = [each.product for each in found if each.product]
@@ -110,15 +110,15 @@ class TRPO:
         return surrogate.item(), gradient, curvature
 
     def measured(self, objectives: Iterable[Objective]) -> list[float]:
-        """The mean surrogate and the mean KL, over all the batch's tasks."""
+        """Return the mean surrogate and the mean KL over the whole batch."""
         pairs = self._agent.path.each(Objective.measured, objectives)
         return (self._total(pairs, self._parameters[0].new_zeros(2)) / self._settings.batch_size).tolist()
 
     def _total(self, terms: Iterable[Tensor], like: Tensor) -> Tensor:
-        """Over the tasks of all processes."""
+        """Sum over the tasks of all processes."""
         return self._team.total([sum(terms, torch.zeros_like(like))])[0]
 
-    def _adams_move(self, gradient: Tensor) -> Tensor:
+    def _adam_update(self, gradient: Tensor) -> Tensor:
         move, (mean, square, step) = torch.zeros_like(gradient), (self.state[key] for key in ("mean", "square", "step"))
         rate = self._settings.preconditioner_lr or 0.0
         adam([move], [gradient], [mean], [square], [], [step], lr=rate, maximize=True, **_ADAM)
@@ -134,16 +134,16 @@ class TRPO:
 
 
 def conjugate_gradient(product: Callable[[Tensor], Tensor], b: Tensor, steps: int) -> tuple[Tensor, float]:
-    """x ≈ A⁻¹ b and xᵀ A x, for a positive semi-definite A that is known by its products."""
+    """Return x ≈ A⁻¹ b and xᵀ A x, for a positive semi-definite A that is given by its `product`."""
     x, residual, direction = torch.zeros_like(b), b, b
     squared = first = residual @ residual
     for _ in range(steps):
         if squared <= torch.finfo(b.dtype).eps ** 2 * first:
             break
         image = product(direction)
-        if (bend := direction @ image) <= 0:
+        if (curvature := direction @ image) <= 0:
             break
-        x, residual = x + squared / bend * direction, residual - squared / bend * image
+        x, residual = x + squared / curvature * direction, residual - squared / curvature * image
         squared, before = residual @ residual, squared
         direction = residual + squared / before * direction
     return x, (x @ (b - residual)).item()

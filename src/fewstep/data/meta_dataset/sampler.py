@@ -12,7 +12,14 @@ MAX_SHARE = 100  # the most that one class adds to the support budget
 
 @dataclass(frozen=True)
 class Sampler:
-    """Draws the classes and the sizes of Meta-Dataset's variable episodes. The defaults are the benchmark's."""
+    """Draws the classes and the sizes of Meta-Dataset's variable episodes. The defaults are the benchmark's.
+
+    1. The number of classes N is uniform from `min_ways` to min(`max_ways`, the size of a random group).
+    2. With n images in a class, every class has q = min(`max_queries`, min ⌊n / 2⌋) queries.
+    3. With β uniform in [0, 1), the support budget is S = min(`max_support`, Σ ⌊β · min(100, n − q) + 1⌋).
+    4. With u uniform in [ln ½, ln 2) for each class, its share R is proportional to n · exp(u).
+    5. It has min(⌊R · (S − N)⌋ + 1, n − q) support images.
+    """
 
     min_ways: int = 5
     max_ways: int = 50

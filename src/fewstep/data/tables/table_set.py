@@ -249,8 +249,8 @@ def _read_features(loaded: InMemoryTable, formats: Formats, schema: Schema) -> N
     """Read the feature columns as (rows, columns), before encoding."""
     if len(loaded.rows) * schema.width > MAX_ENCODED:
         raise FewstepError(
-            f"{loaded.table.name} has {len(loaded.rows):,} rows of {schema.width:,} inputs, counting one for each value of "
-            f"a category, and the limit is {MAX_ENCODED:,} in all. Remove some rows, or columns of categories."
+            f"{loaded.table.name} has {len(loaded.rows):,} rows of {schema.width:,} inputs, counting one for each "
+            f"value of a category, and the limit is {MAX_ENCODED:,} in all. Remove some rows, or columns of categories."
         )
     read = np.empty((len(loaded.rows), len(schema.columns)))
     for at, (column, index) in enumerate(zip(schema.columns, schema.places(loaded.table), strict=True)):

@@ -1,4 +1,4 @@
-"""From a learner and one task to a policy to ship."""
+"""Adapting a learner to one task, which gives a policy to deploy."""
 
 import logging
 from typing import Any
@@ -19,11 +19,11 @@ def adapt(learner: MAML, tasks: Tasks, task: Any, *, steps: int | None = None, s
     """Run episodes of `task`, take policy-gradient steps on them, and return a separate policy.
 
     Args:
-        learner: where to start. It is unchanged.
+        learner: the trained learner. It is not changed.
         tasks: the environment, and how many episodes each step takes.
         task: what the environment's `set_task` takes: navigation's goal, or the cheetah's direction or velocity.
         steps: how many steps, 0 included. By default as many as in training.
-        seed: for the episodes.
+        seed: seeds the episodes.
     """
     agent = Agent(learner, tasks, "plain")
     steps = learner.steps if steps is None else steps
@@ -33,7 +33,7 @@ def adapt(learner: MAML, tasks: Tasks, task: Any, *, steps: int | None = None, s
     try:
         for stage in agent.walk(drawn, steps):
             by_steps.append(stage.rollouts.returns.item())
-        steady = agent.roll_out(drawn, stage.weights, steps, explore=False).returns.item()
+        greedy_return = agent.roll_out(drawn, stage.weights, steps, explore=False).returns.item()
     except DivergenceError as error:
         raise DivergenceError(f"Adapting diverged: {error}. Take fewer steps.") from None
     adapted = {name: stage.weights[0][name].detach().clone() for name in tensors_of(agent.path.network)}
@@ -41,5 +41,5 @@ def adapt(learner: MAML, tasks: Tasks, task: Any, *, steps: int | None = None, s
     network = copy_with(agent.path.network, adapted | weights)
     if network.statistics is not None:
         log.info("The policy holds NormalizeObservation's statistics, so give it raw observations.")
-    summary = {"metric": "return", "mean": steady, "by_steps": by_steps, "steps": int(steps)}
+    summary = {"metric": "return", "mean": greedy_return, "by_steps": by_steps, "steps": int(steps)}
     return Policy(network.float(), summary | {"rollouts": tasks.rollouts})

@@ -1,5 +1,6 @@
-"""A few fixed episodes, which tell one environment from another and show whether it remembers earlier episodes."""
+"""An environment's signature: a few fixed episodes, which identify it and show whether it keeps hidden state."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,15 +13,15 @@ from fewstep.rl.simulator import Signature, Simulator
 
 _TASKS = 3
 _TIME_STEPS = 5
-_MOST_OBSERVATIONS = 32  # that are kept of a time step
+_MAX_OBSERVATIONS = 32  # kept per time step
 _REPEATS = 16  # two copies of a noisy environment do not agree so often by chance
 
 
 def signature_of(simulator: Simulator) -> Signature | None:
-    """What a new simulator does under fixed tasks, seeds and actions, or None if that is not the same every time.
+    """Run a new simulator with fixed tasks, seeds and actions. Return None if the results do not repeat.
 
     Raises:
-        FewstepError: copies agree with each other and not with their own first episodes, as under running statistics.
+        FewstepError: episodes depend on earlier ones, as they do under running statistics.
     """
     with randomness.set_apart(torch.device("cpu")):
         tasks = [simulator.sample_task(np.random.default_rng(seed)) for seed in range(_TASKS)]
@@ -50,7 +51,7 @@ def _episodes(simulator: Simulator, tasks: Sequence[Any]) -> Signature:
 
 
 def _episode(simulator: Simulator, task: Any, seed: int) -> list[float]:
-    kind, stride = simulator.spaces.actions, -(-simulator.spaces.observations // _MOST_OBSERVATIONS)
+    kind, stride = simulator.spaces.actions, math.ceil(simulator.spaces.observations / _MAX_OBSERVATIONS)
     noise = torch.from_numpy(kind.noise(np.random.default_rng(seed), _TIME_STEPS, 1, 1))
     numbers = simulator.reset([task], np.array([[seed]]))[0, 0, ::stride].tolist()
     for actions in kind.allowed(kind.chosen(noise.new_zeros(_TIME_STEPS, 1, 1, kind.units), noise)).numpy():

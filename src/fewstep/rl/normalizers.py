@@ -1,4 +1,4 @@
-"""Gymnasium's normalising wrappers, whose running statistics would differ from copy to copy and be lost with it."""
+"""Taking over Gymnasium's normalising wrappers, whose statistics would differ between copies and not be saved."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ _REMEDY = (
 
 
 class Normalizer:
-    """Stands in for one copy's NormalizeObservation. It scales by the policy's statistics, and keeps the raw values."""
+    """Replaces one copy's NormalizeObservation. It scales by the policy's statistics, and keeps the raw values."""
 
     def __init__(self, wrapper: Any) -> None:
         own, updated = wrapper.obs_rms, wrapper.update_running_mean
@@ -31,7 +31,7 @@ class Normalizer:
         wrapper.observation = self._normalize
 
     def raw(self, observed: Array) -> Array:
-        """What the wrapper was given, for the flat observation that came out of the whole environment."""
+        """Return the observation from before normalising, given the flat one that the whole environment returned."""
         if observed.astype(np.float32).tobytes() != self._given:
             raise SimulationError(f"A wrapper changes the observations after NormalizeObservation. {_REMEDY}")
         return self._raw
@@ -44,13 +44,13 @@ class Normalizer:
 
 
 def take_over(layers: Sequence[Any]) -> Normalizer | None:
-    """Stop the running statistics of one copy's wrappers, which are listed from the outermost.
+    """Stop the running statistics in one copy's wrappers, which `layers` lists from the outermost.
 
-    Rewards keep their own units: advantages are standardised anyway, and returns must be comparable.
+    Rewards are left unscaled: advantages are standardised anyway, and returns must stay comparable.
     """
     normalizer = None
-    for place, layer in enumerate(layers):
-        outer = layers[:place]
+    for index, layer in enumerate(layers):
+        outer = layers[:index]
         if isinstance(layer, wrappers.NormalizeObservation):
             _check_observations_pass(layer, outer)
             normalizer = Normalizer(layer)
@@ -68,7 +68,7 @@ def take_over(layers: Sequence[Any]) -> Normalizer | None:
 def _check_observations_pass(normalizing: Any, outer: Sequence[Any]) -> None:
     if type(normalizing).observation is not wrappers.NormalizeObservation.observation:
         raise FewstepError(
-            f"{type(normalizing).__name__} normalises in its own way, which a policy cannot keep. "
+            f"{type(normalizing).__name__} has a custom normalisation, which a policy cannot save. "
             "Use Gymnasium's NormalizeObservation itself, or scale by fixed numbers."
         )
     for layer in outer:

@@ -1,4 +1,4 @@
-"""Any Gymnasium environment: a copy for each episode, stepped in turn in this thread."""
+"""Simulating any Gymnasium environment, with one copy per episode, stepped in turn in this thread."""
 
 import contextlib
 import traceback
@@ -10,81 +10,83 @@ import numpy as np
 
 from fewstep.errors import FewstepError, missing_extra
 from fewstep.models.actions import Actions, Continuous, Discrete, Spaces
-from fewstep.rl.probing import signature_of
+from fewstep.rl.signatures import signature_of
 from fewstep.rl.simulator import Array, Outcome, SimulationError, Simulator
 
 with missing_extra("rl", "An environment of your own"):
     import gymnasium
     from gymnasium import spaces, wrappers
 
-    from fewstep.rl.normalizing import Normalizer, take_over
+    from fewstep.rl.normalizers import Normalizer, take_over
 
 _LARGEST = float(np.finfo(np.float32).max)  # stands for no bound, since JSON has no infinity
 MAX_UNITS = 100_000  # of an observation, or of the policy's outputs
 
 
-class OneByOne(Simulator):
-    """`make` gives a new environment with the methods `sample_task(generator)` and `set_task(task)`."""
+class GymnasiumSimulator(Simulator):
+    """Runs the environments that `make` creates, which need `sample_task(generator)` and `set_task(task)`."""
 
     def __init__(self, make: Callable[[], Any]) -> None:
         self._make = make
         self._copies: list[Any] = []
         self._normalizers: list[Normalizer | None] = []  # one for each copy
         self._scaling: tuple[Array | float, Array | float] = (0.0, 1.0)
-        first = self._first(1)[0]
+        first = self._get_copies(1)[0]
         if absent := [name for name in ("sample_task", "set_task") if not first.has_wrapper_attr(name)]:
             raise FewstepError(
                 f"{type(first.unwrapped).__name__} has no {' or '.join(absent)}. Give it, or a gymnasium.Wrapper "
                 "around it, the methods sample_task(generator), which returns a task, and set_task(task)."
             )
-        with _blamed("when asked for its spaces"):
-            self._observed, self._acted = first.observation_space, first.action_space
+        with _reporting("when asked for its spaces"):
+            self._observation_space, self._action_space = first.observation_space, first.action_space
         self.statistics = normalizer.initial if (normalizer := self._normalizers[0]) else None
-        self.spaces = Spaces(_observations(self._observed), _actions(self._acted), self.statistics is not None)
-        limits = [each._max_episode_steps for each in _wrappers(first) if isinstance(each, wrappers.TimeLimit)]
-        self.horizon = min(limits, default=None)
+        self.spaces = Spaces(
+            _observations(self._observation_space), _actions(self._action_space), self.statistics is not None
+        )
+        limits = [each for each in _wrappers(first) if isinstance(each, wrappers.TimeLimit)]
+        self.horizon = min((each._max_episode_steps for each in limits), default=None)
         self.signature = signature_of(self)
 
     @property
     def at_once(self) -> int:
-        """No more than training took, since a copy may hold files or much memory."""
+        """As many as training has used, since each copy may hold files or much memory."""
         return len(self._copies)
 
     def sample_task(self, generator: np.random.Generator) -> Any:
-        (first,) = self._first(1)
+        (first,) = self._get_copies(1)
         first.unwrapped.np_random = generator
-        with _blamed("in sample_task"):
+        with _reporting("in sample_task"):
             return first.get_wrapper_attr("sample_task")(generator)
 
     def reset(self, tasks: Sequence[Any], seeds: Array) -> Array:
         self._observations = np.zeros((*seeds.shape, self.spaces.observations))
-        copies = self._first(seeds.size)
-        for place, (task, rollout) in enumerate(np.ndindex(seeds.shape)):
-            copy, seed = copies[place], int(seeds[task, rollout])
-            if normalizer := self._normalizers[place]:
+        copies = self._get_copies(seeds.size)
+        for index, (task, rollout) in enumerate(np.ndindex(seeds.shape)):
+            copy, seed = copies[index], int(seeds[task, rollout])
+            if normalizer := self._normalizers[index]:
                 normalizer.mean, normalizer.deviation = self._scaling
             copy.unwrapped.np_random = np.random.default_rng([seed, 1])  # until reset seeds it
-            with _blamed("in set_task", tasks[task]):
+            with _reporting("in set_task", tasks[task]):
                 copy.get_wrapper_attr("set_task")(tasks[task])
-            with _blamed("in reset", tasks[task]):
+            with _reporting("in reset", tasks[task]):
                 observation, _ = _unpacked(copy.reset(seed=seed), "reset", "observation, info")
-                self._observations[task, rollout] = self._flat(observation, place)
+                self._observations[task, rollout] = self._flat(observation, index)
         self._tasks = tasks
         return self._observations
 
     def step(self, actions: Array, running: Array) -> Outcome:
-        count, place = running.size, 0
-        given = actions.astype(self._acted.dtype).reshape(count, *self._acted.shape)
+        count, index = running.size, 0
+        given = actions.astype(self._action_space.dtype).reshape(count, *self._action_space.shape)
         observations = self._observations.reshape(count, -1)
         rewards, terminated, truncated = np.zeros(count), np.zeros(count, bool), np.zeros(count, bool)
         try:
-            for place in np.flatnonzero(running).tolist():
-                observation, reward, terminated[place], truncated[place], _ = _unpacked(
-                    self._copies[place].step(given[place]), "step", "observation, reward, terminated, truncated, info"
+            for index in np.flatnonzero(running).tolist():
+                observation, reward, terminated[index], truncated[index], _ = _unpacked(
+                    self._copies[index].step(given[index]), "step", "observation, reward, terminated, truncated, info"
                 )
-                observations[place], rewards[place] = self._flat(observation, place), _number(reward)
+                observations[index], rewards[index] = self._flat(observation, index), _number(reward)
         except Exception:
-            with _blamed("in step", self._tasks[place // running.shape[1]]):
+            with _reporting("in step", self._tasks[index // running.shape[1]]):
                 raise
         return Outcome(self._observations, *(each.reshape(running.shape) for each in (rewards, terminated, truncated)))
 
@@ -97,9 +99,10 @@ class OneByOne(Simulator):
             with contextlib.suppress(Exception):  # it must not hide the failure that led here
                 self._copies.pop().close()
 
-    def _first(self, count: int) -> list[Any]:
+    def _get_copies(self, count: int) -> list[Any]:
+        """Return the first `count` copies of the environment, making any that are missing."""
         while len(self._copies) < count:
-            with _blamed("when it was made"):
+            with _reporting("when it was made"):
                 copy = self._make()
             if not isinstance(copy, gymnasium.Env):
                 raise FewstepError(f"The environment must be a gymnasium.Env, and this is a {type(copy).__name__}.")
@@ -109,20 +112,21 @@ class OneByOne(Simulator):
             self._copies.append(copy)
         return self._copies[:count]
 
-    def _flat(self, observation: Any, place: int) -> Array:
-        """What the policy is given, for an observation of the copy at `place`."""
-        boxed = isinstance(self._observed, spaces.Box)
-        flat = np.asarray(observation if boxed else spaces.flatten(self._observed, observation)).ravel()
+    def _flat(self, observation: Any, index: int) -> Array:
+        """Flatten an observation from the copy at `index` for the policy, undoing any NormalizeObservation."""
+        boxed = isinstance(self._observation_space, spaces.Box)
+        flat = np.asarray(observation if boxed else spaces.flatten(self._observation_space, observation)).ravel()
         if len(flat) != self.spaces.observations:
             raise SimulationError(
                 f"The environment gave an observation of {len(flat)} number(s), but its observation_space has "
                 f"{self.spaces.observations}. Make them agree."
             )
-        return normalizer.raw(flat) if (normalizer := self._normalizers[place]) else flat
+        return normalizer.raw(flat) if (normalizer := self._normalizers[index]) else flat
 
 
 @contextlib.contextmanager
-def _blamed(when: str, task: Any = None) -> Iterator[None]:
+def _reporting(when: str, task: Any = None) -> Iterator[None]:
+    """Turn an exception inside the block into a `SimulationError` that says where the environment failed."""
     try:
         yield
     except SimulationError:
@@ -130,9 +134,9 @@ def _blamed(when: str, task: Any = None) -> Iterator[None]:
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if frame.filename != __file__]
         own = [frame for frame in frames if "site-packages" not in Path(frame.filename).parts] or frames
-        place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+        line = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
         on = "" if task is None else f", on the task {task!s:.80}"
-        raise SimulationError(f"The environment failed {when}{on}: {type(error).__name__}: {error}{place}.") from error
+        raise SimulationError(f"The environment failed {when}{on}: {type(error).__name__}: {error}{line}.") from error
 
 
 def _unpacked(result: Any, method: str, parts: str) -> tuple[Any, ...]:
@@ -163,7 +167,7 @@ def _actions(space: Any) -> Actions:
 
     actions: Actions
     if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
-        actions = Continuous(space.shape, listed(-_at_most(-space.low)), listed(_at_most(space.high)))
+        actions = Continuous(space.shape, listed(-_round_down(-space.low)), listed(_round_down(space.high)))
     elif isinstance(space, spaces.Discrete):
         actions = Discrete((), listed(space.start), listed(space.n))
     elif isinstance(space, spaces.MultiDiscrete):
@@ -180,8 +184,8 @@ def _actions(space: Any) -> Actions:
     return actions
 
 
-def _at_most(bound: Array) -> Array:
-    """In float32, rounded down, so that a clipped action is inside a float64 space too."""
+def _round_down(bound: Array) -> Array:
+    """Round down to float32, so that a clipped action is inside a float64 space too."""
     rounded = bound.astype(float).clip(-_LARGEST, _LARGEST).astype(np.float32)
     return np.where(rounded > bound, np.nextafter(rounded, np.float32(-_LARGEST)), rounded)
 
