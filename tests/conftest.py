@@ -21,8 +21,8 @@ torch.set_num_threads(1)
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
-    """Each worker has its own, except for the kernels, which take seconds to build."""
-    kernels = tmp_path_factory.getbasetemp().parent / "kernels"
+    """Each worker has its own, except for the kernels, which take seconds to build and which CI has built before."""
+    kernels = Path(os.environ.get("FEWSTEP_TEST_KERNELS") or tmp_path_factory.getbasetemp().parent / "kernels")
     kernels.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["FEWSTEP_CACHE"] = folder

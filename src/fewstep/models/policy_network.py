@@ -11,7 +11,7 @@ from fewstep.models.mlp import MLP
 
 
 class ObservationStatistics(nn.Module):
-    """Computes (x − mean)/√(variance + ε), like Gymnasium's NormalizeObservation. `include` updates them."""
+    """Computes (x − mean)/√(variance + ε), like Gymnasium's NormalizeObservation. See `include` for updates."""
 
     mean: Tensor
     variance: Tensor

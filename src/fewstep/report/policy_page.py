@@ -35,8 +35,8 @@ def policy_page(
 ) -> str:
     curves = Section(
         "Return against iterations",
-        "On the training tasks before and after adapting, averaged since the previous point. Validation is "
-        "after adapting, on the same held-out tasks each time, with 95% intervals.",
+        "On the training tasks before and after adapting, averaged since the previous point. Validation "
+        "is after adapting, on the same held-out tasks each time, with 95% intervals.",
         _by_iterations(history, result["iteration"]),
     )
     steps = Section(
