@@ -11,7 +11,7 @@ from fewstep.models.mlp import MLP
 
 
 class ObservationStatistics(nn.Module):
-    """Computes (x − mean)/√(variance + ε), like Gymnasium's NormalizeObservation. See `include` for updates."""
+    """Computes (x − mean)/√(variance + ε), like Gymnasium's NormalizeObservation. `include` updates them."""
 
     mean: Tensor
     variance: Tensor
@@ -32,7 +32,7 @@ class ObservationStatistics(nn.Module):
         return (self.variance + self.epsilon).sqrt()
 
     def sums(self, observations: Tensor) -> Tensor:
-        """Return the rows' count, sum and sum of squares about the mean, as (3, size) in float64. These can be added."""
+        """Return the rows' count, sum and sum of squares about the mean, as (3, size) in float64."""
         centred = observations.double() - self.mean
         return torch.stack([torch.ones_like(centred).sum(0), centred.sum(0), centred.square().sum(0)])
 

@@ -45,8 +45,8 @@ def policy_page(
         _by_steps(by_steps, learner.steps),
     )
     summary = (
-        f"After {steps_text(result['steps'])} on {result['rollouts']} episodes each, and not discounted. The mean and 95% "
-        f"interval over {score.episodes} new tasks, for the checkpoint of iteration {result['iteration']:,}."
+        f"After {steps_text(result['steps'])} on {result['rollouts']} episodes each, and not discounted. The mean "
+        f"and 95% interval over {score.episodes} new tasks, for the checkpoint of iteration {result['iteration']:,}."
         f"{training_time(history, result['engine'])}"
     )
     sections = [curves, steps, *behaviour, *preconditioner_section(learner)]
