@@ -19,7 +19,17 @@ class Episode(NamedTuple):
     The inputs are each a tensor, or a dict or tuple of tensors such as a tokenizer returns. They may be nested. The
     targets are tensors. Every tensor has the examples along its first dimension.
 
-    Example:
+    The signature of the model's `forward` decides how it gets them. A dict is passed as keywords if its keys are
+    parameters of `forward`, as for a Hugging Face model, and otherwise as the one argument. Any mapping arrives as a
+    plain dict. A tuple is passed whole or as separate arguments, whichever alone fits.
+
+    Attributes:
+        support_x: the inputs to adapt on.
+        support_y: their class labels or real-valued targets.
+        query_x: the inputs to predict for.
+        query_y: their targets.
+
+    Examples:
         >>> x = {"tokens": torch.tensor([[5, 2], [7, 0]]), "mask": torch.tensor([[1, 1], [1, 0]])}
         >>> Episode(x, torch.tensor([0, 1]), x, torch.tensor([0, 1])).to("cpu").query_x["mask"].tolist()
         [[1, 1], [1, 0]]

@@ -53,7 +53,7 @@ def task_classes(support_y: Tensor, query_y: Tensor) -> int:
 
 @contextlib.contextmanager
 def assuming(classes: int | None) -> Iterator[None]:
-    """While active, `class_count` does not read the labels, which hold no values in a trace."""
+    """Have `class_count` return `classes` without reading the labels, which hold no values in a trace."""
     token = _assumed.set(classes)
     try:
         yield
@@ -62,11 +62,11 @@ def assuming(classes: int | None) -> Iterator[None]:
 
 
 def holds_values(tensor: Tensor) -> bool:
-    """False in a trace, where a check of the values has to be left out."""
-    return not isinstance(tensor, torch._subclasses.FakeTensor)
+    """Whether the tensor's values can be read. In a trace they cannot, so checks of them are skipped."""
+    return not isinstance(tensor, torch._subclasses.FakeTensor)  # noqa: SLF001
 
 
 def interleaved(labels: Tensor) -> Tensor:
-    """An order of the examples: the first of each class, then the second of each, and so on."""
+    """Return an order of the examples: the first of each class, then the second of each, and so on."""
     earlier_of_its_class = (labels[:, None] == labels).tril(-1).sum(1)
     return earlier_of_its_class.argsort(stable=True)

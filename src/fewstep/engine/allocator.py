@@ -7,7 +7,7 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 def keep_freed_memory() -> None:
-    """A conv net's step otherwise spends much of its time faulting the same pages in again.
+    """Have glibc keep freed blocks. A conv net's step otherwise spends much time faulting the same pages in again.
 
     It changes the whole process, so the command line calls it and the library does not.
     """

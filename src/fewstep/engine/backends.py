@@ -24,21 +24,25 @@ Runnable = Callable[..., Sequence[Tensor]]  # (the task's random stream or None,
 _GENERATOR = threading.Lock()
 
 
-def direct(graph: GraphModule) -> Runnable:
-    """Call one kernel after another from Python. For a conv net there are few, and each releases Python's lock."""
+def direct(graph: GraphModule, for_vmap: bool = False) -> Runnable:
+    """Run a graph's kernels one after another from Python. A conv net has few, and each releases Python's lock.
+
+    Native kernels are called without PyTorch's dispatcher, unless `for_vmap`, which needs their batching rules.
+    """
     graph = with_reshapes(part(graph, inputs_of(graph), outputs_of(graph)))
     with graph.graph.inserting_before():
         stream = graph.graph.placeholder("stream")
     for node in graph.graph.nodes:
         if is_random(node):
-            node.target, node.args = _drawing, (stream, node.target, *node.args)
-        else:
+            node.target, node.args = _with_stream, (stream, node.target, *node.args)
+        elif not for_vmap:
             node.target = FUNCTIONS.get(node.target, node.target)
     graph.recompile()
     return graph.forward
 
 
-def _drawing(stream: Stream | None, operator: Callable[..., T], *arguments: Any, **options: Any) -> T:
+def _with_stream(stream: Stream | None, operator: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    """Call an operator with PyTorch's generator set to the task's random stream."""
     if stream is None:
         return operator(*arguments, **options)
     with _GENERATOR, stream.active_in_torch():
@@ -46,6 +50,7 @@ def _drawing(stream: Stream | None, operator: Callable[..., T], *arguments: Any,
 
 
 def inductor(graph: GraphModule) -> Runnable:
+    """Compile a graph to machine code."""
     import torch._inductor  # slow to import, and of no use to a program that only adapts
 
     inputs = examples(graph)
@@ -57,10 +62,10 @@ def inductor(graph: GraphModule) -> Runnable:
     random = draws(graph)
     try:
         with quietly(), torch.no_grad():
-            function = torch._inductor.compile(without_alphas(graph), [*inputs], options=options)
+            function = torch._inductor.compile(without_alphas(graph), [*inputs], options=options)  # noqa: SLF001
     except Exception as error:
         raise CannotCompileError(f"compiling failed: {cause(error)}") from error
-    return lambda stream, *tensors: _drawing(stream if random else None, function, *tensors)
+    return lambda stream, *tensors: _with_stream(stream if random else None, function, *tensors)
 
 
 def require_compiler() -> None:
@@ -87,5 +92,5 @@ def on_threads(function: Callable[[Any], T], items: Iterable[Any], workers: int)
 
 @functools.cache
 def _pool(workers: int, process: int) -> ThreadPoolExecutor:
-    """Threads are kept, with their kernels' scratch memory. A forked process has none of them."""
+    """Return a pool that is kept for its threads' scratch memory. A forked process needs a pool of its own."""
     return ThreadPoolExecutor(workers, "fewstep")

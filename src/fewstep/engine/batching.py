@@ -1,4 +1,4 @@
-"""How many tasks to compute at once, and how. The choice is by rule, not by timing, so that a run repeats exactly."""
+"""Choosing how many tasks to compute at once, and batching graphs. Nothing is timed, so a run repeats exactly."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,7 +19,11 @@ class Plan(NamedTuple):
 
 
 def plan(graphs: Sequence[GraphModule], tasks: int, device: torch.device, direct: bool, limit: int | None) -> Plan:
-    """The largest chunk that fits in memory and is within `limit`. A batched one divides `tasks`."""
+    """Choose the largest chunk that fits in memory and is within `limit`.
+
+    Tasks run one by one if they write to buffers, one per thread for a conv net on a CPU (`direct`), one by one if they
+    draw random numbers, and otherwise batched, in a chunk that divides `tasks`.
+    """
     if any(map(writes_inputs, graphs)):  # in order, tasks leave the same buffers as on the plain path
         return Plan()
     # An upper bound, as if nothing were freed or fused.
@@ -37,7 +41,7 @@ def _budget(device: torch.device) -> int:
 
 
 def examples(graph: GraphModule, shared: int = 0, width: int = 1) -> list[Tensor]:
-    """Tensors like a graph's inputs. With a `width`, those after the first `shared` are stacked."""
+    """Make empty tensors like a graph's inputs. With a `width`, those after the first `shared` are stacked."""
     values = [node.meta["val"] for node in inputs_of(graph)]
     return [
         torch.empty_strided(v.shape, v.stride(), dtype=v.dtype, device=v.device)
@@ -48,7 +52,7 @@ def examples(graph: GraphModule, shared: int = 0, width: int = 1) -> list[Tensor
 
 
 def batchable(graph: GraphModule) -> GraphModule:
-    """Batching changes strides, so a `view` becomes a `reshape`. That may copy, so nothing may write in place."""
+    """Prepare a graph for `vmap`, which changes strides: `view` becomes `reshape`, and nothing writes in place."""
     graph = record(torch.func.functionalize(graph), examples(graph))
     for node in graph.graph.nodes:  # `vmap` has no channels-last, and a layout changes no value
         if node.kwargs.get("memory_format") in (torch.channels_last, torch.channels_last_3d):
@@ -65,5 +69,5 @@ def batched(graph: GraphModule, shared: int, width: int, summed: bool) -> GraphM
         return [result.sum(0) if summed else result.contiguous() for result in mapped(*values)]
 
     graph = record(whole, inputs)
-    joined = join_decompositions(graph, torch.ops.aten._linalg_eigh.default)
+    joined = join_decompositions(graph, torch.ops.aten._linalg_eigh.default)  # noqa: SLF001
     return graph if joined is graph else record(joined, inputs)

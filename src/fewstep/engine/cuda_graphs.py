@@ -39,7 +39,7 @@ class _Recording(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func._schema.name not in _WAITING:
+        if func._schema.name not in _WAITING:  # noqa: SLF001
             return func(*args, **kwargs)
         self.end()
         self.pieces[-1]()  # a capture computes nothing, and the operator needs values
@@ -55,7 +55,7 @@ class _Recording(TorchDispatchMode):
 
 
 class Captured:
-    """`function`, replayed. If capturing fails, or a replay disagrees with a call, it says so and just calls."""
+    """Replays `function` as CUDA graphs. If capturing fails or a replay disagrees, it warns and calls it instead."""
 
     def __init__(self, function: Function) -> None:
         self._function = function

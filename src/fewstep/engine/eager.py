@@ -1,4 +1,4 @@
-"""One task's meta-gradient by ordinary autograd: the definition that the compiled path is traced from."""
+"""The meta-gradient by ordinary autograd. This is the plain path, and the compiled path is traced from it."""
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +10,12 @@ from fewstep.models.scaling import Scaling
 
 
 def trainable(learner: nn.Module) -> list[nn.Parameter]:
+    """List the parameters that are not frozen."""
     return [weight for weight in learner.parameters() if weight.requires_grad]
 
 
 def task_gradient(learner: Learner, *episodes: Episode, batch: Batch | None = None) -> list[Tensor]:
-    """The meta-loss, followed by its gradient for each trainable parameter: zero where one is unused.
+    """Return the meta-loss, followed by its gradient for each trainable parameter, or zero where one is unused.
 
     Several episodes are tasks that interact, and give the sums.
     """
@@ -28,7 +29,7 @@ def task_gradient(learner: Learner, *episodes: Episode, batch: Batch | None = No
 
 
 def has_hooks(learner: nn.Module) -> bool:
-    """Whether hooks expect to see each pass, which a trace would show them once."""
+    """Whether the learner has hooks, which expect to see each pass and would see only the trace."""
     kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     hooks = [hook for module in learner.modules() for kind in kinds for hook in getattr(module, kind).values()]
     hooks += [hook for kind in kinds for hook in getattr(nn.modules.module, f"_global{kind}").values()]

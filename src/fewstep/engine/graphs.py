@@ -1,4 +1,4 @@
-"""Cutting up traced graphs. A graph takes tensors, and returns a list of tensors."""
+"""Inspecting and transforming traced graphs. A graph takes tensors, and returns a list of tensors."""
 
 import operator
 from collections import defaultdict
@@ -28,6 +28,7 @@ def is_random(node: Node) -> bool:
 
 
 def draws(graph: GraphModule) -> bool:
+    """Whether the graph draws random numbers."""
     return any(map(is_random, graph.graph.nodes))
 
 
@@ -46,14 +47,14 @@ def _writes(graph: GraphModule, targets: Sequence[Node]) -> bool:
 
 
 def size_of(nodes: Collection[Node]) -> int:
-    """The bytes that their results take."""
+    """Return the bytes that the nodes' results take."""
     return sum({key: size for node in nodes for key, size in _memory(node).items()}.values())
 
 
 def part(
     graph: GraphModule, inputs: Sequence[Node], outputs: Sequence[Node], among: Sequence[Node] | None = None
 ) -> GraphModule:
-    """What gives `outputs` from `inputs`, with the random draws and the writes that matter, of all nodes or `among`."""
+    """Extract the subgraph from `inputs` to `outputs`, with its random draws and writes, from `among` or all nodes."""
     given, live = set(inputs), set(outputs)
     read = {memory for node in (*inputs, *outputs) for memory in _memory(node)}
     nodes = [
@@ -75,7 +76,7 @@ def part(
 
 
 def pruned(graph: GraphModule) -> GraphModule:
-    """Without what nothing uses, and without views that change nothing."""
+    """Remove unused nodes, and views that change nothing."""
     steady = not any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in graph.graph.nodes)
     views: dict[object, Node] = {}  # the first node to see each piece of memory in each way
     for node in list(graph.graph.nodes):
@@ -89,7 +90,7 @@ def pruned(graph: GraphModule) -> GraphModule:
 
 
 def without_alphas(graph: GraphModule) -> GraphModule:
-    """Inductor takes `add(a, mm(b, c), alpha=k)` for `addmm(a, b, c)`, and loses k."""
+    """Turn the `alpha` of each `add` into a product. Inductor drops it when it fuses `add` and `mm` into `addmm`."""
     for node in graph.graph.find_nodes(op="call_function", target=aten.add.Tensor):
         if "alpha" in node.kwargs and isinstance(node.args[1], Node):
             with graph.graph.inserting_before(node):
@@ -100,9 +101,9 @@ def without_alphas(graph: GraphModule) -> GraphModule:
 
 
 def with_reshapes(graph: GraphModule) -> GraphModule:
-    """For tensors whose strides may not be those of the trace."""
+    """Replace each `view` by `reshape`, for tensors whose strides may not be those of the trace."""
     for node in graph.graph.nodes:
-        if node.target in (aten.view.default, aten._unsafe_view.default):
+        if node.target in (aten.view.default, aten._unsafe_view.default):  # noqa: SLF001
             node.target = aten.reshape.default
     graph.recompile()
     return graph
@@ -117,7 +118,7 @@ def join_decompositions(graph: GraphModule, solver: Any) -> GraphModule:
     groups = defaultdict(list)
     for node in graph.graph.nodes:
         depth[node] = max((depth[source] for source in node.all_input_nodes), default=0)
-        if node.target is aten._linalg_eigh.default and node.args[1:] in ((), ("L",), ("L", True)):
+        if node.target is aten._linalg_eigh.default and node.args[1:] in ((), ("L",), ("L", True)):  # noqa: SLF001
             depth[node] += 1
             matrix = node.args[0].meta["val"]
             groups[depth[node], matrix.shape, matrix.dtype].append(node)
@@ -144,7 +145,7 @@ def join_decompositions(graph: GraphModule, solver: Any) -> GraphModule:
 def _memory(node: Node) -> dict[int, int]:
     """The storages of a node's results, which views share, and their sizes."""
     storages = [value.untyped_storage() for value in tree_leaves(node.meta.get("val")) if isinstance(value, Tensor)]
-    return {storage._cdata: storage.nbytes() for storage in storages}
+    return {storage._cdata: storage.nbytes() for storage in storages}  # noqa: SLF001
 
 
 def _written(node: Node) -> set[int]:

@@ -10,18 +10,18 @@ from torch import Tensor, nn
 
 from fewstep.engine.errors import CannotCompileError, UntraceableError
 from fewstep.engine.snapshot import Snapshot
-from fewstep.engine.user_functions import Reads, noting
+from fewstep.engine.user_functions import UserFunctions, recording_calls
 from fewstep.learners.functional import tensors_of
 
 T = TypeVar("T")
 
 PATIENCE = 4  # the nth change is traced once it has held for PATIENCE**n steps
 
-_reads: ContextVar[Reads | None] = ContextVar("reads", default=None)
+_functions: ContextVar[UserFunctions | None] = ContextVar("functions", default=None)
 
 
 class Guard(Generic[T]):
-    """Keeps what was traced apart by the state that it was traced in.
+    """Caches traces by the Python state in which they were made.
 
     Attributes:
         traced: what was kept for the state that `check` last found.
@@ -31,10 +31,10 @@ class Guard(Generic[T]):
     def __init__(self, learner: nn.Module) -> None:
         self.traced: dict[Hashable, T] = {}
         self._age = 0  # how many steps have found this state
-        self._states = 0  # how many have been traced
+        self._states = 0  # how many states have been traced
         self.tensors: list[Tensor] = []
         self._learner = learner
-        self._reads: Reads = {}
+        self._functions: UserFunctions = {}
         self._snapshot: Snapshot | None = None
         self._description: Hashable = None
         self._earlier: dict[Hashable, dict[Hashable, T]] = {}
@@ -54,21 +54,22 @@ class Guard(Generic[T]):
         return untouched
 
     def is_settled(self) -> bool:
-        """Whether this state is worth a trace. A value that changes at every step must not compile at every step."""
+        """Whether this state has lasted long enough to be traced. A value that keeps changing is never compiled."""
         return bool(self.traced) or not self._states or self._age > PATIENCE**self._states
 
     def keep(self, key: Hashable, value: T) -> None:
+        """Cache a trace for the present state."""
         self._states += not self.traced
         self.traced[key] = value
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         """From here on, also watch what the traces that are made inside have read."""
-        token = _reads.set(self._reads)
+        token = _functions.set(self._functions)
         try:
             yield
         finally:
-            _reads.reset(token)
+            _functions.reset(token)
             try:
                 self._describe()
             except UntraceableError as error:
@@ -78,7 +79,7 @@ class Guard(Generic[T]):
     def _describe(self) -> None:
         self._snapshot, self.tensors = None, list(tensors_of(self._learner).values())
         try:
-            self._snapshot = Snapshot(self._learner, self._reads.values())
+            self._snapshot = Snapshot(self._learner, self._functions.values())
         except UntraceableError as error:
             self._description = str(error)
             raise
@@ -87,14 +88,14 @@ class Guard(Generic[T]):
 
 @contextlib.contextmanager
 def without_side_effects(learner: nn.Module) -> Iterator[Callable[[], contextlib.AbstractContextManager[None]]]:
-    """A compiled program would not repeat what a pass does in Python. Undo any such thing, and refuse the trace.
+    """Refuse a trace that changes Python state, which a compiled program would not repeat, and undo the change.
 
-    It gives a context to put around the pass itself, which notes the user's functions as they run.
+    It gives a context to put around the pass itself, which records the user's functions as they run.
     """
-    reads = {} if (given := _reads.get()) is None else given
-    snapshot = Snapshot(learner, reads.values(), caches=False)
+    functions = {} if (given := _functions.get()) is None else given
+    snapshot = Snapshot(learner, functions.values(), caches=False)
     try:
-        yield functools.partial(noting, reads, snapshot.extend)
+        yield functools.partial(recording_calls, functions, snapshot.extend)
         if not snapshot.holds():
             raise UntraceableError("a pass changes Python values, such as the model's own attributes")
     finally:
@@ -103,14 +104,14 @@ def without_side_effects(learner: nn.Module) -> Iterator[Callable[[], contextlib
 
 @contextlib.contextmanager
 def undoing(*functions: object) -> Iterator[None]:
-    """Put back whatever Python state these change inside.
+    """Restore any Python state that these functions change inside the context.
 
     Raises:
         UntraceableError: that could not be done. It is raised before the harm.
     """
     snapshot = Snapshot(list(functions), (), caches=False)
     try:
-        with noting({}, snapshot.extend):
+        with recording_calls({}, snapshot.extend):
             yield
     finally:
         snapshot.restore()

@@ -108,7 +108,7 @@ class Mapper:
         results: list[Sequence[Tensor]] = []
         try:
             with quietly(), torch.no_grad():
-                mapped.batchable = mapped.batchable or direct(batchable(mapped.trace.graph))
+                mapped.batchable = mapped.batchable or direct(batchable(mapped.trace.graph), for_vmap=True)
                 for start in range(0, len(inputs), mapped.plan.width):
                     columns = list(zip(*inputs[start : start + mapped.plan.width], strict=True))
                     # What every task shares, such as a frozen weight, is not copied.

@@ -28,7 +28,7 @@ class _NotTracedError(Exception):
 def predictions(
     learner: Learner, tasks: Iterable[Episode], predict: Callable[[Sequence[Episode], Batch], list[T]], fast: bool
 ) -> Iterator[T]:
-    """Tasks step together only through a trace, which shows that they share no state. Otherwise they take turns."""
+    """Yield `predict`'s result for each task. Tasks run together only if a trace shows that they share no state."""
     mapper, native = None, False
 
     def traced(*arguments: Any) -> list[Any]:
@@ -51,6 +51,7 @@ def predictions(
 
 
 def _chunks(learner: Learner, tasks: Iterable[Episode]) -> Iterator[tuple[list[Episode], bool]]:
+    """Group the tasks on the learner's device, and say for each group whether it is full."""
     device = next(learner.parameters()).device
     copied = sum(weight.nbytes for weight in learner.parameters() if weight.requires_grad)
     budget, threads = (CHUNK_BYTES, torch.get_num_threads()) if device.type == "cpu" else (16 * CHUNK_BYTES, 1)

@@ -1,4 +1,4 @@
-"""From a learner and a shape of episode to the program that computes its meta-gradient."""
+"""Compiling a learner's meta-gradient for one shape of episode, and running it over a batch."""
 
 import functools
 import logging
@@ -50,7 +50,7 @@ class Program:
 
 
 def _joined(episodes: Sequence[Episode]) -> list[Tensor]:
-    """One episode's tensors as they are, or several episodes' stacked."""
+    """Return one episode's tensors as they are, or those of several episodes stacked."""
     if len(episodes) == 1:
         return [tensor.contiguous() for tensor in tensors_in(episodes[0])]
     return [torch.stack(parts).contiguous() for parts in zip(*map(tensors_in, episodes), strict=True)]
@@ -61,7 +61,7 @@ def has_convolutions(learner: nn.Module) -> bool:
 
 
 def runs_directly(learner: nn.Module) -> bool:
-    """A conv net on a CPU spends its time in a few large kernels, and Inductor would add only the wait for it."""
+    """Whether graphs run without Inductor. A conv net on a CPU spends its time in a few large kernels anyway."""
     return has_convolutions(learner) and next(learner.parameters()).is_cpu
 
 
@@ -98,6 +98,7 @@ def compile_program(learner: Learner, episodes: Sequence[Episode], half: bool, c
 
 
 def unrolled(learner: Learner, episode: Episode, half: bool = False) -> GraphModule:
+    """Trace a task's whole meta-gradient, with all its inner steps, as one graph."""
     return trace(learner, functools.partial(task_gradient, learner), (episode,), half).graph
 
 

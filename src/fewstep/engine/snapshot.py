@@ -1,4 +1,4 @@
-"""The Python state that a trace takes for constant: finding all of it.
+"""Finding all the Python state that a trace takes for constant.
 
 The search starts at the learner and at the globals of the user's functions that ran. It goes through containers and
 closures, and through the attributes that those functions or PyTorch's own classes name.
@@ -34,7 +34,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from fewstep.engine.errors import UntraceableError
-from fewstep.engine.user_functions import HEAP_TYPE, Function, is_library, is_library_class, mentioned_by_libraries
+from fewstep.engine.user_functions import HEAP_TYPE, UserFunction, is_library, is_library_class, mentioned_by_libraries
 from fewstep.engine.watch_list import WatchList, layout_of
 from fewstep.learners.functional import tensors_of
 
@@ -48,7 +48,7 @@ _VALUES = (
 _UNCHANGING = (
     *(enum.Enum, logging.Logger, torch.layout, torch.memory_format, type(threading.Lock()), type(threading.RLock())),
     *(types.CodeType, types.GenericAlias, types.UnionType, type(NotImplemented)),
-    *(torch._ops.OperatorBase, torch._ops.OpOverloadPacket, np.ufunc, operator.itemgetter),
+    *(torch._ops.OperatorBase, torch._ops.OpOverloadPacket, np.ufunc, operator.itemgetter),  # noqa: SLF001
 )
 _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -65,13 +65,13 @@ _has_hooks = operator.attrgetter("_backward_hooks")
 
 
 class Snapshot:
-    """Two snapshots with equal `description`s lead to the same trace.
+    """The Python state that a step can read. Two snapshots with equal `description`s lead to the same trace.
 
     Raises:
         UntraceableError: the step reads something whose changes cannot be seen.
     """
 
-    def __init__(self, root: object, functions: Iterable[Function], *, caches: bool = True) -> None:
+    def __init__(self, root: object, functions: Iterable[UserFunction], *, caches: bool = True) -> None:
         """`root` is a learner, whose parameters and buffers are a trace's inputs, or a list of the user's functions."""
         self.tensors = list(tensors_of(root).values()) if isinstance(root, nn.Module) else []
         self.description: list[Hashable] = []
@@ -104,9 +104,9 @@ class Snapshot:
             self._watch.holds() and self._torch_settings() == self._settings and not any(map(_has_hooks, self.tensors))
         )
 
-    def extend(self, function: Function) -> None:
-        """Take in what a function can read, before it runs."""
-        with torch._C.DisableTorchFunction(), _disable_current_modes():
+    def extend(self, function: UserFunction) -> None:
+        """Add what a function can read, before it runs."""
+        with torch._C.DisableTorchFunction(), _disable_current_modes():  # noqa: SLF001
             self._add(function)
             for owner, unread, path in self._unread:
                 self._path = path
@@ -120,7 +120,7 @@ class Snapshot:
         layouts = [*map(layout_of, self.tensors), *map(Tensor.stride, self.tensors)]
         return torch.get_default_dtype(), _is_autocasting(self._device), layouts
 
-    def _add(self, function: Function) -> None:
+    def _add(self, function: UserFunction) -> None:
         self._names |= function.attributes
         self._every_name |= function.computes_names
         namespace = function.namespace
@@ -203,7 +203,7 @@ class Snapshot:
         return type(value).__name__, len(value)
 
     def _builtin(self, value: Any) -> Hashable:
-        """An object with state of its own in C."""
+        """Visit a function, a class, or an object whose state is in C."""
         kind = type(value)
         if (
             value is np.load
@@ -253,7 +253,7 @@ class Snapshot:
         return "function", id(function.__globals__)
 
     def _cache(self, cached: Any) -> None:
-        """A trace may fill a cache, so its results are watched only afterwards."""
+        """Visit a cached function. A trace may fill the cache, so its results are watched only afterwards."""
         self._watch.undoing.append(lambda: any(map(is_fake, tree_leaves(_held_by(cached)))) and cached.cache_clear())
         self._follow([cached.__wrapped__])
         if self._caches:
@@ -262,7 +262,7 @@ class Snapshot:
             self._follow(held)
 
     def _namespace(self, owner: object) -> dict[str, Any]:
-        """A copy, since a trace puts its own tensors in a module before the user's functions run."""
+        """Copy an object's attributes, since a trace puts its own tensors there before the user's functions run."""
         self._watch.members(vars(owner).keys())
         return dict(vars(owner))
 
@@ -322,8 +322,8 @@ def _is_definition(value: object) -> bool:
 
 
 def _is_global_random(value: object) -> bool:
-    """A trace compares these two itself."""
-    return value is random._inst or value is np.random.mtrand._rand
+    """Whether this is Python's or NumPy's global generator, which `trace` checks by itself."""
+    return value is random._inst or value is np.random.mtrand._rand  # noqa: SLF001
 
 
 def _lacks(namespace: Mapping[str, Any], name: str) -> bool:

@@ -96,7 +96,7 @@ def _trace(
                 for name, own in tensors.items()
             }
         given = tree_unflatten([next(rest) if isinstance(leaf, Tensor) else leaf for leaf in leaves], layout)
-        with holding(learner, held), layer_modes, noting():
+        with holding(learner, held), layer_modes, recording_calls():
             results, shape = tree_flatten(function(*given))
             if any(held.get(name) is not tensor for name, tensor in tensors_of(learner).items()):
                 raise UntraceableError("a pass replaces one of its buffers")
@@ -109,7 +109,7 @@ def _trace(
     examples = [
         torch.empty_like(leaf, memory_format=torch.contiguous_format) for leaf in leaves if isinstance(leaf, Tensor)
     ]
-    with _without_python_draws(), without_side_effects(learner) as noting:
+    with _without_python_draws(), without_side_effects(learner) as recording_calls:
         graph = record(traced, [*(tensor.detach() for tensor in tensors.values()), *examples])
     constants = [getattr(graph, node.target) for node in graph.graph.find_nodes(op="get_attr")]
     own = {tensor.untyped_storage().data_ptr() for tensor in tensors.values() if tensor.numel()}

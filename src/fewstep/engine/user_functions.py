@@ -1,4 +1,4 @@
-"""Which of the user's functions a trace ran, and so which names it may have read.
+"""Recording which of the user's functions a trace ran, and so which names it may have read.
 
 Dynamo's guards do not fit here: it cannot follow a step that differentiates twice, so it never sees these functions.
 """
@@ -24,7 +24,7 @@ from fewstep.engine.errors import UntraceableError
 _LIBRARIES = sys.stdlib_module_names | {"fewstep", "torch", "torchgen", "functorch", "numpy"}
 _LIBRARIES |= {"sympy", "mpmath", "optree", "opt_einsum", "typing_extensions"}  # PyTorch calls them while tracing
 # What these call is no part of the step. The last builds the kernels.
-_ASIDES = ("importlib.", "_frozen_importlib.", "logging.", "warnings.", "fewstep.engine.native.library.")
+_IGNORED_CALLERS = ("importlib.", "_frozen_importlib.", "logging.", "warnings.", "fewstep.engine.native.library.")
 
 HEAP_TYPE = 1 << 9  # the flag of a class that was not compiled into Python or an extension
 
@@ -36,8 +36,8 @@ _OUTSIDE_NAMES |= {"default_rng", "RandomState", "Random", "SystemRandom", "manu
 
 
 @dataclass(frozen=True)
-class Function:
-    """What one of the user's functions names."""
+class UserFunction:
+    """The globals, imports and attributes that one of the user's functions mentions."""
 
     namespace: dict[str, Any]
     globals: tuple[str, ...]
@@ -49,7 +49,8 @@ class Function:
         return not _BY_COMPUTED_NAME.isdisjoint(self.attributes)
 
 
-Reads = dict[tuple[CodeType, int], Function]  # by code and namespace: equal code in two files compares equal
+# By code and namespace, because equal code in two files compares equal.
+UserFunctions = dict[tuple[CodeType, int], UserFunction]
 
 
 def is_library(module: object) -> bool:
@@ -57,30 +58,30 @@ def is_library(module: object) -> bool:
 
 
 def is_library_class(kind: type) -> bool:
-    """A class that was defined by `exec` claims to be built in."""
+    """Whether a library defines this class. One defined by `exec` only claims to be built in."""
     return is_library(kind.__module__) and not (kind.__module__ == "builtins" and kind.__flags__ & HEAP_TYPE)
 
 
 @contextlib.contextmanager
-def noting(reads: Reads, before_running: Callable[[Function], object]) -> Iterator[None]:
-    """Add the user's functions to `reads` as they are first called."""
+def recording_calls(functions: UserFunctions, before_running: Callable[[UserFunction], object]) -> Iterator[None]:
+    """Add the user's functions to `functions` as they are first called."""
     libraries: dict[int, dict[str, Any]] = {}
     failures: list[Exception] = []
-    callers = {id(frame) for frame, _ in traceback.walk_stack(sys._getframe(2))}
+    callers = {id(frame) for frame, _ in traceback.walk_stack(sys._getframe(2))}  # noqa: SLF001
 
     def called(frame: FrameType, event: str, argument: object) -> None:
         if id(namespace := frame.f_globals) in libraries:
             return
         if is_library(namespace.get("__name__")):
             libraries[id(namespace)] = namespace
-        elif (key := (frame.f_code, id(namespace))) not in reads and not _is_aside(frame, callers):
+        elif (key := (frame.f_code, id(namespace))) not in functions and not _is_ignored(frame, callers):
             try:
-                function = _described(frame.f_code, namespace)
+                function = _describe(frame.f_code, namespace)
                 before_running(function)
             except Exception as error:
                 failures.append(error)  # Python stops calling this, and the user's code may catch the error
                 raise
-            reads[key] = function
+            functions[key] = function
 
     debugger, collecting = sys.gettrace(), gc.isenabled()
     gc.disable()  # a finaliser would pass for a part of the step
@@ -96,15 +97,15 @@ def noting(reads: Reads, before_running: Callable[[Function], object]) -> Iterat
         raise failures[0]
 
 
-def _is_aside(frame: FrameType | None, callers: set[int]) -> bool:
+def _is_ignored(frame: FrameType | None, callers: set[int]) -> bool:
     while frame is not None and id(frame) not in callers:
-        if f"{frame.f_globals.get('__name__')}.".startswith(_ASIDES):
+        if f"{frame.f_globals.get('__name__')}.".startswith(_IGNORED_CALLERS):
             return True
         frame = frame.f_back
     return False
 
 
-def _described(code: CodeType, namespace: dict[str, Any]) -> Function:
+def _describe(code: CodeType, namespace: dict[str, Any]) -> UserFunction:
     instructions = list(dis.get_instructions(code))
     names = [each.argval for each in instructions if each.opname.endswith("_GLOBAL")]
     outside = _OUTSIDE_BUILTINS.intersection(names).difference(namespace) | _OUTSIDE_NAMES.intersection(code.co_names)
@@ -119,7 +120,7 @@ def _described(code: CodeType, namespace: dict[str, Any]) -> Function:
     imports += ["os"] if "getenv" in code.co_names else []
     texts = [value for value in tree_leaves(code.co_consts) if isinstance(value, str)]
     attributes = {*code.co_names, *texts, code.co_name, *(["environ"] if "getenv" in code.co_names else [])}
-    return Function(namespace, tuple(dict.fromkeys(names)), tuple(imports), frozenset(attributes))
+    return UserFunction(namespace, tuple(dict.fromkeys(names)), tuple(imports), frozenset(attributes))
 
 
 @functools.lru_cache(4096)

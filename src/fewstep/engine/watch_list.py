@@ -1,4 +1,4 @@
-"""Many Python values at once: checking quickly that none has changed, and putting them back."""
+"""Checking quickly that many Python values are unchanged, and restoring them."""
 
 import functools
 import hashlib
@@ -23,11 +23,11 @@ layout_of = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 class WatchList:
-    """Values are kept in columns, so that `holds` runs no Python for each.
+    """The values to check and restore. They are kept in columns, so that `holds` runs no Python for each.
 
     Attributes:
-        checks: more that must stay true.
-        undoing: more for `restore` to call.
+        checks: further conditions that `holds` checks.
+        undoing: further functions that `restore` calls.
     """
 
     def __init__(self) -> None:
@@ -54,10 +54,12 @@ class WatchList:
             return False
 
     def restore(self) -> None:
+        """Put back the values that were watched with a way to undo changes."""
         for undo in reversed(self.undoing):
             undo()
 
     def members(self, collection: Collection[Any]) -> list[object]:
+        """Watch a collection's members, and return them."""
         found = list(collection)
         self._collections.append(collection)
         self._lengths.append(len(found))
@@ -65,7 +67,7 @@ class WatchList:
         return found
 
     def contents(self, container: Any) -> list[object]:
-        """A container's members, or a mapping's keys and then its values."""
+        """Watch and return a container's members, or a mapping's keys and then its values."""
         self.restoring(container)
         if isinstance(container, Mapping):  # a subclass may give copies in the place of views
             base: Any = next(each for each in (OrderedDict, dict, MappingProxyType) if isinstance(container, each))
@@ -73,16 +75,19 @@ class WatchList:
         return list(container) if isinstance(container, tuple | frozenset) else self.members(container)
 
     def restoring(self, container: object) -> None:
+        """Have `restore` refill a mutable container with what it holds now."""
         if isinstance(container, dict | list | set | deque):
             contents = dict(container) if isinstance(container, dict) else list(container)
             self.undoing.append(functools.partial(_refill, container, contents))
 
     def item(self, store: Mapping[str, Any], key: str, value: Any) -> Any:
+        """Watch that `store[key]` stays `value`, and return it."""
         for column, entry in zip(self._items, (store, key, value), strict=True):
             column.append(entry)
         return value
 
     def attribute(self, owner: object, name: str, *, restored: bool = False) -> Any:
+        """Watch an attribute, and return it."""
         value = getattr(owner, name)
         for column, entry in zip(self._attributes, (owner, name, value), strict=True):
             column.append(entry)
@@ -91,15 +96,16 @@ class WatchList:
         return value
 
     def result(self, call: Callable[[], object]) -> object:
+        """Watch that a call keeps returning the same object, and return it."""
         value = call()
         self.checks.append(lambda: call() is value)
         return value
 
     def tensor(self, tensor: Tensor) -> Hashable:
-        """Returns what stands for its content."""
+        """Watch a tensor, and return a digest of its values."""
         if tensor.layout != torch.strided or tensor.is_meta or tensor.nbytes > MAX_COMPARED_BYTES:
-            version = 0 if tensor.is_inference() else tensor._version
-            self.checks.append(lambda: tensor.is_inference() or tensor._version == version)
+            version = 0 if tensor.is_inference() else tensor._version  # noqa: SLF001
+            self.checks.append(lambda: tensor.is_inference() or tensor._version == version)  # noqa: SLF001
             return version
         old, content = tensor.detach().clone(), _bytes_of(tensor)
         self.checks.append(lambda: _bytes_of(tensor) == content)
@@ -107,6 +113,7 @@ class WatchList:
         return hashlib.sha256(content).digest()
 
     def array(self, array: NDArray[Any]) -> Hashable:
+        """Watch an array, and return a digest of its values."""
         if array.nbytes > MAX_ARRAY_BYTES:
             raise UntraceableError(f"it reads a NumPy array of {array.nbytes >> 20} MB")
         old = array.copy()
@@ -120,7 +127,7 @@ class WatchList:
 
 
 def _bytes_of(tensor: Tensor) -> bytes:
-    """PyTorch does not count a change that is made through `.data` or NumPy."""
+    """Return a tensor's layout and values. PyTorch's version counter misses writes through `.data` or NumPy."""
     flat = tensor.detach().cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
     return repr(layout_of(tensor)).encode() + flat.view(torch.uint8).numpy().tobytes()
 

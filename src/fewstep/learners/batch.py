@@ -1,4 +1,4 @@
-"""How a learner has one function applied to several tasks, without knowing where or how that is done."""
+"""Applying a function to each task of a batch, while the engine decides where and how."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,10 +9,10 @@ from torch import Tensor
 from fewstep.randomness import Stream
 
 T = TypeVar("T")
-TaskArguments = Sequence[tuple[Any, ...]]
+TaskArguments = Sequence[tuple[Any, ...]]  # one tuple for each task
 
 
-def _alone(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def _local_total(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return tensors
 
 
@@ -29,11 +29,11 @@ class Batch:
 
     size: int
     streams: Sequence[Stream] = ()
-    total: Callable[[Sequence[Tensor]], Sequence[Tensor]] = _alone
+    total: Callable[[Sequence[Tensor]], Sequence[Tensor]] = _local_total
     mapper: Callable[[Callable[..., Any], TaskArguments, Sequence[Stream]], list[Any] | None] | None = None
 
     def each(self, function: Callable[..., T], rows: TaskArguments) -> list[T]:
-        """`function(*row)` for each task held here. It is a method of the learner, from tensors to tensors."""
+        """Return `function(*row)` for each task held here. It is a learner's method, from tensors to tensors."""
         if self.mapper is not None and rows and (results := self.mapper(function, rows, self.streams)) is not None:
             return results
         if not self.streams:

@@ -32,51 +32,51 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
 
 @contextlib.contextmanager
 def holding(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
-    """Put `tensors` in the place of the model's own, under every name and in plain lists, and then put them back."""
-    standing_in = {id(own): tensors[name] for name, own in tensors_of(model).items()}
+    """Temporarily replace the model's parameters and buffers by `tensors`, under every name and in plain lists."""
+    substitutes = {id(own): tensors[name] for name, own in tensors_of(model).items()}
     slots: list[tuple[Any, str, Any, Any]] = []
     buffers: list[tuple[nn.Module, str, Tensor]] = []
     for module in model.modules():
-        for store in (module._parameters, module._buffers):
-            slots += [(store, key, own, standing_in[id(own)]) for key, own in store.items() if own is not None]
-        buffers += [(module, key, standing_in[id(own)]) for key, own in module._buffers.items() if own is not None]
+        for store in (module._parameters, module._buffers):  # noqa: SLF001
+            slots += [(store, key, own, substitutes[id(own)]) for key, own in store.items() if own is not None]
+        buffers += [(module, key, substitutes[id(own)]) for key, own in module._buffers.items() if own is not None]  # noqa: SLF001
         for key, own in vars(module).items():
-            if type(own) in _PLAIN and key not in _REGISTERS and (other := _replaced(own, standing_in)) is not own:
+            if type(own) in _PLAIN and key not in _REGISTERS and (other := _replaced(own, substitutes)) is not own:
                 slots += [] if key == "_flat_weights" else [(vars(module), key, own, other)]  # an RNN renews this
     for store, key, own, other in slots:
         store[key] = other
         if isinstance(own, Tensor) and vars(own) and other is not own:
-            _carry_attributes(own, other)
+            _copy_attributes(own, other)
     try:
         yield
         for module, key, held in buffers:
-            if module.training and getattr(module._buffers.get(key), "shape", None) == held.shape:
+            if module.training and getattr(module._buffers.get(key), "shape", None) == held.shape:  # noqa: SLF001
                 _check_in_place(module, key, held)
     finally:
         for store, key, own, _ in slots:
             store[key] = own
 
 
-def _carry_attributes(own: Tensor, other: Tensor) -> None:
-    """Such as a flag that keeps a weight out of a penalty. A trace's tensors have attributes of PyTorch's too."""
+def _copy_attributes(own: Tensor, other: Tensor) -> None:
+    """Copy the attributes that a user set on a weight, but not those that PyTorch sets on a trace's tensors."""
     if attributes := vars(own).get(_CARRIED, vars(own) if type(own) in (nn.Parameter, Tensor) else None):
         vars(other).update({**attributes, _CARRIED: attributes})
 
 
 def _check_in_place(module: nn.Module, key: str, held: Tensor) -> None:
-    if module._buffers[key] is not held:
+    if module._buffers[key] is not held:  # noqa: SLF001
         raise FewstepError(
             f"{type(module).__name__} assigns a new tensor to its buffer {key!r}, which would be lost with the task's "
             f"weights. Change it in place, as in self.{key}.copy_(value)."
         )
 
 
-def _replaced(value: Any, standing_in: Mapping[int, Tensor], depth: int = 3) -> Any:
+def _replaced(value: Any, substitutes: Mapping[int, Tensor], depth: int = 3) -> Any:
     """A copy of nested lists, tuples and dicts with other tensors in it, or the value itself if it holds none."""
     if type(value) not in _PLAIN or not depth or len(value) > _MAX_SEARCHED:
-        return standing_in.get(id(value), value)
+        return substitutes.get(id(value), value)
     old = list(value.values()) if isinstance(value, dict) else value
-    new = [_replaced(member, standing_in, depth - 1) for member in old]
+    new = [_replaced(member, substitutes, depth - 1) for member in old]
     if all(map(operator.is_, old, new)):
         return value
     return dict(zip(value, new, strict=True)) if isinstance(value, dict) else type(value)(new)
@@ -84,7 +84,7 @@ def _replaced(value: Any, standing_in: Mapping[int, Tensor], depth: int = 3) -> 
 
 @contextlib.contextmanager
 def keeping_buffers(function: object) -> Iterator[None]:
-    """If it is a module, what it writes to its buffers inside is lost."""
+    """Discard what `function` writes to its buffers inside the context, if it is a module."""
     if not isinstance(function, nn.Module) or not (copies := {n: b.clone() for n, b in function.named_buffers()}):
         yield
         return
@@ -124,7 +124,7 @@ def copy_with(model: ModuleT, tensors: Mapping[str, Tensor]) -> ModuleT:
     """A deep copy of the model that holds `tensors` themselves as its parameters and buffers, ties kept."""
     memo: dict[int, Any] = {id(own): tensors[name] for name, own in tensors_of(model).items()}
     for own in tensors_of(model).values():
-        _carry_attributes(own, memo[id(own)])
+        _copy_attributes(own, memo[id(own)])
     cells: list[tuple[CellType, CellType]] = []
     for value in (value for module in model.modules() for value in loose_values(module)):
         if isinstance(value, Tensor) and not value.is_leaf:  # left by the last pass: deepcopy refuses its graph
@@ -132,9 +132,9 @@ def copy_with(model: ModuleT, tensors: Mapping[str, Tensor]) -> ModuleT:
         elif isinstance(value, FunctionType) and value.__closure__ and id(value) not in memo:
             # deepcopy shares functions, so a lambda or a hook that closes over `self` would go on using the original.
             closure = tuple(CellType() for _ in value.__closure__)
-            twin = FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, closure)
-            twin.__kwdefaults__ = value.__kwdefaults__
-            memo[id(value)] = functools.update_wrapper(twin, value)
+            duplicate = FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, closure)
+            duplicate.__kwdefaults__ = value.__kwdefaults__
+            memo[id(value)] = functools.update_wrapper(duplicate, value)
             cells += zip(value.__closure__, closure, strict=True)
     copied = copy.deepcopy(model, memo)
     for old, new in cells:

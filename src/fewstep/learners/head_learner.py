@@ -30,7 +30,7 @@ class HeadLearner(FittingLearner):
         normalization: "running" is ordinary BatchNorm: training normalises a task's examples together and updates the
             stored statistics, which testing uses. "support" and "transductive" are as for `MAML`.
 
-    Example:
+    Examples:
         >>> from fewstep.heads import Prototypes
         >>> learner = HeadLearner(nn.Flatten(), Prototypes())
         >>> predictor = learner.adapt(torch.tensor([[0.0], [10.0]]), torch.tensor([0, 1]))

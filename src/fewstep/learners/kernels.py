@@ -1,4 +1,4 @@
-"""Steering a model round those of PyTorch's kernels whose second derivative is missing or wrong."""
+"""Keeping a model away from PyTorch's kernels whose second derivative is missing or wrong."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -46,17 +46,17 @@ def _off(owner: object, switch: str) -> Iterator[None]:
 
 
 def _is_weight_norm(module: nn.Module) -> bool:
-    hooks = module._forward_pre_hooks.values()
+    hooks = module._forward_pre_hooks.values()  # noqa: SLF001
     return isinstance(module, _WeightNorm) or any(isinstance(hook, WeightNorm) for hook in hooks)
 
 
 class _PlainWeightNorm(TorchFunctionMode):
-    """The fused kernel's second derivative takes the norm for a constant, and so disagrees with finite differences."""
+    """Computes weight norm without the fused kernel, whose second derivative takes the norm for a constant."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return (_weight_norm if func is torch._weight_norm else func)(*args, **(kwargs or {}))
+        return (_weight_norm if func is torch._weight_norm else func)(*args, **(kwargs or {}))  # noqa: SLF001
 
 
 def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:

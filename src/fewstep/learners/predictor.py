@@ -116,7 +116,7 @@ def _copy_on_write(weight: Tensor) -> Tensor:
     kept = copies.get(offset := weight.storage_offset())
     if kept is None or kept.dtype != weight.dtype or not kept.equal(weight):
         kept = copies[offset] = weight.detach().clone()
-    return torch._lazy_clone(kept)
+    return torch._lazy_clone(kept)  # noqa: SLF001
 
 
 class HeadPredictor(Predictor):

@@ -38,7 +38,8 @@ class Reptile(SteppingLearner):
 
     The gradient of `meta_loss` is θ − θᵢ, so this is SGD at the rate γ, which `Trainer` takes by default. Its value is
     the query loss, which is reported and not trained on. The inner optimiser is Adam with β₁ = 0. Each task takes a
-    copy of its state, and a training update leaves their mean in the learner's buffers.
+    copy of its state, and a training update leaves their mean in the learner's buffers, so the order of the tasks does
+    not matter.
 
     Weight clustering adds c·d(θᵢ, θ̄)² to each inner loss in training, where θ̄ is the mean of the batch's current
     weights. The paper has no code, so these choices are ours: θ̄ is constant in the gradient, each filter's or row's
@@ -49,7 +50,8 @@ class Reptile(SteppingLearner):
         loss: maps (predictions, targets) to one number.
         steps: how many inner steps to take.
         lr: the inner rate.
-        inner_batch: support examples per inner step. They are taken in turn, with the classes interleaved.
+        inner_batch: support examples per inner step. They are taken in turn, with the classes interleaved, so adapting
+            is deterministic. Keep it at least the number of classes.
         clustering: c. With 0, or with one task in a batch, this is plain Reptile.
         normalization: as for `MAML`.
 

@@ -58,7 +58,7 @@ def output_layer(model: nn.Module) -> set[str]:
 
 
 def _last_with_matrix(model: nn.Module) -> nn.Module | None:
-    """If the order of use cannot be read, registration gives it."""
+    """Find the last module with a matrix, in order of use if that can be traced, and else of registration."""
     order = _traced_order(model)
     return next(filter(_holds_matrix, reversed(list(model.modules()) if order is None else order)), None)
 

@@ -52,7 +52,7 @@ def operator(function: F) -> F:
 
 def call(source: str, kernel: str, dtype: torch.dtype, *arguments: Tensor | int | float) -> None:
     """Tensors go as pointers, and the number of threads is added. The kernel runs without Python's lock."""
-    if isinstance(arguments[0], torch._subclasses.FakeTensor):
+    if isinstance(arguments[0], torch._subclasses.FakeTensor):  # noqa: SLF001
         load(source, dtype)  # so that a failure to build shows while there is still another path to take
         return
     function = getattr(load(source, dtype), kernel)

@@ -16,10 +16,12 @@ _free: defaultdict[int, list[Any]] = defaultdict(list)  # by size, a power of tw
 
 
 def pixels(images: Tensor) -> Tensor:
+    """Return the images in channels-last layout."""
     return images.contiguous(memory_format=torch.channels_last)
 
 
 def new_images(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Allocate an uninitialised channels-last tensor."""
     dtype, (_, channels, height, width) = dtype or like.dtype, shape
     size = math.prod(shape) * dtype.itemsize
     if size < _LARGE_BYTES or type(like) is not Tensor:
@@ -40,5 +42,5 @@ def new_images(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> T
 
 
 def release() -> None:
-    """Give back what is not in use, and what is when it is freed."""
+    """Free the blocks that are not in use now, and the others when they are done with."""
     _free.clear()

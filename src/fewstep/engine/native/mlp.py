@@ -59,7 +59,7 @@ class Pass:
 
 
 def gradient(shape: Shape, weights: Tensor, x: Tensor, function: OfOutputs) -> Tensor:
-    """Of `function` in the weights. Its own derivative is right, and is linear in what it is applied to."""
+    """Return the gradient of `function` in the weights. It can be differentiated once more."""
     return _Gradient.apply(weights, Pass(shape, weights, x), function)
 
 

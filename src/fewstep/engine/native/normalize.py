@@ -10,7 +10,7 @@ from fewstep.engine.native.library import call, operator
 from fewstep.engine.native.memory import new_images, pixels
 
 
-class Form(NamedTuple):
+class BlockOptions(NamedTuple):
     eps: float
     slope: float  # of the activation below 0: 1 is none
     pooled: bool  # over 2×2 pixels
@@ -22,8 +22,8 @@ def statistics_of(z: Tensor) -> Tensor:
     return _Moments.apply(z)
 
 
-def normalized(z: Tensor, statistics: Tensor, gamma: Tensor, beta: Tensor, form: Form) -> Tensor:
-    return _Normalize.apply(z, statistics.detach() if form.own else statistics, gamma, beta, form)
+def normalized(z: Tensor, statistics: Tensor, gamma: Tensor, beta: Tensor, options: BlockOptions) -> Tensor:
+    return _Normalize.apply(z, statistics.detach() if options.own else statistics, gamma, beta, options)
 
 
 class _Moments(torch.autograd.Function):
@@ -42,18 +42,18 @@ class _Moments(torch.autograd.Function):
 
 class _Normalize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, z: Tensor, statistics: Tensor, gamma: Tensor, beta: Tensor, form: Form) -> Tensor:
+    def forward(ctx: Any, z: Tensor, statistics: Tensor, gamma: Tensor, beta: Tensor, options: BlockOptions) -> Tensor:
         ctx.save_for_backward(z, statistics, gamma, beta)
-        ctx.form = form
-        return normalize(z, statistics, gamma, beta, *form)
+        ctx.options = options
+        return normalize(z, statistics, gamma, beta, *options)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         z, statistics, gamma, beta = ctx.saved_tensors
-        dz, dgamma, dbeta = _Backward.apply(upstream, z, statistics, gamma, beta, ctx.form)
+        dz, dgamma, dbeta = _Backward.apply(upstream, z, statistics, gamma, beta, ctx.options)
         dstatistics = None
         if ctx.needs_input_grad[1]:
-            r = (statistics[1] + ctx.form.eps).rsqrt()
+            r = (statistics[1] + ctx.options.eps).rsqrt()
             dstatistics = torch.stack([dbeta, 0.5 * r * dgamma]) * (-gamma * r)
         return dz, dstatistics, dgamma, dbeta, None
 
@@ -61,22 +61,22 @@ class _Normalize(torch.autograd.Function):
 class _Backward(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, upstream: Tensor, z: Tensor, statistics: Tensor, gamma: Tensor, beta: Tensor, form: Form
+        ctx: Any, upstream: Tensor, z: Tensor, statistics: Tensor, gamma: Tensor, beta: Tensor, options: BlockOptions
     ) -> tuple[Tensor, Tensor, Tensor]:
         upstream = pixels(upstream)
-        dz, dgamma, dbeta = normalize_backward(upstream, z, statistics, gamma, beta, *form)
+        dz, dgamma, dbeta = normalize_backward(upstream, z, statistics, gamma, beta, *options)
         ctx.save_for_backward(upstream, dgamma, dbeta, z, statistics, gamma, beta)
-        ctx.form = form
+        ctx.options = options
         return dz, dgamma, dbeta
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        to_upstream, to_z, to_gamma = normalize_second(list(cotangents), *ctx.saved_tensors, *ctx.form)
+        to_upstream, to_z, to_gamma = normalize_second(list(cotangents), *ctx.saved_tensors, *ctx.options)
         to_statistics = None
         if ctx.needs_input_grad[2]:
             _, dgamma, dbeta, _, statistics, gamma, _ = ctx.saved_tensors
-            r, ugamma = (statistics[1] + ctx.form.eps).rsqrt(), cotangents[1]
+            r, ugamma = (statistics[1] + ctx.options.eps).rsqrt(), cotangents[1]
             to_statistics = -r * torch.stack([ugamma * dbeta, 0.5 * r * (gamma * to_gamma + ugamma * dgamma)])
         return to_upstream, to_z, to_statistics, to_gamma, None, None
 
@@ -138,5 +138,5 @@ def normalize_second(
     return results
 
 
-def _call(kernel: str, z: Tensor, tensors: list[Tensor], layer: list[Tensor], *form: float) -> None:
-    call("normalize", kernel, z.dtype, pixels(z), *tensors, *[each.contiguous() for each in layer], *z.shape, *form)
+def _call(kernel: str, z: Tensor, tensors: list[Tensor], layer: list[Tensor], *options: float) -> None:
+    call("normalize", kernel, z.dtype, pixels(z), *tensors, *[each.contiguous() for each in layer], *z.shape, *options)

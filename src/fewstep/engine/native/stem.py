@@ -1,4 +1,4 @@
-"""A first block without its largest tensor. The convolution is linear, so BatchNorm can be folded into its weights."""
+"""A first conv block that never stores its largest tensor, because BatchNorm is folded into its weights."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from fewstep.engine.native.fold import Fold
 from fewstep.engine.native.library import call, operator
 from fewstep.engine.native.memory import new_images, pixels
-from fewstep.engine.native.normalize import Form
+from fewstep.engine.native.normalize import BlockOptions
 
 MAX_INPUTS = 4  # fold.cpp has room for their taps
 
@@ -27,14 +27,16 @@ class Stem(NamedTuple):
         variance = (filters @ covariance * filters).sum(1)
         return torch.stack([filters @ mean, variance]).to(self.weight.dtype)
 
-    def block(self, statistics: Tensor, gamma: Tensor, beta: Tensor, form: Form, dtype: torch.dtype) -> Tensor:
-        """Its output normalised, pooled and activated."""
-        if form.own:
-            weight, bias = Fold.apply(beta, self.weight, gamma, *patch_moments(self.x, self.padding), form.eps)
+    def block(
+        self, statistics: Tensor, gamma: Tensor, beta: Tensor, options: BlockOptions, dtype: torch.dtype
+    ) -> Tensor:
+        """Return the convolution's output after BatchNorm, pooling and the activation."""
+        if options.own:
+            weight, bias = Fold.apply(beta, self.weight, gamma, *patch_moments(self.x, self.padding), options.eps)
         else:
-            scale = gamma * (statistics[1] + form.eps).rsqrt()
+            scale = gamma * (statistics[1] + options.eps).rsqrt()
             weight, bias = self.weight * scale.view(-1, 1, 1, 1), beta - statistics[0] * scale
-        return _Forward.apply(weight, bias, self.x, None, (self.padding, form.slope), dtype)
+        return _Forward.apply(weight, bias, self.x, None, (self.padding, options.slope), dtype)
 
 
 class _Forward(torch.autograd.Function):
@@ -42,28 +44,28 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, weight: Tensor, bias: Tensor, x: Tensor, choices: Tensor | None, form: Any, dtype: torch.dtype
+        ctx: Any, weight: Tensor, bias: Tensor, x: Tensor, choices: Tensor | None, options: Any, dtype: torch.dtype
     ) -> Tensor:
-        y, made = stem_forward(x, weight, bias, choices, form[0], form[1], dtype)
+        y, made = stem_forward(x, weight, bias, choices, options[0], options[1], dtype)
         ctx.save_for_backward(x, made if choices is None else choices)
-        ctx.form = form
+        ctx.options = options
         return y
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *_Transpose.apply(upstream, *ctx.saved_tensors, ctx.form), None, None, None, None
+        return *_Transpose.apply(upstream, *ctx.saved_tensors, ctx.options), None, None, None, None
 
 
 class _Transpose(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, upstream: Tensor, x: Tensor, choices: Tensor, form: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, upstream: Tensor, x: Tensor, choices: Tensor, options: Any) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, choices)
-        ctx.form, ctx.dtype = form, upstream.dtype
-        return stem_backward(x, upstream, choices, *form)
+        ctx.options, ctx.dtype = options, upstream.dtype
+        return stem_backward(x, upstream, choices, *options)
 
     @staticmethod
     def backward(ctx: Any, weight: Tensor, bias: Tensor) -> tuple[Tensor | None, ...]:
-        return _Forward.apply(weight, bias, *ctx.saved_tensors, ctx.form, ctx.dtype), None, None, None
+        return _Forward.apply(weight, bias, *ctx.saved_tensors, ctx.options, ctx.dtype), None, None, None
 
 
 @operator
