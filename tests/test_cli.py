@@ -203,6 +203,7 @@ def saved_run(tmp_path):
 
 def test_a_version_1_run_opens_and_resumes(saved_run, fewstep_cli):
     expected = json.loads((ROOT / "tests" / "fixtures" / "run-v1.json").read_text())
+    expected["ci95"] *= 2.776445 / 1.96  # it was recorded with the normal quantile, and is now Student's for 5 tasks
     record = json.loads(fewstep_cli("evaluate", saved_run, "--json")[1])
     for key, value in expected.items():
         assert record[key] == (pytest.approx(value, rel=1e-4) if isinstance(value, float) else value)

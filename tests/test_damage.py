@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import fewstep
 from fewstep.training import checkpoints
-from fewstep.training.keeper import Keeper
+from fewstep.training.keeper import resumable
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -101,7 +101,7 @@ def test_other_weights_stand_in_for_the_best_only_when_asked(run, fewstep_cli, a
     assert as_json("evaluate", run, "--checkpoint", "latest") == latest
     shutil.copy(run / "latest.safetensors", run / "best.safetensors")  # as the message advises
     assert as_json("evaluate", run) == latest
-    assert Keeper(run).latest().state["iteration"] == 20
+    assert resumable(run).state["iteration"] == 20
 
 
 def test_the_best_alone_is_enough_to_evaluate_but_not_to_resume(run, fewstep_cli, as_json):

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import fewstep
 from fewstep.data import ImageSet
 from fewstep.data.images import device_pool
-from fewstep.data.placing import drawn_on
+from fewstep.training.task_reader import drawn_on
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
@@ -85,7 +85,7 @@ def test_checking_last_makes_the_same_updates_and_skips_a_bad_one(device, option
             trainer.step()
     assert both[1].step() == pytest.approx(both[0].step())
     assert_close(*(trainer.learner.state_dict() for trainer in both), check_device=False)
-    assert_close(*(trainer._optimizer.state_dict() for trainer in both), check_device=False)
+    assert_close(*(trainer._optimizer.save()[0] for trainer in both), check_device=False)
 
 
 @pytest.mark.parametrize("options", OPTIMIZERS)

@@ -104,7 +104,7 @@ def test_processes_take_turns_only_where_buffers_demand_it(job):
 
 def test_without_nccl_a_cards_tensors_go_by_gloo(monkeypatch):
     team, sent = Team(0, 2), []
-    monkeypatch.setattr(team, "_roll_call", lambda: False)
+    monkeypatch.setattr(team, "_barrier", lambda: False)
     monkeypatch.setattr(team, "_group", lambda backend: backend)
     monkeypatch.setattr(torch.distributed, "all_reduce", lambda flat, group: sent.append((flat.device.type, group)))
     for available in (True, False):

@@ -67,7 +67,7 @@ def test_score_is_the_mean_over_tasks_with_its_interval():
     tasks = [fewstep.Episode(x, torch.tensor([0, 1]), x, torch.tensor(y)) for y in ([0, 1], [0, 0], [1, 0], [0, 1])]
     score = fewstep.evaluate(fewstep.MAML(model), tasks, steps=0)
     assert (score.metric, score.mean, score.episodes, score.normalization) == ("accuracy", 0.625, 4, "support")
-    assert score.ci95 == pytest.approx(1.96 * np.std([1, 0.5, 0, 1], ddof=1) / 2)
+    assert score.ci95 == pytest.approx(3.182446 * np.std([1, 0.5, 0, 1], ddof=1) / 2)
 
 
 def test_padding_labels_are_not_counted():

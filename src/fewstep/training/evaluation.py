@@ -4,13 +4,13 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 
 from fewstep.data.episode import Episode
-from fewstep.data.loaders import unstacked
+from fewstep.data.loaders import is_endless, read_stream, stream_of, unstacked
 from fewstep.data.stream import TaskStream
 from fewstep.engine.predictions import predictions
 from fewstep.errors import FewstepError, check_choice, check_count
@@ -20,7 +20,17 @@ from fewstep.learners.batch import Batch
 from fewstep.learners.fitting import FittingLearner
 from fewstep.training.distributed.joining import aligned, join
 from fewstep.training.distributed.team import ALONE, Team
-from fewstep.training.metrics import Measured, agreed, measure, measure_head
+from fewstep.training.intervals import ci95
+from fewstep.training.metrics import (
+    HIGHER_IS_BETTER,
+    CustomMetric,
+    Measured,
+    MetricFunction,
+    common_metric,
+    custom_metric,
+    measure,
+    measure_head,
+)
 from fewstep.training.metrics import ScaledMSE as ScaledMSE
 
 DEFAULT_EPISODES = 600
@@ -28,13 +38,32 @@ DEFAULT_EPISODES = 600
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
-    """A mean over tasks. `ci95` is 1.96·std/√episodes, and NaN for a single task."""
+    """The mean of a metric over tasks.
 
-    metric: str  # "accuracy" as a fraction, "mse", "return", or "loss" for any other loss
+    Attributes:
+        metric: "accuracy" (a fraction), "mse", "return", "loss" for any other loss, or the name of your function.
+        mean: the mean over the tasks.
+        ci95: half the width of its 95% interval, t·std/√episodes with Student's t. It is NaN for a single task.
+        episodes: how many tasks were scored.
+        normalization: the learner's BatchNorm mode.
+        higher_is_better: the metric's direction. It is None for your own metric, unless you gave it.
+    """
+
+    metric: str
     mean: float
     ci95: float
     episodes: int
     normalization: str
+    higher_is_better: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.higher_is_better is None:
+            object.__setattr__(self, "higher_is_better", HIGHER_IS_BETTER.get(self.metric))
+
+    def is_better_than(self, mean: float | None) -> bool:
+        """Whether this score is finite and beats another mean of the same metric. Any finite score beats None."""
+        sign = better_sign(self.metric, self.higher_is_better)
+        return math.isfinite(self.mean) and (mean is None or sign * (self.mean - mean) > 0)
 
     def __str__(self) -> str:
         if self.metric == "accuracy":
@@ -43,23 +72,28 @@ class Score:
 
 
 def two_digits(value: float) -> str:
-    """130, and not 1.3e+02."""
+    """Format with two significant digits, as 130 and not as 1.3e+02."""
     return f"{float(f'{value:.2g}'):g}"
 
 
 @dataclass(frozen=True)
 class TaskScores:
-    """One value for each task."""
+    """A metric's value on each task."""
 
     metric: str
     values: list[float]
     normalization: str
+    higher_is_better: bool | None = None  # needed only for a metric that is not built in
 
     def summary(self) -> Score:
-        values, count = torch.tensor(self.values, dtype=torch.float64), len(self.values)
-        ci95 = 1.96 * values.std().item() / math.sqrt(count) if count > 1 else math.nan
-        mean = values.mean().item()
-        return Score(metric=self.metric, mean=mean, ci95=ci95, episodes=count, normalization=self.normalization)
+        return Score(
+            metric=self.metric,
+            mean=torch.tensor(self.values, dtype=torch.float64).mean().item(),
+            ci95=ci95(self.values),
+            episodes=len(self.values),
+            normalization=self.normalization,
+            higher_is_better=self.higher_is_better,
+        )
 
 
 def evaluate(
@@ -68,6 +102,8 @@ def evaluate(
     *,
     episodes: int | None = None,
     steps: int | None = None,
+    metric: MetricFunction | None = None,
+    higher_is_better: bool | None = None,
     fine_tuner: Head | None = None,
     engine: Literal["auto", "plain"] = "auto",
     distributed: bool = False,
@@ -79,19 +115,32 @@ def evaluate(
         tasks: held-out episodes.
         episodes: how many to take. By default all of a list, or 600 from a stream.
         steps: adaptation steps, 0 included. By default as many as in training.
-        fine_tuner: a head to fit to the learner's features, in place of its own way to adapt.
+        metric: a function from one task's query outputs and targets to a number, which is averaged over the tasks.
+            By default it is the accuracy where the loss is one for classes, and otherwise the loss.
+        higher_is_better: the direction of `metric`, to record in the score.
+        fine_tuner: a head to fit to the learner's features, in place of the learner's own adaptation.
         engine: "auto" traces the adaptation where there are enough tasks to pay for it.
         distributed: share the tasks among torchrun's processes. Each gets the score of the first one's learner.
+
+    Example:
+        >>> import fewstep
+        >>> def mae(outputs, targets):
+        ...     return (outputs - targets).abs().mean()
+        >>> learner = fewstep.MAML(fewstep.models.MLP(1, 1), torch.nn.functional.mse_loss)
+        >>> score = fewstep.evaluate(learner, fewstep.data.SinusoidTasks("test"), episodes=3, metric=mae)
+        >>> score.metric, score.episodes
+        ('mae', 3)
     """
     check_choice("engine", engine, ("auto", "plain"))
+    custom = custom_metric(metric, higher_is_better)
     team = join() if distributed else ALONE
     with team.together(), aligned(team, learner):
         share = take_share(team, tasks, episodes)
-        return score_share(team, learner, share, steps, fine_tuner, fast=engine == "auto").summary()
+        return score_share(team, learner, share, steps, fine_tuner, fast=engine == "auto", metric=custom).summary()
 
 
 def take_share(team: Team, tasks: Iterable[Episode], episodes: int | None) -> Iterable[Episode]:
-    """This process's part of `take`, which is dealt in turn. Our own streams make no other tasks."""
+    """Return this process's part of `take`. The tasks are assigned in turn, and a stream builds no others."""
     chosen = take(tasks, episodes)
     if team.size == 1:
         return chosen
@@ -107,75 +156,87 @@ def score_share(
     steps: int | None,
     head: Head | None = None,
     fast: bool = True,
+    metric: CustomMetric | None = None,
 ) -> TaskScores:
-    """Score this process's `take_share`, and give the scores of every process's in the tasks' own order."""
-    own = _by_steps(learner, share, [steps], fast) if head is None else _by_heads(learner, share, [head], fast)
+    """Score this process's `take_share`, and return the scores of all processes in the order of the tasks."""
+    if head is None:
+        own = _by_steps(learner, share, [steps], fast, metric)
+    else:
+        own = _by_heads(learner, share, [head], fast, metric)
     turns = itertools.zip_longest(*team.gather(own))
-    return _scores(learner, [task for turn in turns for task in turn if task is not None])[0]
+    (scores,) = _scores(learner, [task for turn in turns for task in turn if task is not None])
+    return scores if metric is None else replace(scores, higher_is_better=metric.higher_is_better)
 
 
 def take(tasks: Iterable[Episode], episodes: int | None) -> Iterable[Episode]:
+    """Return the first `episodes` tasks. By default that is all of them if they have a length, and otherwise 600."""
     if episodes is not None:
         check_count("episodes", episodes)
-    if episodes is None and isinstance(tasks, Sized):
+    if episodes is None and isinstance(tasks, Sized) and not is_endless(tasks):
         return unstacked(tasks)
-    return itertools.islice(unstacked(tasks), episodes or DEFAULT_EPISODES)
+    each = unstacked(tasks) if stream_of(tasks) is None else read_stream(tasks)
+    return itertools.islice(each, episodes or DEFAULT_EPISODES)
 
 
 def score_steps(
     learner: Learner, episodes: Iterable[Episode], steps: Sequence[int | None], *, fast: bool = True
 ) -> list[TaskScores]:
-    """Scores for each number of steps, from one adaptation per task."""
+    """Score each number of steps, from one adaptation per task."""
     return _scores(learner, _by_steps(learner, episodes, steps, fast))
 
 
 def score_heads(
     learner: Learner, episodes: Iterable[Episode], heads: Sequence[Head], *, fast: bool = True
 ) -> list[TaskScores]:
-    """Scores for each fine-tuner, from one pass through the extractor per task."""
+    """Score each fine-tuner, from one pass through the extractor per task."""
     return _scores(learner, _by_heads(learner, episodes, heads, fast))
 
 
 def _by_steps(
-    learner: Learner, episodes: Iterable[Episode], steps: Sequence[int | None], fast: bool
+    learner: Learner,
+    episodes: Iterable[Episode],
+    steps: Sequence[int | None],
+    fast: bool,
+    metric: CustomMetric | None = None,
 ) -> list[list[Measured]]:
     by_head = isinstance(learner, FittingLearner) and not learner.is_overridden("adapt")
-    judge = functools.partial(measure_head if by_head else measure, learner)
+    scorer = metric or functools.partial(measure_head if by_head else measure, learner)
     return list(
-        predictions(learner, episodes, lambda some, batch: learner.predict_each(some, steps, batch, judge), fast)
+        predictions(learner, episodes, lambda some, batch: learner.predict_each(some, steps, batch, scorer), fast)
     )
 
 
-def _by_heads(learner: Learner, episodes: Iterable[Episode], heads: Sequence[Head], fast: bool) -> list[list[Measured]]:
+def _by_heads(
+    learner: Learner, episodes: Iterable[Episode], heads: Sequence[Head], fast: bool, metric: CustomMetric | None = None
+) -> list[list[Measured]]:
     for head in heads:
         check_head(head)
-    extractor = learner.feature_extractor()
+    extractor, scorer = learner.feature_extractor(), metric or functools.partial(measure_head, learner)
 
     @torch.no_grad()
-    def judge(chunk: Sequence[Episode], batch: Batch) -> list[list[Measured]]:
+    def score_chunk(chunk: Sequence[Episode], batch: Batch) -> list[list[Measured]]:
         features = learner.features_of_each(extractor, [(e.support_x, e.query_x) for e in chunk], batch)
         return [
-            [measure_head(learner, head(support, episode.support_y, query), episode) for head in heads]
+            [scorer(head(support, episode.support_y, query), episode) for head in heads]
             for (support, query), episode in zip(features, chunk, strict=True)
         ]
 
-    return list(predictions(learner, episodes, judge, fast))
+    return list(predictions(learner, episodes, score_chunk, fast))
 
 
 def _scores(learner: Learner, tasks: list[list[Measured]]) -> list[TaskScores]:
     if not tasks:
         raise FewstepError("There are no tasks to evaluate on. A generator can be used once only: pass a list.")
-    return [TaskScores(*agreed(list(column)), learner.normalization) for column in zip(*tasks, strict=True)]
+    return [TaskScores(*common_metric(list(column)), learner.normalization) for column in zip(*tasks, strict=True)]
 
 
 def metric_label(metric: str) -> str:
+    """The heading for a metric in a table or on an axis."""
     return {"accuracy": "accuracy, %", "mse": "MSE"}.get(metric, metric)
 
 
-def better_sign(metric: str) -> int:
-    """1 where higher is better."""
-    return 1 if metric in ("accuracy", "return") else -1
-
-
-def improves(metric: str, mean: float, best: float | None) -> bool:
-    return math.isfinite(mean) and (best is None or better_sign(metric) * (mean - best) > 0)
+def better_sign(metric: str, higher_is_better: bool | None = None) -> int:
+    """Return 1 if higher is better, and −1 if lower is. The direction is never guessed."""
+    if (higher := HIGHER_IS_BETTER.get(metric, higher_is_better)) is None:
+        raise FewstepError(f"It is not known which way {metric} is better. Give `higher_is_better` with the metric.")
+    return 1 if higher else -1

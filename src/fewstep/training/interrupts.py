@@ -1,4 +1,4 @@
-"""Holding Ctrl-C back until the weights, the optimiser and the sampler agree with one another."""
+"""Delaying Ctrl-C until an update is complete and has been saved."""
 
 import contextlib
 import signal
@@ -9,7 +9,7 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def deferred_stop() -> Iterator[list[int]]:
+def deferred_signals() -> Iterator[list[int]]:
     """Note SIGINT and SIGTERM in the list, and deliver the first on leaving. A second one acts at once."""
     received: list[int] = []
     before: dict[int, Any] = {}

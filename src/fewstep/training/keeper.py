@@ -1,58 +1,75 @@
 """The checkpoints and metrics in one folder."""
 
 from collections import deque
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
-from fewstep.errors import FewstepError
+from fewstep.errors import FewstepError, option
 from fewstep.files import write_whole
 from fewstep.training import checkpoints
 from fewstep.training.checkpoints import BEST, LATEST, METRICS, Checkpoint
-from fewstep.training.evaluation import Score, improves
+from fewstep.training.evaluation import Score
+from fewstep.training.frozen_weights import FrozenWeights
 
 
-class Snapshot(NamedTuple):
+class _Written(NamedTuple):
     iteration: int
     checkpoint: bytes
     metrics: bytes
 
 
-class Keeper:
-    """Writes in an order that a kill cannot spoil: the best, then the latest, then the metrics, which the latest holds.
+class CheckpointFolder:
+    """Writes the best checkpoint, the latest one and the metrics. The caller locks the folder against other writers.
 
-    The caller holds the folder against other writers.
+    They are written in that order, and the latest checkpoint also holds the metrics, so a kill loses nothing.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._recent: deque[Snapshot] = deque(maxlen=2)
-        # The best file speaks for itself, since it can be newer than the latest. A copy of the latest has no score.
-        self._best = checkpoints.load(folder / BEST).state.get("validation") if (folder / BEST).exists() else None
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.frozen = FrozenWeights(path)
+        self._recent: deque[_Written] = deque(maxlen=2)
+        # The best score is read from its own file, which can be newer than the latest. A copy of the latest has none.
+        self._best = checkpoints.load(path / BEST, frozen=False).state if (path / BEST).exists() else {}
 
-    def latest(self) -> Checkpoint | None:
-        return resumable(self.folder)
+    def save_if_best(self, learner: nn.Module, iteration: int, score: Score) -> None:
+        """Write the best checkpoint if `score` beats the one that it holds."""
+        metric = {"metric": score.metric, "higher_is_better": score.higher_is_better}
+        if any(self._best.get(key, value) != value for key, value in metric.items()):
+            raise FewstepError(
+                f"{self.path / BEST} was chosen by {self._best['metric']}, which cannot be compared with this "
+                f"validation's {score.metric}. Use the same metric, or choose another folder for {option('out')}."
+            )
+        if score.is_better_than(self._best.get("validation")):
+            state = {"iteration": iteration, "validation": score.mean, **metric}
+            write_whole(self.path / BEST, self._encode(learner, {}, state))
+            self._best = state
 
-    def offer_best(self, learner: nn.Module, iteration: int, score: Score) -> None:
-        if improves(score.metric, score.mean, self._best):
-            state = {"iteration": iteration, "validation": score.mean}
-            write_whole(self.folder / BEST, checkpoints.encode({"learner": learner.state_dict()}, state))
-            self._best = score.mean
+    def save_latest(
+        self, learner: nn.Module, tensors: Mapping[str, Mapping[str, Tensor]], state: dict[str, Any], metrics: bytes
+    ) -> None:
+        """Write the latest checkpoint, with further groups of `tensors`, and then the metrics."""
+        self._write(_Written(state["iteration"], self._encode(learner, tensors, state), metrics))
 
-    def keep(self, snapshot: Snapshot) -> None:
-        write_whole(self.folder / LATEST, snapshot.checkpoint)
-        write_whole(self.folder / METRICS, snapshot.metrics)
-        self._recent.append(snapshot)
-
-    def withdraw(self, iteration: int) -> None:
-        """The weights of `iteration` have diverged. If they are the latest checkpoint, put back the one before."""
+    def roll_back(self, iteration: int) -> None:
+        """Put back the previous checkpoint if the latest holds the weights of `iteration`, which have diverged."""
         if len(self._recent) == 2 and self._recent[1].iteration == iteration:
-            self.keep(self._recent[0])
+            self._write(self._recent[0])
+
+    def _encode(self, learner: nn.Module, tensors: Mapping[str, Mapping[str, Tensor]], state: dict[str, Any]) -> bytes:
+        weights, reference = self.frozen.split_off(learner)
+        return checkpoints.encode({**tensors, "learner": weights}, state | reference)
+
+    def _write(self, files: _Written) -> None:
+        write_whole(self.path / LATEST, files.checkpoint)
+        write_whole(self.path / METRICS, files.metrics)
+        self._recent.append(files)
 
 
 def resumable(folder: Path) -> Checkpoint | None:
-    """The checkpoint that training goes on from, or None for a new start. A folder that has lost one is refused."""
+    """Return the checkpoint to resume from, or None for a new start. A folder that has lost one is refused."""
     if not (folder / LATEST).exists():
         if left := [name for name in (BEST, METRICS) if (folder / name).exists() and (folder / name).stat().st_size]:
             raise FewstepError(
@@ -71,7 +88,7 @@ def resumable(folder: Path) -> Checkpoint | None:
 
 
 def check_best_kept(latest: Checkpoint) -> None:
-    """Every finite validation leaves a best checkpoint, and no other weights may stand in for it unasked."""
+    """Refuse a folder whose best checkpoint is gone although it had a finite validation score."""
     best = latest.path.with_name(BEST)
     rows: list[dict[str, Any]] = latest.state.get("history", {}).get("rows", [])
     if not best.exists() and any(row.get("validation", {}).get("mean") is not None for row in rows):

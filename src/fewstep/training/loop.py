@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import dataclasses
+import json
 import logging
 import math
 import os
@@ -14,16 +15,15 @@ from typing import Any
 from torch import Tensor
 
 from fewstep import randomness
-from fewstep.errors import DivergenceError, FewstepError, check_count
+from fewstep.errors import DivergenceError, FewstepError, advice, check_count, option
 from fewstep.files import sole_writer
 from fewstep.learners.base import Learner
-from fewstep.training import checkpoints
+from fewstep.training.checkpoints import Checkpoint, finite_or_null
 from fewstep.training.distributed.joining import align
 from fewstep.training.distributed.team import Team
 from fewstep.training.evaluation import Score
-from fewstep.training.history import History
-from fewstep.training.interrupts import deferred_stop
-from fewstep.training.keeper import Keeper, Snapshot
+from fewstep.training.interrupts import deferred_signals
+from fewstep.training.keeper import CheckpointFolder, resumable
 
 log = logging.getLogger("fewstep")
 
@@ -33,10 +33,43 @@ ROWS_PER_VALIDATION = 20
 Saved = tuple[dict[str, Mapping[str, Tensor]], dict[str, Any]]  # groups of tensors, and JSON values
 
 
-class Loop(abc.ABC):
-    """`settings` are what a checkpoint must have been made with."""
+@dataclasses.dataclass
+class History:
+    """The rows of metrics.jsonl, and sums of what was measured since the last row. Checkpoints record these names."""
 
-    _objective = "loss"  # what `step` returns
+    rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    loss_sum: float = 0.0
+    loss_count: int = 0
+    last: float = 0.0  # the latest update's loss
+    seconds: float = 0.0
+    training_seconds: float = 0.0  # without validation
+    cpu_seconds: float = 0.0  # the same, summed over this process's threads
+    noted_sums: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    def add_step(self, loss: float, noted: Mapping[str, float], seconds: float, cpu_seconds: float) -> None:
+        self.training_seconds += seconds
+        self.cpu_seconds += cpu_seconds
+        self.loss_sum += loss
+        self.loss_count, self.last = self.loss_count + 1, loss
+        self.noted_sums = {name: self.noted_sums.get(name, 0.0) + value for name, value in noted.items()}
+
+    def add_row(self, iteration: int, objective: str, score: Score | None) -> None:
+        row: dict[str, Any] = {"iteration": iteration, objective: self.loss_sum / self.loss_count}
+        row |= {name: total / self.loss_count for name, total in self.noted_sums.items()}
+        row |= {clock: round(getattr(self, clock), 3) for clock in ("seconds", "training_seconds", "cpu_seconds")}
+        if score is not None:
+            row["validation"] = finite_or_null(dataclasses.asdict(score))
+        self.rows.append(row)
+        self.loss_sum, self.loss_count, self.noted_sums = 0.0, 0, {}
+
+
+class Loop(abc.ABC):
+    """The base of the supervised and the reinforcement-learning trainers.
+
+    A checkpoint resumes only if it was made with the same `settings`.
+    """
+
+    _objective = "loss"  # the name of what `step` returns
 
     def __init__(self, learner: Learner, team: Team, settings: Mapping[str, object]) -> None:
         team.check_same(settings, "Give each the same settings.")
@@ -58,14 +91,14 @@ class Loop(abc.ABC):
 
     @abc.abstractmethod
     def _saved(self) -> Saved:
-        """What a checkpoint holds besides the learner, the history and the global generators."""
+        """Return what a checkpoint holds besides the learner, the history and the global generators."""
 
     @abc.abstractmethod
-    def _restore(self, saved: checkpoints.Checkpoint) -> None:
-        """Take back the learner and what `_saved` gave."""
+    def _restore(self, saved: Checkpoint) -> None:
+        """Load the learner and what `_saved` returned."""
 
-    def _before_going_on(self, repeat_callback: Callable[[], object]) -> None:  # noqa: B027 - most have nothing to do
-        """Called before `_fit`'s first update, with a way to call the callback again for the one before."""
+    def _on_fit_start(self, repeat_callback: Callable[[], object]) -> None:  # noqa: B027 - overriding is optional
+        """Called before `_fit`'s first update. `repeat_callback` calls the user's callback for the previous one."""
 
     def _fit(
         self,
@@ -82,8 +115,8 @@ class Loop(abc.ABC):
         team.check_same(plan, "Call fit with the same arguments in each.")
         align(team, self.learner)
 
-        def advance(keeper: Keeper | None) -> bool:
-            """One update with its records. Returns whether a checkpoint is due."""
+        def advance(folder: CheckpointFolder | None) -> bool:
+            """Make and record one update, and return whether a checkpoint is due."""
             started, cpu_started = time.perf_counter(), time.process_time()
             value, score = self.step(), None
             clocks = time.perf_counter() - started, time.process_time() - cpu_started
@@ -93,9 +126,10 @@ class Loop(abc.ABC):
                 with randomness.set_apart(self._device):
                     score = validate()
                 if not math.isfinite(score.mean) and team.leads:
-                    log.warning("Adapting diverges on validation tasks. Lower the inner rate, or take fewer steps.")
-                if keeper is not None:
-                    keeper.offer_best(self.learner, self._iteration, score)
+                    names = advice("--inner-lr or --test-steps", "the learner's `lr` or `validation_steps`")
+                    log.warning("The validation score is not finite. If adapting diverges, lower %s.", names)
+                if folder is not None:
+                    folder.save_if_best(self.learner, self._iteration, score)
             self._history.seconds += time.perf_counter() - started
             if due or self._iteration % row_every == 0:
                 self._history.add_row(self._iteration, self._objective, score)
@@ -103,68 +137,71 @@ class Loop(abc.ABC):
                 callback(self._iteration, value, score)
             return due
 
-        with team.together(), self._keeping(out) as keeper:
-            # The first step may compile, so Ctrl-C must act at once. It has nothing new to lose.
+        with team.together(), self._open(out) as folder:
+            # The first step may compile, so Ctrl-C must act at once. There is nothing new to lose yet.
             if self._iteration < iterations:
-                self._before_going_on(lambda: callback and callback(self._iteration, self._history.last, None))
-                advance(keeper)
-                self._save(keeper)
+                self._on_fit_start(lambda: callback and callback(self._iteration, self._history.last, None))
+                advance(folder)
+                self._save(folder)
             while self._iteration < iterations:
                 save_at = time.monotonic() + CHECKPOINT_SECONDS
-                with deferred_stop() as stop:
-                    while not (advance(keeper) or team.anyone(stop or time.monotonic() > save_at)):
+                with deferred_signals() as signals:
+                    while not (advance(folder) or team.anyone(signals or time.monotonic() > save_at)):
                         pass
-                    self._save(keeper)
-                    stop.extend(number for theirs in team.gather(list(stop)) for number in theirs)
+                    self._save(folder)
+                    signals.extend(number for theirs in team.gather(list(signals)) for number in theirs)
         return list(self._history.rows)
 
     @contextlib.contextmanager
-    def _keeping(self, out: str | os.PathLike[str] | None) -> Iterator[Keeper | None]:
-        """Resume from `out`. Only the first process opens it, and has a keeper."""
-        folder = self._team.from_leader(lambda: None if out is None else Path(out))
-        if folder is None:
+    def _open(self, out: str | os.PathLike[str] | None) -> Iterator[CheckpointFolder | None]:
+        """Lock `out` and resume from it. Only the first process touches the folder, and the others get None."""
+        path = self._team.from_leader(lambda: None if out is None else Path(out))
+        if path is None:
             yield None
             return
-        with sole_writer(folder) if self._team.leads else contextlib.nullcontext():
-            keeper = Keeper(folder) if self._team.leads else None
-            if saved := self._team.from_leader(lambda: keeper.latest() if keeper else None):
+        with sole_writer(path) if self._team.leads else contextlib.nullcontext():
+            folder = CheckpointFolder(path) if self._team.leads else None
+            if saved := self._team.from_leader(lambda: resumable(path)):
                 self._resume(saved)
-            self._save(keeper)
-            self._saved_in = folder.resolve()
+                if folder is not None:
+                    folder.frozen.reuse(saved, self.learner)
+            del saved  # it holds a second copy of the weights
+            self._save(folder)
+            self._saved_in = path.resolve()
             try:
-                yield keeper
+                yield folder
             except DivergenceError:
-                if keeper is not None:
-                    keeper.withdraw(self._iteration)
+                if folder is not None:
+                    folder.roll_back(self._iteration)
                 raise
 
-    def _save(self, keeper: Keeper | None) -> None:
-        if keeper is None:
+    def _save(self, folder: CheckpointFolder | None) -> None:
+        if folder is None:
             return
         (tensors, state), (generators, python_generators) = self._saved(), randomness.capture(self._device)
-        tensors |= {"learner": self.learner.state_dict(), "random": generators}
         state |= {
             "iteration": self._iteration,
             "settings": self._settings,
             "history": dataclasses.asdict(self._history),
             "random": python_generators,
         }
-        keeper.keep(Snapshot(self._iteration, checkpoints.encode(tensors, state), self._history.json_lines()))
+        metrics = "".join(json.dumps(row) + "\n" for row in self._history.rows).encode()
+        folder.save_latest(self.learner, tensors | {"random": generators}, state, metrics)
 
-    def _resume(self, saved: checkpoints.Checkpoint) -> None:
+    def _resume(self, saved: Checkpoint) -> None:
         folder, state = saved.path.parent, saved.state
         for name, value in state["settings"].items():
             if self._settings.get(name, value) != value:
                 raise FewstepError(
                     f"{folder} was trained with {name} = {value!r}, not {self._settings[name]!r}. "
-                    "Use the same settings to resume, or choose another folder."
+                    f"Use the same settings to resume, or choose another folder for {option('out')}."
                 )
         if folder.resolve() == self._saved_in and state["iteration"] <= self._iteration:
-            return  # the checkpoint is this trainer's own, and it may have gone on since
+            return  # the checkpoint is this trainer's own, and the trainer may have gone on since
         if self._iteration > 0 and folder.resolve() != self._saved_in:
             raise FewstepError(
                 f"{folder} holds the checkpoint of another trainer, and this one has already made updates. "
-                "Resume with a new Trainer, or choose another folder."
+                "Resume with a new Trainer, or choose another folder for `out`."
             )
         self._restore(saved)
         randomness.restore(self._device, saved.tensors["random"], state["random"])

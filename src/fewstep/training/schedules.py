@@ -30,5 +30,5 @@ def step_decay(factor: float, *, every: int) -> Schedule:
 
 
 def plateaus(iterations: int, factors: Mapping[float, float]) -> Schedule:
-    """From each share of the run on, its factor holds."""
+    """Hold each factor from its fraction of the run onwards. `factors` maps fractions to factors."""
     return lambda done: next((f for share, f in reversed([*factors.items()]) if done >= round(share * iterations)), 1.0)

@@ -1,73 +1,104 @@
 """The outer loop of supervised meta-learning."""
 
-import dataclasses
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from fewstep import randomness
-from fewstep.data.episode import Episode, checked
-from fewstep.data.placing import drawn_on
-from fewstep.data.stream import TaskStream
+from fewstep.data.episode import Episode, checked, map_tensors, tensors_in
+from fewstep.data.loaders import stream_of
 from fewstep.data.transfer import upload
 from fewstep.devices import WITHOUT_FLOAT64, exact_cudnn
 from fewstep.engine.engine import Engine, EngineChoice
 from fewstep.engine.precision import Precision
-from fewstep.errors import DivergenceError, FewstepError, check_count
-from fewstep.learners.base import Learner, Optimizer
+from fewstep.errors import DivergenceError, FewstepError, advice, check_count, option
+from fewstep.learners.base import Learner
 from fewstep.learners.batch import Batch
 from fewstep.learners.functional import tensors_of
-from fewstep.training import identity
+from fewstep.training import fingerprints
 from fewstep.training.checkpoints import Checkpoint
 from fewstep.training.distributed.joining import align, claim_gpu, join
-from fewstep.training.distributed.sharing import Sharing
+from fewstep.training.distributed.task_parallel import TaskParallel
 from fewstep.training.distributed.team import ALONE
 from fewstep.training.evaluation import Score, score_share, take_share
-from fewstep.training.feed import Feed
+from fewstep.training.fingerprints import Fingerprint
 from fewstep.training.loop import Loop, Saved
-from fewstep.training.outer import OuterOptimizer, OuterSettings
+from fewstep.training.metrics import CustomMetric, MetricFunction, custom_metric
+from fewstep.training.optimizers import OptimizerOptions
 from fewstep.training.schedules import Schedule
+from fewstep.training.task_reader import TaskReader
+from fewstep.training.torch_optimizers import (
+    OptimizerChoice,
+    SchedulerChoice,
+    TorchOptimizer,
+    build_optimizer,
+    rate_functions,
+)
 
 
 class Trainer(Loop):
     """Meta-train a learner, on the compiled path where that is faster and the model allows.
 
+    Each update averages the meta-gradients of a batch of tasks, clips the result, and takes an optimiser's step.
+
     Args:
         learner: what to train, in place.
-        tasks: any iterable of episodes. One that ends is gone through again.
+        tasks: any iterable of episodes, such as a task stream, a list or a `DataLoader`. One that ends is repeated.
         batch_size: tasks per outer update.
         precision: "fp32" computes in the model's own floating type. With "bf16", its layers multiply in bfloat16.
-        optimizer: "adam", or "sgd" with Nesterov's `momentum`. By default Adam, and SGD for Reptile.
-        lr: the outer rate of the model's weights. By default 1e-3, and 1 for Reptile.
-        weight_decay: this multiple of the model's weights is added to their gradient, after clipping.
-        preconditioner_lr: the outer rate of the preconditioner. By default `lr`.
+        optimizer: the built-in "adam" (the default) or "sgd" (the default for Reptile), which are the fastest. Or a
+            `torch.optim` optimiser: an instance, a list of instances that divide the parameters between them, a
+            class, or a function from the parameters to an optimiser. LBFGS is refused.
+        lr: the outer learning rate. By default 1e-3, 1 for Reptile's "sgd", and otherwise the optimiser's own. This
+            and the next three arguments reach a class or a function as the options of parameter groups.
+        preconditioner_lr: the outer learning rate of the preconditioner or inner rule. By default `lr`.
+        momentum: for "sgd", Nesterov's momentum. By default 0.
+        weight_decay: applies to the model's weights only. "adam" and "sgd" add this multiple of the weights to their
+            gradient, after clipping. By default 0.
         clip: the largest norm of the whole meta-gradient, or None for no clipping. By default 10, and None for Reptile.
-        schedule: maps the number of finished iterations to a factor on both rates.
+        schedule: a function from the number of finished iterations to a factor on the learning rates.
+        scheduler: in place of `schedule`, a `torch.optim.lr_scheduler` scheduler: an instance, a list of instances,
+            a class, or a function from the optimiser to a scheduler. It steps after each update. `ReduceLROnPlateau`
+            steps on the validation score, every `validate_every` iterations of `fit`.
         engine: "auto" compiles where that is faster, and says so once if it cannot. "compiled" and "plain" insist.
         chunk_size: the most tasks to compute at once. By default, as many as pay off and fit in memory.
         device: where to move the learner. Episodes follow it.
         distributed: share the work among torchrun's processes, each of which makes the same calls.
+
+    Example:
+        >>> import fewstep
+        >>> learner = fewstep.MAML(fewstep.models.MLP(1, 1), torch.nn.functional.mse_loss, steps=1)
+        >>> optimizer = torch.optim.AdamW(learner.parameters(), lr=0.01)
+        >>> scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=2, gamma=0.5)
+        >>> tasks = fewstep.data.SinusoidTasks("train")
+        >>> trainer = fewstep.Trainer(learner, tasks, optimizer=optimizer, scheduler=scheduler, engine="plain")
+        >>> history = trainer.fit(2)
+        >>> scheduler.get_last_lr()
+        [0.005]
     """
 
-    checks_identity = True
+    checks_identity = True  # whether resuming compares the fingerprints of the loss, the schedule and the tasks
 
     def __init__(
         self,
         learner: Learner,
-        tasks: Iterable[Episode] | Iterable[Sequence[torch.Tensor]],
+        tasks: Iterable[Episode] | Iterable[Sequence[Any]],
         batch_size: int = 4,
         precision: Precision = "fp32",
         *,
-        optimizer: Optimizer | None = None,
+        optimizer: OptimizerChoice | None = None,
         lr: float | None = None,
         preconditioner_lr: float | None = None,
-        momentum: float = 0.0,
-        weight_decay: float = 0.0,
+        momentum: float | None = None,
+        weight_decay: float | None = None,
         clip: float | Literal["auto"] | None = "auto",
         schedule: Schedule | None = None,
+        scheduler: SchedulerChoice | None = None,
         engine: EngineChoice = "auto",
         chunk_size: int | None = None,
         device: torch.device | str | None = None,
@@ -76,49 +107,65 @@ class Trainer(Loop):
         if not isinstance(learner, Learner):
             raise FewstepError(f"Trainer takes a learner, not a {type(learner).__name__}. Use fewstep.MAML(model).")
         check_count("batch_size", batch_size)
-        if isinstance(tasks, TaskStream) and tasks.labels_are_global != learner.labels_are_global:
+        if (stream := stream_of(tasks)) is not None and stream.labels_are_global != learner.labels_are_global:
             raise FewstepError(
                 "Classical training takes ImageSet.batches, in which a label always names the same class. "
                 "The other learners take tasks, in which labels are drawn afresh."
             )
-        optimizer = optimizer or learner.default_optimizer[0]
-        if lr is None:
-            lr = (
-                learner.default_optimizer[1]
-                if optimizer == learner.default_optimizer[0]
-                else Learner.default_optimizer[1]
-            )
-        rates = lr, lr if preconditioner_lr is None else preconditioner_lr
-        outer = OuterSettings(
-            optimizer, *rates, learner.default_clip if clip == "auto" else clip, momentum, weight_decay
-        )
+        _check_schedule(schedule, scheduler)
+        options = OptimizerOptions(lr, preconditioner_lr, momentum, weight_decay)
         team = join() if distributed else ALONE
         with team.together():
             claim_gpu(team, device)
             learner = learner if device is None else _moved(learner, usable_device(device))
-        self._optimizer = OuterOptimizer(learner, outer)
+        self._clips_by_default = clip == "auto"
+        clip = learner.default_clip if clip == "auto" else clip
+        self._optimizer = build_optimizer(learner, optimizer, scheduler, options, clip)
         self._engine = Engine(learner, engine, chunk_size, precision)
         self._fast = engine != "plain"
         self._batch_size = int(batch_size)
         self._schedule = schedule
-        self._clips_by_default = clip == "auto"
-        self._followed = 0  # the engine's count of changes when the optimiser last looked at the learner
+        self._changes_seen = 0  # the engine's count of changes when the optimiser last looked at the learner
         self._buffers: list[torch.Tensor] = []
         self._tasks = tasks
-        self._identity: dict[str, identity.Numbers] = {}  # from when it was first saved: a loss may be annealed since
-        self._probe: identity.LossProbe | None = None
-        self._resumed_loss: identity.Numbers | None = None  # as the checkpoint had it, until the next update
-        self._validation: dict[str, identity.Numbers] = {}
-        self._sharing = Sharing(team, learner, self._engine, self._batch_size) if team.size > 1 else None
-        settings = {"batch_size": self._batch_size, **dataclasses.asdict(outer), **learner.resume_settings()}
-        super().__init__(learner, team, settings)
-        self._feed = self._new_feed()
+        self._fingerprints: dict[str, Fingerprint] = {}  # as at the first save, since a loss may be annealed
+        self._validation_fingerprints: dict[str, Fingerprint] = {}
+        self._probe: fingerprints.LossProbe | None = None
+        self._resumed_loss: Fingerprint | None = None  # as the checkpoint had it, until the next update
+        self._parallel = TaskParallel(team, learner, self._engine, self._batch_size) if team.size > 1 else None
+        settings = {"batch_size": self._batch_size, **self._optimizer.settings, "clip": self._optimizer.clip}
+        super().__init__(learner, team, settings | learner.resume_settings())
+        self._reader = TaskReader(tasks, learner.as_episode, self._device)
         align(team, learner)
 
     @property
     def engine(self) -> str | None:
         """The path taken, "compiled" or "plain". With "auto" it is None before the first step."""
         return self._engine.path
+
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        """The `torch.optim` optimisers in use. The list is empty with the built-in "adam" and "sgd"."""
+        return list(self._optimizer.optimizers) if isinstance(self._optimizer, TorchOptimizer) else []
+
+    @property
+    def schedulers(self) -> list[LRScheduler]:
+        """The `torch.optim.lr_scheduler` schedulers in use."""
+        return list(self._optimizer.schedulers) if isinstance(self._optimizer, TorchOptimizer) else []
+
+    @property
+    def gradient_norm(self) -> float:
+        """The norm of the last update's whole meta-gradient, before clipping. It is NaN before the first update."""
+        return math.hypot(*self._optimizer.norms) / self._batch_size if self._optimizer.norms else math.nan
+
+    @property
+    def gradient_norms(self) -> dict[str, float]:
+        """The norm of the last update's meta-gradient for each trainable parameter, before clipping.
+
+        The keys are those of `learner.named_parameters()`. Reading this in a callback computes nothing on the device.
+        """
+        pairs = zip(self._optimizer.names, self._optimizer.norms, strict=False)
+        return {name: norm / self._batch_size for name, norm in pairs}
 
     def step(self) -> float:
         """Make one outer update, and return the batch's mean loss.
@@ -132,39 +179,41 @@ class Trainer(Loop):
             return self._step()
 
     def _step(self) -> float:
-        if self._sharing is None:
-            return self._update(self._feed.draw(self._batch_size), range(self._batch_size))
+        if self._parallel is None:
+            return self._update(self._reader.draw(self._batch_size), range(self._batch_size))
         with self._team.telling():
-            places = self._sharing.tasks()
-            return self._update(self._feed.draw_share(self._batch_size, places), places)
+            indices = self._parallel.tasks()
+            return self._update(self._reader.draw_part(self._batch_size, indices), indices)
 
-    def _update(self, episodes: list[Episode], places: range) -> float:
-        """`episodes` are the tasks at `places` in the batch. Other processes hold the rest."""
+    def _update(self, episodes: list[Episode], indices: range) -> float:
+        """`episodes` are the tasks at `indices` in the batch. Other processes hold the rest."""
         if self._device.type != "cpu":
-            episodes = [Episode(*(upload(tensor, self._device) for tensor in episode)) for episode in episodes]
+            episodes = map_tensors(lambda tensor: upload(tensor, self._device), episodes)
         factor = 1.0 if self._schedule is None else self._schedule(self._iteration)
         self.learner.on_update_start(self._iteration)
         seed = torch.initial_seed()
-        streams = [randomness.Stream(self._device, seed, self._iteration, task) for task in places]
+        streams = [randomness.Stream(self._device, seed, self._iteration, task) for task in indices]
         results: Iterable[Sequence[torch.Tensor]] = ()
-        if self._sharing is None:
+        if self._parallel is None:
             results = self._engine.results(episodes, Batch(len(episodes), streams))  # which computes nothing yet
-        if self._sharing is not None or self._followed != self._engine.changes:
-            self._optimizer.follow(may_change=self._sharing is None)
-            self._followed, self._buffers = self._engine.changes, list(self.learner.buffers())
+        if self._parallel is not None or self._changes_seen != self._engine.changes:
+            self._optimizer.refresh(may_change=self._parallel is None)
+            self._changes_seen, self._buffers = self._engine.changes, list(self.learner.buffers())
         before = [buffer.clone() for buffer in self._buffers]
         try:
-            if self._sharing is not None:
-                results = self._sharing.results(episodes, streams)
+            if self._parallel is not None:
+                results = self._parallel.results(episodes, streams)
             loss = self._optimizer.step(results, self._batch_size, factor)
         except DivergenceError as error:
             for buffer, old in zip(self._buffers, before, strict=True):
                 buffer.detach().copy_(old)
-            if not self._team.anyone(not all(tensor.isfinite().all() for episode in episodes for tensor in episode)):
-                advice = "Lower the inner or the outer rate, or clip the meta-gradient."
+            if self._team.anyone(not all(tensor.isfinite().all() for tensor in tensors_in(episodes))):
+                remedy = "An episode of this batch holds NaN or infinity: correct the data."
             else:
-                advice = "An episode of this batch holds NaN or infinity: mend the data."
-            raise DivergenceError(f"Training diverged at iteration {self._iteration + 1}: {error}. {advice}") from None
+                remedy = advice(
+                    "Lower --inner-lr, --lr or --clip.", "Lower the learner's `lr`, or the Trainer's `lr` or `clip`."
+                )
+            raise DivergenceError(f"Training diverged at iteration {self._iteration + 1}: {error}. {remedy}") from None
         self._iteration, self._resumed_loss = self._iteration + 1, None
         return loss
 
@@ -176,6 +225,8 @@ class Trainer(Loop):
         validate_every: int = 500,
         validation_episodes: int | None = None,
         validation_steps: int | None = None,
+        metric: MetricFunction | None = None,
+        higher_is_better: bool | None = None,
         out: str | os.PathLike[str] | None = None,
         callback: Callable[[int, float, Score | None], object] | None = None,
     ) -> list[dict[str, Any]]:
@@ -184,56 +235,91 @@ class Trainer(Loop):
         Args:
             iterations: the total, those of an earlier call or a resumed checkpoint included.
             validation: held-out tasks, scored every `validate_every` iterations and at the end.
-            validation_episodes: how many of them. By default all of a list, or 600 from a stream.
+            validate_every: iterations between validations.
+            validation_episodes: how many tasks to score. By default all of a list, or 600 from a stream.
             validation_steps: adaptation steps in validation. By default as many as in training.
+            metric: a function from one validation task's outputs and targets to a number, as for `evaluate`.
+            higher_is_better: the direction of `metric`. It is required with `out`, to choose the best checkpoint.
             out: a folder for the latest and the best checkpoint. If it holds one, training resumes from there.
-            callback: called after each update with the iteration, its loss, and the score if it was validated.
+            callback: called after each update with the iteration, its loss, and the `Score` or None. It may read
+                the trainer's `gradient_norm` and `gradient_norms`.
         """
-        team = self._team
+        team, custom = self._team, custom_metric(metric, higher_is_better)
+        plateaus = [scheduler for scheduler in self.schedulers if isinstance(scheduler, ReduceLROnPlateau)]
+        if validation is None and (custom or plateaus):
+            needs = "`metric`" if custom else "ReduceLROnPlateau"
+            raise FewstepError(f"{needs} works on validation scores. Give fit held-out tasks as `validation`.")
+        if validation_episodes is not None:
+            check_count("validation_episodes", validation_episodes)
+        if validation_steps is not None:
+            check_count("validation_steps", validation_steps, minimum=0)
+
+        def score(tasks: list[Episode]) -> Score:
+            return score_share(team, self.learner, tasks, validation_steps, fast=self._fast, metric=custom).summary()
+
+        def validate() -> Score:
+            result = score(held_out)
+            if self._iteration % validate_every == 0:  # not for the extra one at the end, which a longer run lacks
+                for scheduler in plateaus:
+                    scheduler.step(result.mean)
+            return result
+
         with team.together(), randomness.set_apart(self._device):
+            if custom and higher_is_better is None and out is not None:
+                raise FewstepError(
+                    f"To choose the best checkpoint by {custom.name}, fit must know which way is better. "
+                    "Give higher_is_better=True or higher_is_better=False."
+                )
             held_out = [] if validation is None else list(take_share(team, validation, validation_episodes))
             if validation is not None and not held_out and team.leads:
                 raise FewstepError("There are no validation tasks. A generator can be used once only: pass a list.")
-            self._validation = {}
-            if validation is not None and self.checks_identity and team.anyone(out is not None):
-                parts = team.gather(identity.of_tasks(map(checked, held_out), itertools.count(team.rank, team.size)))
-                steps = getattr(self.learner, "steps", None) if validation_steps is None else validation_steps
-                self._validation = {"validation": [steps, *map(sum, zip(*parts, strict=True))]}
-
-        def validate() -> Score:
-            return score_share(team, self.learner, held_out, validation_steps, fast=self._fast).summary()
-
+            for scheduler in plateaus:
+                _check_mode(scheduler, score(held_out[:1]))
+            self._validation_fingerprints = {}
+            if validation is not None and team.anyone(out is not None):
+                self._fingerprint_validation(held_out, validation_steps, custom)
         return self._fit(iterations, None if validation is None else validate, validate_every, out, callback)
 
-    def _new_feed(self) -> Feed:
-        on_cpu = self._device.type == "cpu"
-        return Feed(self._tasks if on_cpu else drawn_on(self._device, self._tasks), self.learner.as_episode)
+    def _fingerprint_validation(self, held_out: list[Episode], steps: int | None, metric: CustomMetric | None) -> None:
+        team, learner = self._team, self.learner
+        self._validation_fingerprints["metric"] = team.from_leader(
+            lambda: fingerprints.of_metric(metric, learner, checked(held_out[0]).to(self._device), steps)
+        )
+        if self.checks_identity:
+            parts = team.gather(fingerprints.of_tasks(map(checked, held_out), itertools.count(team.rank, team.size)))
+            steps = getattr(learner, "steps", None) if steps is None else steps
+            self._validation_fingerprints["validation"] = [steps, *map(sum, zip(*parts, strict=True))]
 
-    def _identified(self) -> dict[str, identity.Numbers]:
-        if self.checks_identity and "loss" not in self._identity:
-            # A stream's pixels round differently when they are augmented on a card.
-            feed = Feed(self._tasks, self.learner.as_episode) if isinstance(self._tasks, TaskStream) else self._feed
-            self._probe = identity.LossProbe(self.learner, feed.first().to(self._device))
-            self._identity |= {
-                "loss": self._probe.numbers(),
-                "schedule": identity.of_schedule(self._schedule),
-                "tasks": feed.identity(),
+    def _all_fingerprints(self) -> dict[str, Fingerprint]:
+        if self.checks_identity and "loss" not in self._fingerprints:
+            self._probe = fingerprints.LossProbe(self.learner, self._reader.first().to(self._device))
+            schedules = [self._schedule, *rate_functions(self.schedulers)]
+            self._fingerprints |= {
+                "loss": self._probe.fingerprint(),
+                "schedule": [value for schedule in schedules for value in fingerprints.of_schedule(schedule)],
+                "tasks": self._reader.fingerprint(),
             }
-        self._identity |= self._validation
-        return self._identity
+        self._fingerprints |= self._validation_fingerprints
+        return self._fingerprints
 
     def _saved(self) -> Saved:
-        state = {"identity": self._identified(), "tasks": self._feed.state_dict(), "engine": self._engine.state_dict()}
-        latest = self._probe and (self._resumed_loss or self._probe.numbers())
-        return {"optimizer": self._optimizer.state_dict()}, {**state, "latest_loss": latest}
+        tensors, optimizer = self._optimizer.save()
+        return {"optimizer": tensors}, {
+            "fingerprints": self._all_fingerprints(),
+            "latest_loss": self._probe and (self._resumed_loss or self._probe.fingerprint()),
+            "tasks": self._reader.state_dict(),
+            "engine": self._engine.state_dict(),
+            "optimizer": optimizer,
+            "gradient_norms": self._optimizer.norms,
+        }
 
-    def _before_going_on(self, repeat_callback: Callable[[], object]) -> None:
-        """A loss that was annealed is back at its start, unless its state is in buffers or the callback sets it."""
+    def _on_fit_start(self, repeat_callback: Callable[[], object]) -> None:
+        """Bring an annealed loss back to where the checkpoint had it, by repeating the callback if need be."""
         if (wanted := self._resumed_loss) is None or self._probe is None:
             return
-        if not identity.agree(wanted, self._probe.numbers(), identity.LOSS_TOLERANCE):
+        if not fingerprints.agree(wanted, self._probe.fingerprint(), fingerprints.LOSS_TOLERANCE):
             repeat_callback()
-        if not identity.agree(wanted, self._probe.numbers(), identity.LOSS_TOLERANCE):
+        if not fingerprints.agree(wanted, self._probe.fingerprint(), fingerprints.LOSS_TOLERANCE):
             raise FewstepError(
                 f"By iteration {self._iteration} the checkpoint's loss had changed, and this one differs from it. "
                 "Have the callback set it from the iteration, or keep what changes in a buffer of the loss."
@@ -241,26 +327,47 @@ class Trainer(Loop):
 
     def _resume(self, saved: Checkpoint) -> None:
         if self._clips_by_default and self._iteration == 0:  # a run keeps the default that it began with
-            clip = saved.state["settings"].get("clip", self._settings["clip"])
-            self._settings = {**self._settings, "clip": clip}
-            self._optimizer.settings = dataclasses.replace(self._optimizer.settings, clip=clip)
-        identity.check_same(saved.path.parent, saved.state.get("identity", {}), self._validation)
+            self._optimizer.clip = saved.state["settings"].get("clip", self._optimizer.clip)
+            self._settings = {**self._settings, "clip": self._optimizer.clip}
+        fingerprints.check_same(saved, self._validation_fingerprints)
         super()._resume(saved)
 
     def _restore(self, saved: Checkpoint) -> None:
-        recorded = saved.state.get("identity", {})
         try:
-            self._feed.load_state_dict(saved.state["tasks"])
-            identity.check_same(saved.path.parent, recorded, self._identified())
+            self._reader.load_state_dict(saved.state["tasks"])
+            fingerprints.check_same(saved, self._all_fingerprints())
         except FewstepError:
-            self._feed, self._identity = self._new_feed(), {}
+            self._reader, self._fingerprints = TaskReader(self._tasks, self.learner.as_episode, self._device), {}
             raise
-        self._identity |= recorded
+        self._fingerprints |= fingerprints.recorded(saved)
         self._resumed_loss = saved.state.get("latest_loss")
         self._engine.load_state_dict(saved.state["engine"])
         saved.load_into(self.learner)
-        self._optimizer.follow(may_change=True)
-        self._optimizer.load_state_dict(saved.tensors["optimizer"])
+        self._optimizer.refresh(may_change=True)
+        self._optimizer.load(saved.tensors.get("optimizer", {}), saved.state.get("optimizer"))
+        self._optimizer.norms = saved.state.get("gradient_norms", [])
+
+
+def _check_schedule(schedule: object, scheduler: object) -> None:
+    if schedule is None:
+        return
+    made_by = getattr(schedule, "func", schedule)  # looks inside a functools.partial
+    if not callable(schedule) or (isinstance(made_by, type) and issubclass(made_by, LRScheduler)):
+        raise FewstepError(
+            "`schedule` is a function from the number of finished iterations to a factor, such as "
+            "fewstep.cosine_decay(1000). Give a torch.optim.lr_scheduler scheduler as `scheduler`."
+        )
+    if scheduler is not None:
+        raise FewstepError("`schedule` and `scheduler` would both set the learning rate. Give only one of them.")
+
+
+def _check_mode(scheduler: ReduceLROnPlateau, score: Score) -> None:
+    if score.higher_is_better is not None and score.higher_is_better != (scheduler.mode == "max"):
+        better, mode = ("higher", "max") if score.higher_is_better else ("lower", "min")
+        raise FewstepError(
+            f"ReduceLROnPlateau has mode={scheduler.mode!r}, but it is given the validation {score.metric}, "
+            f"for which {better} is better. Build it with mode={mode!r}."
+        )
 
 
 def _moved(learner: Learner, device: torch.device) -> Learner:
@@ -270,10 +377,13 @@ def _moved(learner: Learner, device: torch.device) -> Learner:
 
 
 def usable_device(name: torch.device | str) -> torch.device:
+    """Return the device of this name, after checking that it can compute."""
     try:
         device = torch.device(name)
         torch.zeros(1, device=device).item()
-    except Exception as error:  # each backend has its own way to be absent
+    except Exception as error:  # each backend fails in its own way
         cause = str(error).strip().splitlines()[0][:120]
-        raise FewstepError(f"The device {str(name)!r} cannot be used ({cause}). Use 'cpu', or one you have.") from None
+        raise FewstepError(
+            f"The device {str(name)!r} cannot be used ({cause}). Set {option('device')} to 'cpu', or to one you have."
+        ) from None
     return device

@@ -21,7 +21,7 @@ def shared_batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """This process's rows of `F.batch_norm` of the whole batch. Each process holds at least one example."""
+    """Compute this process's rows of `F.batch_norm` of the whole batch. Each process holds at least one example."""
     if not training:
         return F.batch_norm(x, running_mean, running_var, weight, bias, False, momentum, eps)
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -41,9 +41,9 @@ def shared_batch_norm(
 
 
 class _Normalize(torch.autograd.Function):
-    """The gradient in x includes what passes through the statistics from every process's examples.
+    """Normalises with shared statistics. The gradient in x includes what passes through them from all processes.
 
-    Those in the weight and the bias are of this process's examples, and are summed with the other weights' later.
+    The gradients in the weight and the bias are of this process's examples, and are summed later.
     """
 
     @staticmethod

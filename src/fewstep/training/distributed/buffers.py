@@ -1,4 +1,4 @@
-"""Leaving the buffers of processes that share a batch's tasks as one process would have left them."""
+"""Merging the buffers of several processes into what one process would have computed."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,10 +14,12 @@ T = TypeVar("T")
 
 
 class BufferMerge:
-    """Make one before the tasks. After them, sum `outgoing()` over the processes and give the sums to `take`.
+    """Merges the changes that each process's tasks made to BatchNorm's statistics.
 
-    BatchNorm's statistics become what they would be had one process gone through the shares in order. That can be
-    worked out because training does not read them. For any other buffer that changes, see `in_turn`.
+    Make one before the tasks. After them, sum `outgoing()` over the processes and give the sums to `merge`.
+
+    The result is that of one process doing all the tasks in order, which can be worked out because training does not
+    read the statistics. For any other buffer that changes, see `run_sequentially`.
     """
 
     def __init__(self, team: Team, module: nn.Module) -> None:
@@ -43,13 +45,13 @@ class BufferMerge:
             _assign(buffer, value)
 
     @torch.no_grad()
-    def take(self, sums: list[Tensor]) -> None:
+    def merge(self, sums: list[Tensor]) -> None:
         arriving = iter(sums)
         for layer, (before, count) in zip(self._layers, self._before, strict=True):
             moves, updates = next(arriving), next(arriving)
             if layer.momentum is None:  # a plain mean, of all the batches that have been counted
                 weights = (count + updates) / (count + updates.sum()).clamp_min(1)
-            else:  # a share's move decays once for each update in the later shares
+            else:  # a process's change decays once for each update in the later processes
                 weights = (1 - layer.momentum) ** (updates.sum() - updates.cumsum(0))
             mean, variance = before + (weights.view(-1, 1, 1) * moves).sum(0)
             layer.running_mean.copy_(mean)
@@ -57,7 +59,7 @@ class BufferMerge:
             layer.num_batches_tracked.copy_(count + updates.sum().long())
 
 
-def in_turn(team: Team, module: nn.Module, work: Callable[[], T]) -> T:
+def run_sequentially(team: Team, module: nn.Module, work: Callable[[], T]) -> T:
     """Do `work` in one process after another, each from the buffers that the one before left.
 
     A task's gradient may depend on what the tasks before it wrote, as under spectral norm, so nothing faster is exact.
@@ -66,11 +68,11 @@ def in_turn(team: Team, module: nn.Module, work: Callable[[], T]) -> T:
     for rank in range(team.size):
         if rank == team.rank:
             results.append(work())
-        take_buffers_of(rank, team, module)
+        copy_buffers_from(rank, team, module)
     return results[0]
 
 
-def take_buffers_of(rank: int, team: Team, module: nn.Module) -> None:
+def copy_buffers_from(rank: int, team: Team, module: nn.Module) -> None:
     buffers = list(module.buffers())
     values = team.gather([buffer.detach().cpu() for buffer in buffers] if rank == team.rank else [])[rank]
     for buffer, value in zip(buffers, values, strict=True) if rank != team.rank else ():
@@ -78,7 +80,7 @@ def take_buffers_of(rank: int, team: Team, module: nn.Module) -> None:
 
 
 def other_buffers(module: nn.Module) -> list[Tensor]:
-    """All but the statistics of PyTorch's own BatchNorm."""
+    """List all buffers but the statistics of PyTorch's own BatchNorm."""
     merged = {id(buffer) for layer in _plain_batch_norms(module) for buffer in _tracked(layer)}
     return [buffer for buffer in module.buffers() if id(buffer) not in merged]
 
@@ -88,7 +90,7 @@ def same(first: Tensor, second: Tensor) -> bool:
 
 
 def _plain_batch_norms(module: nn.Module) -> list[Any]:
-    """A subclass with a forward of its own, such as batch renormalisation, may read its statistics in training."""
+    """List the BatchNorm layers with PyTorch's own forward. Another forward may read the statistics in training."""
     layers = [layer for layer in batch_norms(module) if type(layer).forward is _BatchNorm.forward]
     return [layer for layer in layers if all(buffer is not None for buffer in _tracked(layer))]
 

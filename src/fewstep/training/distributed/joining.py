@@ -1,4 +1,4 @@
-"""Finding the other processes, and starting from the same place as they do."""
+"""Setting up the process group, and giving every process the same weights and random state."""
 
 import atexit
 import contextlib
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fewstep import randomness
-from fewstep.errors import FewstepError
+from fewstep.errors import FewstepError, option
 from fewstep.learners.functional import tensors_of
 from fewstep.training.distributed.team import ALONE, Team
 
@@ -21,7 +21,7 @@ def under_torchrun() -> bool:
 
 
 def join() -> Team:
-    """The default process group's team. The group is made from torchrun's variables if there is none yet."""
+    """Return the default process group, which is made from torchrun's variables if there is none yet."""
     if not (dist.is_available() and dist.is_initialized()):
         if os.environ.get("WORLD_SIZE", "1") == "1":
             return ALONE
@@ -50,17 +50,17 @@ def _leave() -> None:
 
 
 def claim_gpu(team: Team, device: torch.device | str | None) -> None:
-    """Make a bare "cuda" mean the card of this process's LOCAL_RANK."""
+    """Make a bare "cuda" mean the GPU of this process's LOCAL_RANK."""
     if team.size == 1 or str(device) != "cuda" or "LOCAL_RANK" not in os.environ or not torch.cuda.is_available():
         return
-    if (card := int(os.environ["LOCAL_RANK"])) >= (cards := torch.cuda.device_count()):
-        raise FewstepError(f"This machine has {cards} GPU(s), and each process needs one. Lower --nproc-per-node.")
-    torch.cuda.set_device(card)
+    if (index := int(os.environ["LOCAL_RANK"])) >= (count := torch.cuda.device_count()):
+        raise FewstepError(f"This machine has {count} GPU(s), and each process needs one. Lower --nproc-per-node.")
+    torch.cuda.set_device(index)
 
 
 @torch.no_grad()
 def align(team: Team, learner: nn.Module) -> None:
-    """Take the first process's weights, buffers and global random state."""
+    """Copy the first process's weights, buffers and global random state to the others."""
     if team.size == 1:
         return
     tensors, device = tensors_of(learner), next(learner.parameters()).device
@@ -70,7 +70,7 @@ def align(team: Team, learner: nn.Module) -> None:
     }
     team.check_same(layout, "Build the same learner in each.")
     if device.type == "cuda" and len(set(team.gather(str(torch.cuda.get_device_properties(device).uuid)))) < team.size:
-        raise FewstepError("Two processes are on the same GPU. Give the device as 'cuda', with no number.")
+        raise FewstepError(f"Two processes are on the same GPU. Set {option('device')} to 'cuda', with no number.")
     own = [tensors[name] for name in sorted(tensors)]
     for tensor, value in zip(own, team.leaders(own), strict=True):
         tensor.copy_(value)
@@ -79,7 +79,7 @@ def align(team: Team, learner: nn.Module) -> None:
 
 @contextlib.contextmanager
 def aligned(team: Team, learner: nn.Module) -> Iterator[None]:
-    """`align` for a while: the learner gets its own values back."""
+    """Apply `align` inside the block, and give the learner its own values back afterwards."""
     own = [] if team.leads else [(tensor, tensor.detach().clone()) for tensor in tensors_of(learner).values()]
     try:
         align(team, learner)

@@ -1,4 +1,4 @@
-"""The processes that work on one job, and how they keep in step when one of them fails."""
+"""Communication between the processes of one job, which carries an error in one of them to all."""
 
 import contextlib
 import functools
@@ -16,41 +16,41 @@ T = TypeVar("T")
 
 
 class LostProcessError(FewstepError):
-    """Another process has ended or cannot be reached, so nothing more can be agreed."""
+    """Another process has ended or cannot be reached, so the job cannot go on."""
 
 
 class Team:
-    """Every process calls the same methods in the same order. In a team of one, they send nothing.
+    """A process group. Every process calls the same methods in the same order. With one process nothing is sent.
 
-    Each exchange opens with a roll call of one fixed size. So a process that has failed can answer whichever exchange
-    the others have come to, without knowing what they meant to send.
+    Each exchange starts with a barrier that carries an error flag. A process that has failed can therefore meet the
+    others at whichever exchange they have reached, without knowing what they meant to send.
     """
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank = rank
         self.size = size
-        self.leads = rank == 0  # it writes and prints
+        self.leads = rank == 0  # only the first process writes and prints
         self._groups: dict[str, Any] = {}
         self.in_step = True  # no process is lost, and none was interrupted between two exchanges
-        self._depth = 0  # of `telling`
-        self._failed = False  # and the others know, or cannot be told
+        self._depth = 0  # how many `telling` blocks are open
+        self._failed = False  # an error was raised, and the others know of it or cannot be told
 
     def share(self, count: int) -> range:
-        """This process's run of `count` things. Runs follow in the order of the ranks, and the first are longer."""
+        """Split `count` indices into consecutive parts in order of rank, and return this process's."""
         each, spare = divmod(count, self.size)
         start = self.rank * each + min(self.rank, spare)
         return range(start, start + each + (self.rank < spare))
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """An exception in one process's block is raised in the others' too. No process leaves before all are done."""
+        """Raise an exception from one process's block in all of them. No process leaves before all are done."""
         with self.telling():
             yield
             self.anyone(False)
 
     @contextlib.contextmanager
     def telling(self) -> Iterator[None]:
-        """`together` for a block in which, after the last exchange, all processes fail alike or not at all."""
+        """Like `together`, without the final barrier. After the block's last exchange, all must fail or none."""
         if self.size == 1:
             yield
             return
@@ -60,7 +60,7 @@ class Team:
         except Exception as error:
             if not self._failed:
                 with contextlib.suppress(LostProcessError):
-                    self._roll_call(error=error)
+                    self._barrier(error=error)
             raise
         except BaseException:
             self.in_step = False
@@ -70,7 +70,7 @@ class Team:
             self._failed = self._failed and self._depth > 0
 
     def attempt(self, work: Callable[[], T]) -> T | None:
-        """What `work` gives, or None in every process if it raises in any."""
+        """Return the result of `work`, or None in every process if it raises in any."""
         self.anyone(False)  # so that an earlier failure is not taken for one of `work`
         try:
             with self.together():
@@ -82,17 +82,18 @@ class Team:
             return None
 
     def anyone(self, flag: object) -> bool:
-        return bool(flag) if self.size == 1 else self._roll_call(bool(flag))
+        """Whether `flag` is true in any process."""
+        return bool(flag) if self.size == 1 else self._barrier(bool(flag))
 
     def gather(self, value: T) -> list[T]:
-        """Each process's value, in the order of the ranks."""
+        """Return each process's value, in the order of the ranks."""
         if self.size == 1:
             return [value]
-        self._roll_call()
+        self._barrier()
         return self._gather(value)
 
     def from_leader(self, make: Callable[[], T]) -> T:
-        """What `make` gives in the first process. The others do not call it."""
+        """Call `make` in the first process only, and return its result in all."""
         if self.size == 1:
             return make()
         with self.together():
@@ -102,6 +103,7 @@ class Team:
         return box[0]
 
     def check_same(self, values: Mapping[str, object], remedy: str) -> None:
+        """Raise an error if the processes have different values."""
         first, *others = self.gather(values)
         for rank, theirs in enumerate(others, start=1):
             for name in {**first, **theirs}:
@@ -112,15 +114,15 @@ class Team:
                     )
 
     def total(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The sums over the processes, by one all-reduce for each dtype."""
+        """Sum the tensors over the processes, with one all-reduce for each dtype."""
         return self._exchange(tensors, dist.all_reduce)
 
     def leaders(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The values that these tensors have in the first process."""
+        """Return the values that these tensors have in the first process."""
         return self._exchange(tensors, functools.partial(dist.broadcast, src=0))
 
     def own_row(self, tensor: Tensor) -> Tensor:
-        """(processes, ...), zero but for this one's row. Its `total` holds every process's tensor."""
+        """Put `tensor` in this process's row of zeros shaped (processes, ...), so that `total` gathers them."""
         rows = tensor.new_zeros(self.size, *tensor.shape)
         rows[self.rank] = tensor
         return rows
@@ -133,9 +135,9 @@ class Team:
         for index, tensor in enumerate(tensors):
             kinds.setdefault((tensor.dtype, tensor.device), []).append(index)
         flats = [torch.cat([tensors[index].reshape(-1) for index in members]) for members in kinds.values()]
-        # Builds without NCCL, such as those for Windows, send a card's tensors through the CPU.
+        # Builds without NCCL, such as those for Windows, send a GPU's tensors through the CPU.
         flats = [flat if flat.is_cuda and dist.is_nccl_available() else flat.cpu() for flat in flats]
-        self._roll_call()
+        self._barrier()
         with self._connected():
             for flat in flats:
                 collective(flat, group=self._group("nccl" if flat.is_cuda else "gloo"))
@@ -146,8 +148,8 @@ class Team:
                 results[index] = part.view(tensors[index].shape)
         return results
 
-    def _roll_call(self, flag: bool = False, error: Exception | None = None) -> bool:
-        """Whether any process has set `flag`. If any brings an error, those that bring none raise it."""
+    def _barrier(self, flag: bool = False, error: Exception | None = None) -> bool:
+        """Wait for all processes, and return whether any set `flag`. If one brings an error, the others raise it."""
         answers = torch.tensor([error is not None, flag], dtype=torch.int32, device="cpu")
         with self._connected():
             dist.all_reduce(answers, group=self._group("gloo"))
@@ -170,7 +172,7 @@ class Team:
         return values
 
     def _group(self, backend: str) -> Any:
-        """Agreements go by Gloo whatever the device, so that they never wait for a card."""
+        """Return the group for a backend. Barriers use Gloo on any device, so that they never wait for a GPU."""
         if backend not in self._groups:
             serves = dist.get_backend() == backend
             self._groups[backend] = None if serves else dist.new_group(backend=backend)
@@ -182,7 +184,7 @@ class Team:
             yield
         except RuntimeError as error:
             self._failed, self.in_step = self._depth > 0, False
-            if isinstance(error, dist.DistBackendError | torch.OutOfMemoryError):  # NCCL's, or the card's
+            if isinstance(error, dist.DistBackendError | torch.OutOfMemoryError):  # NCCL's, or the GPU's
                 cause = " ".join(str(error).split())[:400]
                 raise LostProcessError(
                     f"Process {self.rank} could not exchange tensors with the others: {cause} "

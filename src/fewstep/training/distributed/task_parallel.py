@@ -1,4 +1,4 @@
-"""One update's tasks, shared out among the processes and summed again."""
+"""Dividing one update's tasks among the processes, and summing their gradients."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -10,19 +10,20 @@ from fewstep.data.episode import Episode
 from fewstep.engine.eager import trainable
 from fewstep.engine.engine import Engine
 from fewstep.engine.tracing import modes
+from fewstep.errors import option
 from fewstep.learners.base import Learner
 from fewstep.learners.batch import Batch
 from fewstep.learners.classical import Classical
 from fewstep.randomness import Stream
-from fewstep.training.distributed.buffers import BufferMerge, in_turn, other_buffers, take_buffers_of
-from fewstep.training.distributed.examples import ExampleSplit
+from fewstep.training.distributed.buffers import BufferMerge, copy_buffers_from, other_buffers, run_sequentially
+from fewstep.training.distributed.example_parallel import ExampleParallel
 from fewstep.training.distributed.team import Team
 
 log = logging.getLogger("fewstep")
 
 
-class Sharing:
-    """Processes take runs of whole tasks. Where classical training has too few to go round, they split each one."""
+class TaskParallel:
+    """Gives each process some whole tasks. If classical training has too few, it divides their examples."""
 
     def __init__(self, team: Team, learner: Learner, engine: Engine, batch_size: int) -> None:
         self._team = team
@@ -33,17 +34,19 @@ class Sharing:
         self._taking_turns = False
         self._split = None
         if isinstance(learner, Classical) and type(learner).meta_loss is Classical.meta_loss and batch_size < team.size:
-            self._split = ExampleSplit(team, learner)
+            self._split = ExampleParallel(team, learner)
         elif batch_size < team.size and team.leads:
             idle = team.size - batch_size
-            log.warning("%d of the %d processes have no task to train on. Raise the batch size.", idle, team.size)
+            log.warning(
+                "%d of the %d processes have no task to train on. Raise %s.", idle, team.size, option("batch_size")
+            )
 
     def tasks(self) -> range:
-        """The places in the batch of the tasks that this process works on."""
+        """The indices in the batch of the tasks that this process works on."""
         return range(self._batch_size) if self._splitting() else self._team.share(self._batch_size)
 
     def results(self, episodes: Sequence[Episode], streams: Sequence[Stream]) -> list[Sequence[Tensor]]:
-        """[loss, *gradients] of the whole batch, the same in every process. So are the buffers afterwards."""
+        """Return the whole batch's [loss, *gradients]. They and the buffers end up the same in every process."""
         batch = Batch(self._batch_size, streams, self._team.total)
         if split := self._splitting():
             self._engine.path = "plain"
@@ -64,14 +67,14 @@ class Sharing:
         if learner.tasks_interact:  # it sums its own state, and its model keeps the buffers of the first task
             own = compute()
             if other_buffers(learner.model):
-                take_buffers_of(0, team, learner.model)
+                copy_buffers_from(0, team, learner.model)
             return team.total(own)
         if not self._taking_turns:
             buffers = BufferMerge(team, learner)
             own = compute()
             if not buffers.others_changed():
                 sums = list(team.total([*own, *buffers.outgoing()]))
-                buffers.take(sums[len(own) :])
+                buffers.merge(sums[len(own) :])
                 return sums[: len(own)]
             buffers.undo()
             for stream in batch.streams:
@@ -82,13 +85,13 @@ class Sharing:
                     "Each task writes to a buffer that the next may read, as spectral norm does. To give one process's "
                     "result the processes take turns, which is no faster than one."
                 )
-        return team.total(in_turn(team, learner, compute))
+        return team.total(run_sequentially(team, learner, compute))
 
-    def _splitting(self) -> ExampleSplit | None:
+    def _splitting(self) -> ExampleParallel | None:
         return None if self._engine.path == "compiled" else self._split
 
     def _summed(self, results: Iterable[Sequence[Tensor]]) -> list[Tensor]:
-        """In types that depend on the weights alone, since a process with no task must send the same as the others."""
+        """Sum in dtypes that depend only on the weights, since a process with no task must send the same dtypes."""
         weights = trainable(self._learner)
         loss = weights[0].new_zeros((), dtype=torch.promote_types(weights[0].dtype, torch.float32))
         sums = [loss, *map(torch.zeros_like, weights)]
@@ -98,7 +101,7 @@ class Sharing:
         return sums
 
     def _agree_on_path(self) -> None:
-        """A run records one path and keeps to it, so it must be one that every process can take."""
+        """Choose a path that every process can take, since a run records one path and keeps to it."""
         paths = self._team.gather(self._engine.path)
         if "plain" in paths and self._engine.path == "compiled" and self._team.leads:
             log.warning("Taking the plain path, which is slower, because process %d must.", paths.index("plain"))

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fewstep import randomness
-from fewstep.data.episode import Episode
+from fewstep.data.episode import Episode, Inputs, count_examples, map_tensors, take_examples
 from fewstep.engine.eager import trainable
+from fewstep.errors import option
 from fewstep.learners.classical import Classical
 from fewstep.learners.functional import holding
 from fewstep.models.layers import DropBlock
@@ -25,16 +26,16 @@ log = logging.getLogger("fewstep")
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
 
 
-class ExampleSplit:
-    """Each process runs the model on its rows. All then hold every example's features and logits, and take the loss."""
+class ExampleParallel:
+    """Runs the model on this process's rows, gathers all the features and logits, and takes the loss of them."""
 
     def __init__(self, team: Team, learner: Classical) -> None:
         self._team = team
         self._learner = learner
-        self._faithful: bool | None = None  # until the first batch has shown it
+        self._can_split: bool | None = None  # until the first batch has shown it
 
     def result(self, episode: Episode) -> list[Tensor]:
-        """[loss, *gradients], whose sum over the processes is the batch's."""
+        """Return [loss, *gradients], whose sum over the processes is the batch's."""
         with torch.enable_grad():
             loss = self._learner.loss_through(self._forward, episode) / self._team.size
             weights = trainable(self._learner)
@@ -42,34 +43,34 @@ class ExampleSplit:
                 return [loss, *map(torch.zeros_like, weights)]
             return [loss.detach(), *torch.autograd.grad(loss, weights, materialize_grads=True)]
 
-    def _forward(self, model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
-        if len(x) >= self._team.size:
-            if self._faithful is None:
-                self._faithful = self._try(model, x)
-            if self._faithful:
+    def _forward(self, model: nn.Module, x: Inputs) -> tuple[Tensor, Tensor]:
+        if count_examples(x) >= self._team.size:
+            if self._can_split is None:
+                self._can_split = self._gives_same_result(model, x)
+            if self._can_split:
                 return self._split(model, x)
         return self._whole(model, x)
 
-    def _whole(self, model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _whole(self, model: nn.Module, x: Inputs) -> tuple[Tensor, Tensor]:
         return self._learner.feature_extractor().with_output(model, x)
 
-    def _split(self, model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
-        rows = _Rows(self._team, len(x))
+    def _split(self, model: nn.Module, x: Inputs) -> tuple[Tensor, Tensor]:
+        rows = _Rows(self._team, count_examples(x))
         with contextlib.ExitStack() as hooks, rows:
             for module in model.modules():
                 if isinstance(module, DropBlock) and module.training:  # its scale is of the whole batch's mask
-                    hooks.enter_context(module.register_forward_pre_hook(lambda _, inputs: rows.widened(inputs[0])))
+                    hooks.enter_context(module.register_forward_pre_hook(lambda _, inputs: rows.padded(inputs[0])))
                     hooks.enter_context(module.register_forward_hook(lambda _, __, output: output[rows.own].clone()))
-            features, logits = self._whole(model, x[rows.own])
+            features, logits = self._whole(model, take_examples(x, rows.own))
         return _Gather.apply(rows, features, logits)
 
     @torch.no_grad()
-    def _try(self, model: nn.Module, x: Tensor) -> bool:
+    def _gives_same_result(self, model: nn.Module, x: Inputs) -> bool:
         """Whether splitting leaves the outputs and buffers as they are. A model may mix examples in its own ways."""
 
-        def run(forward: Callable[[nn.Module, Tensor], tuple[Tensor, Tensor]]) -> list[Tensor]:
-            with randomness.set_apart(x.device), holding(model, self._learner.copy_tensors()):
-                return [*forward(model, x.clone()), *other_buffers(model)]
+        def run(forward: Callable[[nn.Module, Inputs], tuple[Tensor, Tensor]]) -> list[Tensor]:
+            with randomness.set_apart(next(model.parameters()).device), holding(model, self._learner.copy_tensors()):
+                return [*forward(model, map_tensors(Tensor.clone, x)), *other_buffers(model)]
 
         whole = run(self._whole)
         split = self._team.attempt(lambda: run(self._split))
@@ -79,14 +80,15 @@ class ExampleSplit:
         if differs and self._team.leads:
             log.warning(
                 "This model gives other outputs or buffers when a batch is split, so every process computes all of it. "
-                "To gain from %d processes, raise the batch size to as many.",
+                "To gain from %d processes, raise %s to as many.",
                 self._team.size,
+                option("batch_size"),
             )
         return not differs
 
 
 def _differs(whole: Tensor, split: Tensor) -> bool:
-    rounding = torch.finfo(whole.dtype).eps ** 0.5 if whole.is_cpu else 1e-2  # a card may multiply in TF32
+    rounding = torch.finfo(whole.dtype).eps ** 0.5 if whole.is_cpu else 1e-2  # a GPU may multiply in TF32
     return whole.shape != split.shape or bool((whole - split).norm() > rounding * whole.norm())
 
 
@@ -106,12 +108,12 @@ class _Rows(TorchFunctionMode):
         if func is F.batch_norm:
             return shared_batch_norm(self.team, *args, **kwargs)
         if func in _DROPOUTS and kwargs["training"] and args[0].shape[:1] == (self._held,):
-            dropped = func(self.widened(args[0]), **kwargs)[self.own]
+            dropped = func(self.padded(args[0]), **kwargs)[self.own]
             return args[0].copy_(dropped) if kwargs["inplace"] else dropped.clone()  # lets the other rows go
         return func(*args, **kwargs)
 
-    def widened(self, x: Tensor) -> Tensor:
-        """Among zeros for the others' rows, and laid out as x is, since a mask is drawn in the order of memory."""
+    def padded(self, x: Tensor) -> Tensor:
+        """Pad with zeros for the other processes' rows. The layout is kept, as masks are drawn in memory order."""
         order = [0, *sorted(range(1, x.ndim), key=x.stride, reverse=True)]
         wide = torch.empty_permuted((self.count, *x.shape[1:]), order, dtype=x.dtype, device=x.device).zero_()
         wide[self.own] = x
@@ -119,12 +121,12 @@ class _Rows(TorchFunctionMode):
 
 
 class _Gather(torch.autograd.Function):
-    """Every process's rows of each tensor. All go on to the same loss, so the way back needs no exchange."""
+    """Gathers every process's rows. All compute the same loss, so the backward pass needs no exchange."""
 
     @staticmethod
     def forward(ctx: Any, rows: _Rows, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.rows = rows
-        return tuple(total.clone() for total in rows.team.total([rows.widened(tensor) for tensor in tensors]))
+        return tuple(total.clone() for total in rows.team.total([rows.padded(tensor) for tensor in tensors]))
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
