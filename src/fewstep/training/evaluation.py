@@ -122,7 +122,7 @@ def evaluate(
         engine: "auto" traces the adaptation where there are enough tasks to pay for it.
         distributed: share the tasks among torchrun's processes. Each gets the score of the first one's learner.
 
-    Example:
+    Examples:
         >>> import fewstep
         >>> def mae(outputs, targets):
         ...     return (outputs - targets).abs().mean()

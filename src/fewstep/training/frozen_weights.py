@@ -66,5 +66,5 @@ def _version(weight: Tensor) -> Hashable:
     """
     flat = weight.detach().permute(weight.dim_order()).reshape(-1)
     sample = checkpoints.checksum({"": flat[:: len(flat) // SAMPLED_VALUES | 1].cpu()}, {})
-    writes = 0 if weight.is_inference() else weight._version
+    writes = 0 if weight.is_inference() else weight._version  # noqa: SLF001
     return weight.data_ptr(), weight.shape, writes, sample

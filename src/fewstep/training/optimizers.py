@@ -92,7 +92,7 @@ class OuterOptimizer(abc.ABC):
                 (torch._foreach_add_ if losses else torch._foreach_copy_)(self._gradients, gradients)
             losses.append(loss)
         with torch.no_grad():
-            measured = torch.stack([*torch._foreach_norm(self._gradients), *losses])
+            measured = torch.stack([*torch._foreach_norm(self._gradients), *losses])  # noqa: SLF001
             return self._clip_and_update(measured, tasks, factor)
 
     def _clip_and_update(self, measured: Tensor, tasks: int, factor: float) -> float:

@@ -68,9 +68,12 @@ class Trainer(Loop):
         engine: "auto" compiles where that is faster, and says so once if it cannot. "compiled" and "plain" insist.
         chunk_size: the most tasks to compute at once. By default, as many as pay off and fit in memory.
         device: where to move the learner. Episodes follow it.
-        distributed: share the work among torchrun's processes, each of which makes the same calls.
+        distributed: share the work among torchrun's processes, each of which makes the same calls. They
+            divide each batch's tasks, and give the result of one process, to rounding. Tasks that are not a task
+            stream must be the same in every process. If `Classical` has fewer batches than processes, they divide
+            the examples. If a forward pass writes to a buffer other than BatchNorm's, they take turns.
 
-    Example:
+    Examples:
         >>> import fewstep
         >>> learner = fewstep.MAML(fewstep.models.MLP(1, 1), torch.nn.functional.mse_loss, steps=1)
         >>> optimizer = torch.optim.AdamW(learner.parameters(), lr=0.01)
@@ -231,6 +234,19 @@ class Trainer(Loop):
         callback: Callable[[int, float, Score | None], object] | None = None,
     ) -> list[dict[str, Any]]:
         """Train until `iterations` updates have been made in all, and return the rows of metrics.jsonl.
+
+        To resume, run the same script again. Task streams jump to their position, inside a `DataLoader` too. Any
+        other iterable is replayed up to it, so seed it the same way each time.
+
+        A checkpoint is refused if it was made with other settings, or with another optimiser, schedule, loss, metric
+        or set of tasks. Functions are compared by their values. A list of tasks and fewstep's own data sets are
+        compared whole. Any other `DataLoader` is compared by its length, its first item and a sample of its data set,
+        and any other iterable by its first task. A callback may anneal the loss if it sets it from the iteration: on
+        resuming, it is called again for the last update.
+
+        Frozen parameters of 1 MiB or more in all are written once, to `frozen-….safetensors`, which both checkpoints
+        need beside them. One that changes later is saved in the checkpoints again. A change to only a few of its
+        values through `.data` or NumPy may be missed, so make such a change under `torch.no_grad()` instead.
 
         Args:
             iterations: the total, those of an earlier call or a resumed checkpoint included.
