@@ -102,7 +102,7 @@ OPTIMIZERS = [
         if name[0].isupper() and name not in ("Optimizer", "LBFGS", "Muon")
     ),
     functools.partial(optim.SGD, momentum=0.9),
-    functools.partial(optim.Adam, lr=torch.tensor(0.01), amsgrad=True, fused=True),
+    lambda weights: optim.Adam(weights, lr=torch.tensor(0.01), amsgrad=True, fused=True),
     functools.partial(optim.RMSprop, lr=np.float32(0.01), momentum=0.5, centered=True),
 ]
 

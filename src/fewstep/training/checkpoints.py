@@ -36,7 +36,12 @@ class Checkpoint:
     state: dict[str, Any]
 
     def load_into(self, learner: nn.Module) -> None:
-        """Copy the weights into a learner, after checking that it has the same names and shapes."""
+        """Copy the weights into a learner, after checking that they fit."""
+        self.check_fits(learner)
+        learner.load_state_dict(self.tensors.get("learner", {}))
+
+    def check_fits(self, learner: nn.Module) -> None:
+        """Refuse a learner whose tensors have other names or shapes than the saved ones."""
         saved, own = self.tensors.get("learner", {}), learner.state_dict()
         for name in sorted(saved.keys() | own.keys()):
             theirs, ours = (tuple(side[name].shape) if name in side else "absent" for side in (saved, own))
@@ -45,7 +50,6 @@ class Checkpoint:
                     f"{self.path} is of another learner: {name} is {theirs} there and {ours} here. "
                     "Build the learner as it was built there, or use another checkpoint or folder."
                 )
-        learner.load_state_dict(saved)
 
 
 def encode(tensors: Mapping[str, Mapping[str, Tensor]], state: Mapping[str, Any]) -> bytes:

@@ -47,6 +47,7 @@ class Score:
         episodes: how many tasks were scored.
         normalization: the learner's BatchNorm mode.
         higher_is_better: the metric's direction. It is None for your own metric, unless you gave it.
+        transductive: whether a prediction depended on the task's other queries, through BatchNorm or the inner rule.
     """
 
     metric: str
@@ -55,10 +56,13 @@ class Score:
     episodes: int
     normalization: str
     higher_is_better: bool | None = None
+    transductive: bool = False
 
     def __post_init__(self) -> None:
         if self.higher_is_better is None:
             object.__setattr__(self, "higher_is_better", HIGHER_IS_BETTER.get(self.metric))
+        if self.normalization == "transductive":
+            object.__setattr__(self, "transductive", True)
 
     def is_better_than(self, mean: float | None) -> bool:
         """Whether this score is finite and beats another mean of the same metric. Any finite score beats None."""
@@ -66,9 +70,10 @@ class Score:
         return math.isfinite(self.mean) and (mean is None or sign * (self.mean - mean) > 0)
 
     def __str__(self) -> str:
+        note = " (transductive)" if self.transductive and self.normalization != "transductive" else ""
         if self.metric == "accuracy":
-            return f"accuracy {self.mean:.2%} ± {100 * self.ci95:.2f}"
-        return f"{self.metric} {self.mean:.4g} ± {two_digits(self.ci95)}"
+            return f"accuracy {self.mean:.2%} ± {100 * self.ci95:.2f}{note}"
+        return f"{self.metric} {self.mean:.4g} ± {two_digits(self.ci95)}{note}"
 
 
 def two_digits(value: float) -> str:
@@ -84,6 +89,7 @@ class TaskScores:
     values: list[float]
     normalization: str
     higher_is_better: bool | None = None  # needed only for a metric that is not built in
+    transductive: bool = False  # needed only where the inner rule is the cause
 
     def summary(self) -> Score:
         return Score(
@@ -93,6 +99,7 @@ class TaskScores:
             episodes=len(self.values),
             normalization=self.normalization,
             higher_is_better=self.higher_is_better,
+            transductive=self.transductive,
         )
 
 
@@ -164,7 +171,7 @@ def score_share(
     else:
         own = _by_heads(learner, share, [head], fast, metric)
     turns = itertools.zip_longest(*team.gather(own))
-    (scores,) = _scores(learner, [task for turn in turns for task in turn if task is not None])
+    (scores,) = _scores(learner, [task for turn in turns for task in turn if task is not None], head is None)
     return scores if metric is None else replace(scores, higher_is_better=metric.higher_is_better)
 
 
@@ -182,14 +189,14 @@ def score_steps(
     learner: Learner, episodes: Iterable[Episode], steps: Sequence[int | None], *, fast: bool = True
 ) -> list[TaskScores]:
     """Score each number of steps, from one adaptation per task."""
-    return _scores(learner, _by_steps(learner, episodes, steps, fast))
+    return _scores(learner, _by_steps(learner, episodes, steps, fast), adapted=True)
 
 
 def score_heads(
     learner: Learner, episodes: Iterable[Episode], heads: Sequence[Head], *, fast: bool = True
 ) -> list[TaskScores]:
     """Score each fine-tuner, from one pass through the extractor per task."""
-    return _scores(learner, _by_heads(learner, episodes, heads, fast))
+    return _scores(learner, _by_heads(learner, episodes, heads, fast), adapted=False)
 
 
 def _by_steps(
@@ -200,7 +207,7 @@ def _by_steps(
     metric: CustomMetric | None = None,
 ) -> list[list[Measured]]:
     by_head = isinstance(learner, FittingLearner) and not learner.is_overridden("adapt")
-    scorer = metric or functools.partial(measure_head if by_head else measure, learner)
+    scorer = metric.measure if metric else functools.partial(measure_head if by_head else measure, learner)
     return list(
         predictions(learner, episodes, lambda some, batch: learner.predict_each(some, steps, batch, scorer), fast)
     )
@@ -211,7 +218,8 @@ def _by_heads(
 ) -> list[list[Measured]]:
     for head in heads:
         check_head(head)
-    extractor, scorer = learner.feature_extractor(), metric or functools.partial(measure_head, learner)
+    extractor = learner.feature_extractor()
+    scorer = metric.measure if metric else functools.partial(measure_head, learner)
 
     @torch.no_grad()
     def score_chunk(chunk: Sequence[Episode], batch: Batch) -> list[list[Measured]]:
@@ -224,10 +232,13 @@ def _by_heads(
     return list(predictions(learner, episodes, score_chunk, fast))
 
 
-def _scores(learner: Learner, tasks: list[list[Measured]]) -> list[TaskScores]:
+def _scores(learner: Learner, tasks: list[list[Measured]], adapted: bool) -> list[TaskScores]:
+    """`adapted` says whether the learner itself adapted, and not a fine-tuner."""
     if not tasks:
         raise FewstepError("There are no tasks to evaluate on. A generator can be used once only: pass a list.")
-    return [TaskScores(*common_metric(list(column)), learner.normalization) for column in zip(*tasks, strict=True)]
+    columns = [common_metric(list(column)) for column in zip(*tasks, strict=True)]
+    transductive = adapted and learner.transductive
+    return [TaskScores(*column, learner.normalization, transductive=transductive) for column in columns]
 
 
 def metric_label(metric: str) -> str:

@@ -105,7 +105,7 @@ def of_metric(metric: CustomMetric | None, learner: Learner, episode: Episode, s
     (outputs,) = learner.predict_queries(episode, [steps])
 
     def value(limits: tuple[float, float]) -> float | None:
-        return metric(_synthetic_outputs(outputs, limits), copy.deepcopy(episode)).value
+        return metric.measure(_synthetic_outputs(outputs, limits), copy.deepcopy(episode)).value
 
     return [_hash(metric.name), metric.higher_is_better, *_values([metric.function], value, [*_RANGES, (8.0, -8.0)])]
 

@@ -36,14 +36,16 @@ class CheckpointFolder:
 
     def save_if_best(self, learner: nn.Module, iteration: int, score: Score) -> None:
         """Write the best checkpoint if `score` beats the one that it holds."""
-        metric = {"metric": score.metric, "higher_is_better": score.higher_is_better}
-        if any(self._best.get(key, value) != value for key, value in metric.items()):
+        names = {self._best.get("metric", score.metric), score.metric}
+        same_direction = self._best.get("higher_is_better", score.higher_is_better) == score.higher_is_better
+        if not same_direction or (len(names) > 1 and names != {"mse", "loss"}):  # one loss may be written both ways
             raise FewstepError(
                 f"{self.path / BEST} was chosen by {self._best['metric']}, which cannot be compared with this "
                 f"validation's {score.metric}. Use the same metric, or choose another folder for {option('out')}."
             )
         if score.is_better_than(self._best.get("validation")):
-            state = {"iteration": iteration, "validation": score.mean, **metric}
+            state: dict[str, Any] = {"iteration": iteration, "validation": score.mean}
+            state |= {"metric": score.metric, "higher_is_better": score.higher_is_better}
             write_whole(self.path / BEST, self._encode(learner, {}, state))
             self._best = state
 

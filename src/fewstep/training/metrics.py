@@ -48,7 +48,8 @@ class CustomMetric(NamedTuple):
         name = getattr(function, "__name__", type(function).__name__)
         return "metric" if name == "<lambda>" else f"custom {name}" if name in HIGHER_IS_BETTER else name
 
-    def __call__(self, outputs: Any, episode: Episode) -> Measured:
+    def measure(self, outputs: Any, episode: Episode) -> Measured:
+        """Call the function on one task's query outputs and targets."""
         with torch.no_grad():
             value = self.function(outputs, episode.query_y)
         try:

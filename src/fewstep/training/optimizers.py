@@ -14,7 +14,7 @@ from torch.optim.sgd import sgd
 from fewstep.engine.eager import trainable
 from fewstep.errors import DivergenceError, FewstepError, check_rate, option
 from fewstep.learners.base import Learner
-from fewstep.rules.base import Preconditioner
+from fewstep.rules.base import InnerRule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +39,10 @@ class OptimizerOptions:
 
 
 def rule_parameter_ids(learner: Learner) -> set[int]:
-    """The ids of the parameters that `preconditioner_lr` applies to."""
-    rules = (module for module in learner.modules() if isinstance(module, Preconditioner))
-    return {id(weight) for rule in rules for weight in rule.parameters()}
+    """The ids of the parameters that `preconditioner_lr` applies to: the inner rule's, and a learned inner rate."""
+    rules = (module for module in learner.modules() if isinstance(module, InnerRule))
+    inner_lr = [weight for name, weight in learner.named_parameters(recurse=False) if name == "lr"]
+    return {id(weight) for rule in rules for weight in rule.parameters()} | set(map(id, inner_lr))
 
 
 class OuterOptimizer(abc.ABC):

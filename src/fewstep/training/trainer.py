@@ -56,7 +56,7 @@ class Trainer(Loop):
             class, or a function from the parameters to an optimiser. LBFGS is refused.
         lr: the outer learning rate. By default 1e-3, 1 for Reptile's "sgd", and otherwise the optimiser's own. This
             and the next three arguments reach a class or a function as the options of parameter groups.
-        preconditioner_lr: the outer learning rate of the preconditioner or inner rule. By default `lr`.
+        preconditioner_lr: the outer learning rate of the inner rule and of a learned inner rate. By default `lr`.
         momentum: for "sgd", Nesterov's momentum. By default 0.
         weight_decay: applies to the model's weights only. "adam" and "sgd" add this multiple of the weights to their
             gradient, after clipping. By default 0.
@@ -349,6 +349,7 @@ class Trainer(Loop):
         super()._resume(saved)
 
     def _restore(self, saved: Checkpoint) -> None:
+        saved.check_fits(self.learner)
         try:
             self._reader.load_state_dict(saved.state["tasks"])
             fingerprints.check_same(saved, self._all_fingerprints())
