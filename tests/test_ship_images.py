@@ -121,7 +121,9 @@ def test_a_folder_its_zip_its_manifest_and_a_dataset_give_one_model(trained, sup
 
 
 def test_training_takes_a_manifest_and_classes_of_uneven_size(fewstep_cli, tmp_path):
-    folder = write_classes(write_classes(tmp_path / "data", NAMES[:14]), ["small"], images=2)
+    folder = write_classes(tmp_path / "data", [*NAMES[:14], "small"])
+    for file in sorted((folder / "small").iterdir())[2:]:
+        file.unlink()
     table = write_table(
         folder / "list.csv",
         [["image", "label"], *([f.relative_to(folder), f.parent.name] for f in folder.rglob("*.png"))],

@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -96,6 +97,25 @@ class InputFormat(abc.ABC):
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
         return cls(**record)
+
+
+def read_files(inputs: Any, read_rows: Callable[[Any], Iterator[Item]]) -> Iterator[Item]:
+    """Read the rows of one source, or of a list of files.
+
+    Among several files, a row is named `file:number`, and a file that cannot be read is one failed item.
+    """
+    are_paths = isinstance(inputs, list | tuple) and all(isinstance(each, str | os.PathLike) for each in inputs)
+    sources = inputs if are_paths else [inputs]
+    for source in sources:
+        begun = False
+        try:
+            for name, values in read_rows(source):
+                begun = True
+                yield f"{source}:{name}" if sources[1:] else name, values
+        except (FewstepError, OSError) as error:
+            if not begun and not sources[1:]:
+                raise
+            yield str(source), unreadable(error, str(source))
 
 
 def unreadable(error: FewstepError | OSError, name: str) -> FewstepError:

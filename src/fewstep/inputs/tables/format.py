@@ -23,7 +23,7 @@ from fewstep.data.tables.table import Row, Table, from_frame, from_records
 from fewstep.data.tables.table_files import open_table
 from fewstep.data.tables.table_formats import Formats
 from fewstep.errors import FewstepError
-from fewstep.inputs.format import InputFormat, Item, unreadable
+from fewstep.inputs.format import InputFormat, Item, read_files
 from fewstep.inputs.support import Support
 from fewstep.inputs.tables.support import is_blank, labelled_rows, named_task, new_levels, widened_limits
 
@@ -139,18 +139,7 @@ class TableFormat(InputFormat):
         return from_records(records)
 
     def read(self, inputs: Any) -> Iterator[Item]:
-        paths = isinstance(inputs, list | tuple) and all(isinstance(each, str | os.PathLike) for each in inputs)
-        sources = inputs if paths else [inputs]
-        for given in sources:
-            begun = False
-            try:
-                for item in self._rows(self.table(given), f"{given}:" if sources[1:] else ""):
-                    begun = True
-                    yield item
-            except (FewstepError, OSError) as error:
-                if not begun and not sources[1:]:
-                    raise
-                yield str(given), unreadable(error, str(given))
+        return read_files(inputs, lambda given: self._rows(self.table(given)))
 
     def reader(self, formats: Formats) -> Callable[[Row], list[float]]:
         """Return a function from a row to its numbers, which refuses a value that the model knows nothing of."""
@@ -211,7 +200,7 @@ class TableFormat(InputFormat):
 
         return level
 
-    def _rows(self, table: Table, prefix: str) -> Iterator[Item]:
+    def _rows(self, table: Table) -> Iterator[Item]:
         read, task = self.reader(Formats(table, self.schema.spelling)), self._task_column(table)
         for row in table.rows():
             try:
@@ -220,9 +209,9 @@ class TableFormat(InputFormat):
                     self._check_task(table, row, task)
                 if all(map(math.isnan, values := read(row))):
                     raise FewstepError(f"{table.where(row)} has no value to predict from. Fill it in, or remove it.")
-                yield f"{prefix}{row.number}", np.array(values)
+                yield str(row.number), np.array(values)
             except FewstepError as error:
-                yield f"{prefix}{row.number}", error
+                yield str(row.number), error
 
     def _task_column(self, table: Table) -> int | None:
         """Find the column to check each row's task by. A model whose task has no name takes one task at a time."""
