@@ -46,7 +46,11 @@ _DEFINED_IN = {
     "step_decay": "training.schedules",
     "Trainer": "training.trainer",
     "adapt": "experiments.adapt",
-    "load_learner": "experiments.runs",
+    "load_learner": "experiments.run",
+    "Result": "experiments.result",
+    "train": "api",
+    "compare": "api",
+    "ComparisonResult": "api",
 }
 
 if TYPE_CHECKING:
@@ -55,6 +59,9 @@ if TYPE_CHECKING:
     from fewstep import measures as measures
     from fewstep import models as models
     from fewstep import rl as rl
+    from fewstep.api import ComparisonResult as ComparisonResult
+    from fewstep.api import compare as compare
+    from fewstep.api import train as train
     from fewstep.data.episode import Episode as Episode
     from fewstep.deploy.loading import load as load
     from fewstep.deploy.model import Model as Model
@@ -62,7 +69,8 @@ if TYPE_CHECKING:
     from fewstep.errors import DivergenceError as DivergenceError
     from fewstep.errors import FewstepError as FewstepError
     from fewstep.experiments.adapt import adapt as adapt
-    from fewstep.experiments.runs import load_learner as load_learner
+    from fewstep.experiments.result import Result as Result
+    from fewstep.experiments.run import load_learner as load_learner
     from fewstep.learners.classical import Classical as Classical
     from fewstep.learners.head_learner import HeadLearner as HeadLearner
     from fewstep.learners.maml import MAML as MAML

@@ -1,6 +1,7 @@
 """The commands and their flags. Those of `train` come from the configuration's fields."""
 
 import argparse
+import inspect
 import re
 import sys
 from collections.abc import Sequence
@@ -8,16 +9,17 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from fewstep.errors import FewstepError, did_you_mean
-from fewstep.experiments.config import FIELDS, flag
-from fewstep.experiments.methods import FINE_TUNERS
-from fewstep.heads.choices import ADAPT_HEADS
+from fewstep.experiments.config import FIELDS, SETTING_GROUPS
+from fewstep.experiments.methods import METHODS
+from fewstep.heads.choices import ADAPT_HEADS, FINE_TUNERS
+from fewstep.inputs.registry import DATASETS
 from fewstep.version import __version__
 
 # The flags of `evaluate` that change a field of the run's configuration: (field, help).
 _TEST_FLAGS = {
     "--data": ("data", "where the run's data is now, or other data"),
-    "--shots": ("shots", "support examples per class, or per wave"),
-    "--queries": ("test_queries", "query examples per class, or per wave"),
+    "--shots": ("shots", "examples to adapt to: of each class, sinusoid or task"),
+    "--queries": ("test_queries", "examples to predict, counted as --shots is"),
     "--steps": ("test_steps", "adaptation steps, 0 included"),
     "--episodes": ("test_episodes", "how many tasks"),
     "--test-sources": ("test_sources", "meta-dataset: the sources to test on, beside those that trained"),
@@ -30,7 +32,9 @@ _TEST_FLAGS = {
     "--device": ("device", "such as cpu (the default) or cuda"),
 }
 
-_COLUMNS = ("target", "task", "ignore", "categorical")
+_FIRST_TITLE = "What most runs need"
+_COMMON = ("data", "target", "task", "ways", "shots", "method", "backbone", "iterations", "seed", "device")
+_METHOD_LIST = f"Methods: {', '.join(METHODS)}. Values of --dataset: {', '.join(DATASETS)}."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -49,14 +53,16 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     train = commands.add_parser(
         "train",
         help="meta-train, test, and write a report",
-        usage="fewstep train [RECIPE] [--out RUN] [--SETTING VALUE ...]",
-        description="Meta-train, test, and write a report. `fewstep recipes NAME` shows a recipe's settings.",
+        usage="fewstep train [RECIPE] [--data PATH] [--out RUN] [--SETTING VALUE ...]",
+        description="Meta-train a model, test it, and write a report. A recipe gives every setting a default, and "
+        "without one the data chooses it. `fewstep recipes NAME` shows those defaults.",
+        epilog=_METHOD_LIST,
     )
     _add_recipe(train)
-    train.add_argument("--out", type=Path, default=Path("run"), metavar="RUN", help="the run folder; the same resumes")
-    train.add_argument("--estimate", action="store_true", help="print how long it would take, and stop")
-    for name, field in FIELDS.items():
-        _add_field(train, [flag(name)], name, field.metadata["help"])
+    first = train.add_argument_group(_FIRST_TITLE)
+    first.add_argument("--out", type=Path, default=Path("run"), metavar="RUN", help="the folder to train or resume in")
+    _add_settings(train, first, without=())
+    first.add_argument("--estimate", action="store_true", help="print how long it would take, and stop")
 
     evaluate = commands.add_parser(
         "evaluate", help="score a run on held-out tasks", description="Score a run. Defaults are the run's own."
@@ -89,18 +95,21 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         help="train several methods and seeds, and test their differences",
         usage="fewstep compare [RECIPE] --methods A B ... [--seeds S ...] [--out FOLDER] [--SETTING VALUE ...]",
         description="Train methods × seeds and score them on the same test tasks. A setting applies to every method.",
+        epilog=_METHOD_LIST,
     )
     _add_recipe(compare)
     many: dict[str, Any] = {"nargs": "+", "action": "extend"}
-    compare.add_argument("--methods", required=True, metavar="NAME", help="as for `train --method`", **many)
-    compare.add_argument("--seeds", type=int, metavar="S", help="default: 0 1 2", **many)
-    compare.add_argument("--out", type=Path, default=Path("comparison"), metavar="FOLDER", help="the same resumes")
-    for name, field in FIELDS.items():
-        if name not in ("method", "seed"):
-            _add_field(compare, [flag(name), *["--episodes"] * (name == "test_episodes")], name, field.metadata["help"])
+    first = compare.add_argument_group(_FIRST_TITLE)
+    first.add_argument("--methods", required=True, metavar="NAME", help=FIELDS["method"].metadata["help"], **many)
+    first.add_argument("--seeds", type=int, metavar="S", help="default: 0 1 2", **many)
+    first.add_argument("--out", type=Path, default=Path("comparison"), metavar="FOLDER", help="holds all the runs")
+    _add_settings(compare, first, without=("method", "seed"))
 
+    own_rule: dict[str, Any] = {"metavar": "FILE.py:CLASS", "help": "your own rule again, if the run has one"}
+    evaluate.add_argument("--method", dest="rule", **own_rule)
+    diagnose.add_argument("--method", dest="rules", action="append", **own_rule)
     for command in (evaluate, compare):
-        text = "fit this head to the run's features, in place of its own way to adapt"
+        text = "fit this head to the run's features, in place of its method's adaptation"
         command.add_argument("--fine-tuner", metavar="|".join(FINE_TUNERS), help=text)
     for command in (evaluate, diagnose, compare):
         command.add_argument("--json", action="store_true", help="print one JSON object")
@@ -152,7 +161,9 @@ def _add_shipping(commands: Any) -> None:
     adapt.add_argument("--env", metavar="NAME", help=_TEST_FLAGS["--env"][1])
     adapt.add_argument("--out", type=Path, required=True, metavar="MODEL", help="the file to write")
     adapt.add_argument(
-        "--method", metavar="|".join(ADAPT_HEADS), help="a head; by default a run's own way, or else auto"
+        "--method",
+        metavar="|".join(ADAPT_HEADS),
+        help="a head, or a run's own rule again; by default a run's method, or else auto",
     )
     adapt.add_argument("--steps", type=int, metavar="N", help="gradient steps; by default the run's --test-steps")
     adapt.add_argument("--image-size", type=int, metavar="N", help="for a backbone; by default the model's own")
@@ -194,16 +205,32 @@ def _add_recipe(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_field(parser: argparse.ArgumentParser, options: list[str], name: str, text: str) -> None:
+def _add_settings(parser: argparse.ArgumentParser, first: Any, without: Sequence[str]) -> None:
+    """Add a flag for each setting: the common ones to the group `first`, and the rest under their owner's title."""
+    remaining = [name for name in FIELDS if name not in without]
+    sections = [(None, _COMMON), *((owner.__doc__, inspect.get_annotations(owner)) for owner in SETTING_GROUPS)]
+    for title, names in sections:
+        group = first if title is None else parser.add_argument_group(title)
+        for name in [name for name in names if name in remaining]:
+            aliases = ["--episodes"] if name == "test_episodes" and without else []
+            _add_field(group, [flag(name), *aliases], name, FIELDS[name].metadata["help"])
+            remaining.remove(name)
+
+
+def _add_field(parser: Any, options: list[str], name: str, text: str) -> None:
     kind: Any = FIELDS[name].type
-    word = "PATH" if name == "data" else "COLUMN" if name in _COLUMNS else "SOURCE" if "sources" in name else "NAME"
+    word = FIELDS[name].metadata["placeholder"]
     how: dict[str, Any]
     if kind is bool:
         how = {"action": argparse.BooleanOptionalAction}
     elif get_origin(kind) is tuple:
-        how = {"nargs": "+", "action": "extend", "metavar": "PATTERN" if word == "NAME" else word}
+        how = {"nargs": "+", "action": "extend", "metavar": word}
     elif get_origin(kind) is Literal:
         how = {"metavar": "|".join(get_args(kind))}
     else:
         how = {"type": kind, "metavar": {int: "N", float: "X", str: word}[kind]}
     parser.add_argument(*options, dest=name, default=argparse.SUPPRESS, help=text, **how)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

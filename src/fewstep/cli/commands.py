@@ -2,31 +2,29 @@
 
 import argparse
 import contextlib
-import dataclasses
 import errno
+import functools
 import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 from rich.console import Console
 
 from fewstep.cli import deploy_commands
 from fewstep.cli.arguments import parse, settings
 from fewstep.cli.processes import cooperating, current_team
-from fewstep.cli.progress import messages, training_bar
+from fewstep.cli.progress import messages, watch_training
 from fewstep.cli.streams import checked_stdout
 from fewstep.cli.tables import aligned, comparison_text, diagnosis_text, result_text
 from fewstep.errors import FewstepError, command_line
-from fewstep.experiments.config import Config
-from fewstep.experiments.evaluate import evaluate_run
-from fewstep.experiments.memory import check_memory, is_out_of_memory, out_of_memory_text
+from fewstep.experiments.memory import is_out_of_memory, out_of_memory_text
+from fewstep.experiments.procedure import TestOptions, procedure_for
 from fewstep.experiments.recipes import RECIPES
-from fewstep.experiments.resolving import resolve, warn_of_idle_settings
-from fewstep.experiments.runs import REPORT, earlier_config
+from fewstep.experiments.resolve import configure, resolve
+from fewstep.experiments.resuming import earlier_config
+from fewstep.experiments.run import REPORT, open_run
 from fewstep.training.checkpoints import finite_or_null
 from fewstep.training.distributed.team import LostProcessError
-from fewstep.training.evaluation import Score
 
 
 def run(arguments: Sequence[str] | None) -> int:
@@ -72,36 +70,21 @@ def _explanation(error: Exception) -> str | None:
     return None
 
 
-@contextlib.contextmanager
-def _watch(console: Console, config: Config, folder: Path) -> Iterator[Callable[[int, float, Score | None], None]]:
-    tasks = config.env or config.dataset
-    console.print(f"Training {config.method} on {tasks} for {config.iterations:,} iterations, in {folder}")
-    try:
-        with training_bar(console, config.iterations, "return" if config.reinforcement else "loss") as on_step:
-            yield on_step
-    except KeyboardInterrupt:
-        console.print("Stopped. The same command resumes from the latest checkpoint.")
-        raise
-
-
-# The commands that draw import their workflow late: it brings matplotlib, which the others can do without.
 def _train(parsed: argparse.Namespace, console: Console) -> None:
-    from fewstep.experiments.train import estimate, train
-    from fewstep.report.table_sections import baselines_table
+    from fewstep.report.table_sections import baselines_table  # it brings matplotlib, which most commands do without
 
     earlier = None if parsed.estimate else current_team().from_leader(lambda: earlier_config(parsed.out))
-    config = resolve(parsed.recipe, settings(parsed), earlier=earlier)
-    warn_of_idle_settings([config], settings(parsed))
-    check_memory(config)
+    config = configure(parsed.recipe, settings(parsed), earlier)
+    procedure = procedure_for(config)
     if parsed.estimate:
         with console.status("timing a few iterations"):
-            seconds = estimate(config)
+            seconds = procedure.estimate_seconds(config)
         print(_estimate_text(seconds))
         return
     published = (recipe := RECIPES.get(str(parsed.recipe).lower())) and recipe.published
     on_estimate = (lambda seconds: console.print(_estimate_text(seconds))) if published else None
-    with _watch(console, config, parsed.out) as on_step:
-        result = train(config, parsed.out, on_step, team=current_team(), on_estimate=on_estimate)
+    with watch_training(console, config, parsed.out) as on_step:
+        result = procedure.train(config, parsed.out, on_step, current_team(), on_estimate)
     print(result_text(result))
     if result.baselines:
         print(f"\n{aligned(baselines_table(result.score, result.baselines))}\n")
@@ -115,24 +98,21 @@ def _estimate_text(seconds: float) -> str:
 
 
 def _evaluate(parsed: argparse.Namespace, console: Console) -> None:
+    options = TestOptions(
+        settings(parsed), parsed.split, parsed.checkpoint, parsed.fine_tuner, parsed.without_preconditioner
+    )
     with console.status("evaluating"):
-        result = evaluate_run(
-            parsed.run,
-            settings(parsed),
-            parsed.split,
-            parsed.checkpoint,
-            parsed.fine_tuner,
-            current_team(),
-            parsed.without_preconditioner,
-        )
+        run = open_run(parsed.run).with_rule(parsed.rule)
+        result = procedure_for(run.config).evaluate(run, options, current_team())
     print(json.dumps(result.record()) if parsed.json else result_text(result))
 
 
 def _diagnose(parsed: argparse.Namespace, console: Console) -> None:
     from fewstep.experiments.diagnose import diagnose
 
+    runs = [run for run in (parsed.run, parsed.other) if run]
     with console.status("diagnosing"):
-        found = diagnose([run for run in (parsed.run, parsed.other) if run], settings(parsed), parsed.out, parsed.cost)
+        found = diagnose(runs, settings(parsed), parsed.out, parsed.cost, parsed.rules or ())
     text = diagnosis_text(found.diagnoses, found.cka, found.conditions)
     print(json.dumps(finite_or_null(found.record())) if parsed.json else f"{text}\n\nreport: {found.report}")
 
@@ -141,7 +121,7 @@ def _compare(parsed: argparse.Namespace, console: Console) -> None:
     from fewstep.experiments.compare import compare, plan
 
     planned = plan(parsed.recipe, settings(parsed), parsed.methods, parsed.seeds or [0, 1, 2], parsed.out)
-    comparison = compare(planned, parsed.out, parsed.fine_tuner, lambda config, run: _watch(console, config, run))
+    comparison = compare(planned, parsed.out, parsed.fine_tuner, functools.partial(watch_training, console))
     text = f"{comparison_text(comparison)}\nreport: {parsed.out / REPORT}"
     print(json.dumps(finite_or_null(comparison.record())) if parsed.json else text)
 
@@ -154,7 +134,7 @@ def _recipes(parsed: argparse.Namespace, console: Console) -> None:
         return
     if str(parsed.recipe).lower() in RECIPES:
         print(f'recipe = "{parsed.recipe.lower()}"')
-    for name, value in dataclasses.asdict(resolve(parsed.recipe, settings(parsed))).items():
+    for name, value in resolve(parsed.recipe, settings(parsed)).values.items():
         print(f"{name} = {json.dumps(value, ensure_ascii=False)}")  # these values are spelt alike in JSON and TOML
 
 

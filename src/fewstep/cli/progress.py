@@ -4,12 +4,16 @@ import contextlib
 import datetime
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from fewstep.cli.streams import forgiving_stderr
+from fewstep.errors import advice
+from fewstep.experiments.config import Config
+from fewstep.experiments.resuming import OnStep
 from fewstep.training.evaluation import Score
 
 _REDRAW_SECONDS = 0.25
@@ -41,7 +45,20 @@ def messages() -> Iterator[Console]:
 
 
 @contextlib.contextmanager
-def training_bar(console: Console, total: int, objective: str) -> Iterator[Callable[[int, float, Score | None], None]]:
+def watch_training(console: Console, config: Config, folder: Path) -> Iterator[OnStep]:
+    """Say what is being trained, and give the callback that shows its progress."""
+    inputs, total = config.inputs, config.training.iterations
+    console.print(f"Training {config.method.name} on {inputs.title} for {total:,} iterations, in {folder}")
+    try:
+        with _progress_bar(console, total, "return" if inputs.reinforcement else "loss") as on_step:
+            yield on_step
+    except KeyboardInterrupt:
+        console.print(f"Stopped. The same {advice('command', 'call')} resumes from the latest checkpoint.")
+        raise
+
+
+@contextlib.contextmanager
+def _progress_bar(console: Console, total: int, objective: str) -> Iterator[OnStep]:
     """Give the callback that draws the bar. The time left goes by the pace since the first step, which compiles."""
     columns = SpinnerColumn(), BarColumn(24), TextColumn("{task.description}", markup=False)
     with Progress(
@@ -61,7 +78,7 @@ def training_bar(console: Console, total: int, objective: str) -> Iterator[Calla
             values.append(value)
             if score is None and now - shown < (_REDRAW_SECONDS if console.is_terminal else _LINE_SECONDS):
                 return
-            status = f"{iteration:,}/{total:,}  {objective} {sum(values) / len(values):.4f}"
+            status = f"iteration {iteration:,}/{total:,}  training {objective} {sum(values) / len(values):.4f}"
             if iteration > first[0]:
                 left = (now - first[1]) / (iteration - first[0]) * (total - iteration)
                 status += f"  {datetime.timedelta(seconds=round(left))} left"

@@ -1,4 +1,4 @@
-"""A run's record of what it and the runs of its `--init` have seen, and its data without that."""
+"""A run's record of what it and the runs that it started from have seen, and its data without that."""
 
 import dataclasses
 import json
@@ -9,18 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from fewstep.data.groups import Groups
-from fewstep.data.images.identities import identify
-from fewstep.data.seen import EARLIER, WORDS, Kind, LeftOut, Seen, name_keys, overlap, synset_of
+from fewstep.data.seen import EARLIER, LeftOut, Seen, name_keys, overlap, synset_of
 from fewstep.data.stream import Split
 from fewstep.data.tables.column_identities import COLUMN
-from fewstep.data.tables.row_identities import identify_rows
-from fewstep.errors import FewstepError
-from fewstep.experiments.config import Config
-from fewstep.experiments.datasets import Data, load_data
-from fewstep.experiments.runs import Run, open_run
+from fewstep.errors import FewstepError, option
+from fewstep.experiments.data import Data, load_data
+from fewstep.experiments.run import Run, open_run
 from fewstep.files import cache_folder, remove, write_whole
 from fewstep.training import checkpoints
 
@@ -35,7 +31,7 @@ PRETRAINED_ON_IMAGENET = (
 
 
 def has_record(run: Run) -> bool:
-    """A run of format version 1 has none."""
+    """Whether the run has a record. One of format version 1 has none."""
     if run.recorded and not (run.folder / SEEN).exists():
         raise FewstepError(
             f"{run.folder / SEEN} is missing, and it keeps what the run has seen out of its tests. Restore a copy."
@@ -57,7 +53,7 @@ def write_record(run: Run, seen: Sequence[Seen]) -> Run:
 
 
 def distinct(seen: Iterable[Seen]) -> list[Seen]:
-    """Runs on the same data have seen the same."""
+    """The records without repeats, which runs on the same data give."""
     by_content = {(json.dumps(_header(part)), part.identities.tobytes(), part.columns.tobytes()): part for part in seen}
     return list(by_content.values())
 
@@ -76,26 +72,13 @@ def seen_by(run: Run) -> list[Seen]:
         raise FewstepError(f"{record.path} is damaged ({error}). Restore a copy.") from error
 
 
-def trained_on_images(run: Run, thumbnails: Iterable[NDArray[np.uint8]]) -> NDArray[np.bool_]:
-    """Which images the run, or a run that it started from, was trained on. See `identities.thumbnail`."""
-    return _trained_on(run, "image", identify(thumbnails))
-
-
-def trained_on_rows(run: Run, values: NDArray[Any], answers: Sequence[Any]) -> NDArray[np.bool_]:
-    """The same for rows, as the run's columns read them. A row that may be equal by chance does not count."""
-    schema = run.layout().schema
-    assert schema is not None
-    header = [*schema.names, schema.target]
-    return _trained_on(run, "row", identify_rows(schema, values, answers, [len(values)]), header)
-
-
 def find_overlap(data: Data, split: Split, seen: Sequence[Seen]) -> LeftOut:
     assert data.groups is not None
-    return overlap(data.groups, split, seen, _least_examples(data.config))
+    return overlap(data.groups, split, seen, data.config.inputs.least_examples)
 
 
 def leave_out(data: Data, found: Iterable[LeftOut]) -> Data:
-    """`data` stays as it is. What remains must be enough for tasks."""
+    """A copy of the data without what was found. What remains must be enough for tasks."""
     for each in filter(None, found):
         assert data.groups is not None
         groups = data.groups.without(each.split, each.groups, each.examples)
@@ -103,8 +86,10 @@ def leave_out(data: Data, found: Iterable[LeftOut]) -> Data:
         try:
             data.tasks(each.split)
         except FewstepError as error:
-            remedy = " If the run of --init had this data, give its --split-seed." if data.config.init else ""
-            raise FewstepError(f"{each} Too little remains. {error}{remedy}") from None
+            remedy = f" If the run of {option('init')} had this data, give its {option('split_seed')}."
+            raise FewstepError(
+                f"{each} Too little remains. {error}{remedy if data.config.inputs.init else ''}"
+            ) from None
     return data
 
 
@@ -113,8 +98,8 @@ def caveats_of(run: Run, data: Data, split: Split = "test") -> list[str]:
     said = list(run.caveats())
     if left_out := data.left_out.get(split):
         said.append(str(left_out))
-    if run.config.pretrained and data.groups is not None and _is_imagenet(data.groups, split):
-        said.append(PRETRAINED_ON_IMAGENET.format(Path(run.config.backbone).name))
+    if run.config.inputs.pretrained and data.groups is not None and _is_imagenet(data.groups, split):
+        said.append(PRETRAINED_ON_IMAGENET.format(Path(run.config.inputs.backbone).name))
     if kept := data.kept_in.get(split):
         said.append(
             f"A run of format version 1 keeps its tasks. This one has seen some of "
@@ -127,21 +112,6 @@ def _header(part: Seen) -> dict[str, Any]:
     return {name: value for name, value in vars(part).items() if name not in ("identities", "columns")}
 
 
-def _trained_on(run: Run, kind: Kind, examples: NDArray[np.int64], header: Sequence[str] = ()) -> NDArray[np.bool_]:
-    trained = np.zeros(len(examples), bool)
-    for part in seen_by(run):
-        if (part.kind, part.split) == (kind, "train"):
-            trained |= part.find(examples, header) >= 0
-    return trained
-
-
-def _least_examples(config: Config) -> int:
-    """That a held-out class or task needs."""
-    if config.varying:
-        return 2
-    return config.shots + (1 if config.uneven or config.by_task else config.test_queries)
-
-
 def _is_imagenet(groups: Groups, split: Split) -> bool:
     return any(synset_of(name, groups.synsets) or "-imagenet/" in name for name in groups.split[split])
 
@@ -149,7 +119,7 @@ def _is_imagenet(groups: Groups, split: Split) -> bool:
 def _lineage(run: Run) -> list[Run]:
     """The run and those that it started from, as far as the first that has a record or is gone."""
     runs = [open_run(run.folder)]  # with the data that it was trained on, not that of this test
-    while not has_record(runs[-1]) and (init := runs[-1].config.init):
+    while not has_record(runs[-1]) and (init := runs[-1].config.inputs.init):
         if Path(init).resolve() in [each.folder.resolve() for each in runs]:
             break
         try:
@@ -160,14 +130,13 @@ def _lineage(run: Run) -> list[Run]:
 
 
 def _reconstructed(run: Run) -> list[Seen]:
-    """From the names and fingerprints of a run that has no record, and from its data if that is still there."""
-    if run.config.dataset == "sinusoid" or run.config.reinforcement:
+    """A record for a run that has none, from its names and fingerprints, and from its data if that is still there."""
+    if not run.config.inputs.noun:
         return []
     recorded, groups = run.split(), _training_data(run)
-    kind: Kind = "row" if run.config.dataset == "table" else "image"
     parts = []
     for split in EARLIER["test"]:
-        part = Seen(split, kind, [], [], np.empty((0, WORDS[kind]), np.int64))
+        part = Seen(split, run.config.inputs.noun)
         if groups is not None:
             part = Seen.of(groups, split, [name for name in recorded[split] if name in groups.rows])
         keys = {*part.keys, *(key for name in recorded[split] for key in name_keys(name, {}))}
@@ -176,10 +145,10 @@ def _reconstructed(run: Run) -> list[Seen]:
 
 
 def _training_data(run: Run) -> Groups | None:
-    """Nothing is downloaded for this."""
-    downloaded = cache_folder() / ("omniglot" if run.config.dataset == "omniglot" else "cifar100")
+    """The run's data, if it can be read without a download."""
+    downloaded = cache_folder() / ("omniglot" if run.config.inputs.dataset == "omniglot" else "cifar100")
     try:
-        return load_data(run.config.updated({"data": run.config.data or str(downloaded)}), run.layout()).groups
+        return load_data(run.config.updated({"data": run.config.inputs.data or str(downloaded)}), run.layout()).groups
     except (FewstepError, OSError):
         log.info("The data of %s cannot be read, so only its whole classes or tasks are recognised.", run.folder)
         return None

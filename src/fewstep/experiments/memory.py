@@ -1,6 +1,7 @@
 """Refusing a network that cannot fit in memory, before any is spent on it."""
 
 import contextlib
+import dataclasses
 import os
 import sys
 from pathlib import Path
@@ -10,8 +11,7 @@ from torch import Tensor, nn
 
 from fewstep.errors import FewstepError, has_flag, option
 from fewstep.experiments.config import Config
-from fewstep.experiments.methods import METHODS
-from fewstep.models.blueprint import Blueprint
+from fewstep.inputs.kind import Layout
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _ALLOCATION_FAILURES = ("DefaultCPUAllocator", "bad_alloc", "out of memory", "Cannot allocate memory")
@@ -19,43 +19,42 @@ _SIZES = ("width", "depth", "image_size", "batch_size", "shots", "queries", "tes
 
 
 def check_memory(config: Config) -> None:
-    if config.pretrained or (limit := memory_limit()) is None:
+    if config.inputs.pretrained or (limit := memory_limit()) is None:
         return
     weights, activations = least_bytes(config)
     if weights + activations > limit:
-        sizes = ["width", *(["depth"] if config.backbone == "mlp" else [])]
-        if activations > weights:
-            sizes += ["shots", "queries"] if config.backbone == "mlp" else ["image_size", "shots", "queries"]
+        sizes = ["width", "depth", "image_size", "shots", "queries"] if activations > weights else ["width", "depth"]
+        sizes = [name for name in sizes if name in config.in_effect()]
         raise FewstepError(
-            f"Training this {config.backbone} needs at least {(weights + activations) / 1e9:,.1f} GB of memory, and "
-            f"there is {limit / 1e9:,.1f} GB. Lower {' or '.join(map(option, sizes))}."
+            f"Training this {config.inputs.backbone} needs at least {(weights + activations) / 1e9:,.1f} GB of memory, "
+            f"and there is {limit / 1e9:,.1f} GB. Lower {' or '.join(map(option, sizes))}."
         )
 
 
 def least_bytes(config: Config) -> tuple[int, int]:
     """Lower bounds on the main memory that training takes: for copies of the weights, and for one task's outputs."""
-    vectors = config.reinforcement or config.dataset in ("sinusoid", "table")
-    channels, size = (1, 1) if vectors else (config.channels, config.image_size)
+    inputs, on_cpu = config.inputs, config.training.device == "cpu"
+    blueprint = dataclasses.replace(inputs.blueprint(Layout()), scaling=None)
     outputs: list[int] = []
 
-    def note(layer: nn.Module, inputs: object, output: Tensor) -> None:
+    def note(layer: nn.Module, arguments: object, output: Tensor) -> None:
         outputs.append(output.nbytes)
 
     with torch.device("meta"):
-        model = Blueprint(config.backbone, config.width, channels, size, depth=config.depth).build(None).eval()
+        model = blueprint.build(None).eval()
         for layer in model.modules():
             if isinstance(layer, nn.Linear | nn.Conv2d):
                 layer.register_forward_hook(note)
-        model(torch.empty(1, channels, size, size))
+        model(torch.empty(1, blueprint.channels, blueprint.image_size, blueprint.image_size))
     # The weights and Adam's two moments exist in the trainer, in a copy, in its encoding and in the last checkpoint.
-    saved = 3 if config.optimizer == "adam" and not config.reinforcement else 1
-    weights = sum(weight.nbytes for weight in model.parameters()) * saved * (4 if config.device == "cpu" else 3)
-    if config.device != "cpu" or config.reinforcement or config.varying:
+    saved = 3 if config.optimizer.optimizer == "adam" and not inputs.reinforcement else 1
+    weights = sum(weight.nbytes for weight in model.parameters()) * saved * (4 if on_cpu else 3)
+    if not on_cpu or inputs.reinforcement or inputs.varying:
         return weights, 0
-    examples = (config.episode_ways or 1) * (config.shots + config.queries)
-    if METHODS[config.method].family == "reptile":
-        examples = min(examples, config.inner_batch)
-    return weights, examples * sum(outputs) // (2 if config.precision == "bf16" else 1)
+    examples = (inputs.episode_ways or 1) * (inputs.shots + inputs.queries)
+    if config.method.family == "reptile":
+        examples = min(examples, config.learner.inner_batch)
+    return weights, examples * sum(outputs) // (2 if config.optimizer.precision == "bf16" else 1)
 
 
 def memory_limit() -> int | None:

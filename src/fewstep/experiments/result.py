@@ -1,68 +1,105 @@
-"""What a test found."""
+"""The result of a test."""
 
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from fewstep.analysis.baselines import Baseline
 from fewstep.analysis.sources import BySource
 from fewstep.data.seen import LeftOut
 from fewstep.data.stream import Split
-from fewstep.experiments.config import Config
-from fewstep.experiments.methods import METHODS
+from fewstep.experiments.run import Run
 from fewstep.training.checkpoints import finite_or_null
 from fewstep.training.evaluation import Score
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Result:
-    """A score with the conditions that it was measured under."""
+    """A run's score on held-out tasks, with the conditions that it was measured under.
 
+    Attributes:
+        scores: each task's score. Where a table has a task column, there is one for each of its test values.
+        iteration: of the checkpoint that was tested.
+        baselines: what simple models score on the same tasks, for a table.
+        caveat: what was left out of the test, and anything else that bears on the score.
+    """
+
+    run: Run
     score: Score
-    config: Config
-    split: Split
+    scores: Sequence[float]
     iteration: int
-    engine: str | None
+    split: Split = "test"
     fine_tuner: str | None = None
-    tasks: int | None = None  # of a table, which the episodes are from
-    baselines: Sequence[Baseline] = ()  # for a table
-    sources: BySource | None = None  # for Meta-Dataset
-    caveat: str | None = None
     without_preconditioner: bool = False
+    groups: int | None = None  # the patients or machines that the episodes are from
+    baselines: Sequence[Baseline] = ()
+    sources: BySource | None = None
+    caveat: str | None = None
     left_out: LeftOut | None = None  # which the caveat also tells
 
     @property
+    def mean(self) -> float:
+        return self.score.mean
+
+    @property
+    def ci95(self) -> float:
+        """Half the width of the mean's 95% interval."""
+        return self.score.ci95
+
+    @property
+    def metric(self) -> str:
+        """What the scores are: "accuracy" as a fraction, "mse" or "return"."""
+        return self.score.metric
+
+    @property
+    def folder(self) -> Path:
+        """The run's folder, for `fewstep.adapt` and `fewstep.load_learner`. It holds report.html."""
+        return self.run.folder
+
+    @property
     def steps(self) -> int | None:
-        stepping = self.fine_tuner == "steps" if self.fine_tuner else METHODS[self.config.method].takes_steps
-        return self.config.test_steps if stepping else None
+        """The gradient steps taken in each task, if there were any."""
+        stepping = self.fine_tuner == "steps" if self.fine_tuner else self.run.config.method.takes_steps
+        return self.run.config.learner.test_steps if stepping else None
 
     def record(self) -> dict[str, Any]:
-        config = self.config
+        """What `--json` prints."""
         sources = self.sources.record() if self.sources else {}
         return finite_or_null(dataclasses.asdict(self.score) | sources) | {
-            "tasks": self.tasks or self.score.episodes,
-            "method": config.method,
-            "ways": None if config.varying else config.episode_ways,
-            "shots": None if config.varying else config.shots,
-            "queries": None if config.varying else config.test_queries,
+            "tasks": self.groups or self.score.episodes,
+            "method": self.run.config.method.name,
+            **self.run.config.inputs.task_record(),
             "steps": self.steps,
             "fine_tuner": self.fine_tuner,
             "split": self.split,
             "iteration": self.iteration,
-            "engine": self.engine,
+            "engine": self.run.engine,
             **({"without_preconditioner": True} if self.without_preconditioner else {}),
             **({"caveat": self.caveat} if self.caveat else {}),
             **({"left_out": self.left_out.record()} if self.left_out else {}),
         }
 
+    def __repr__(self) -> str:
+        name, tasks = self.run.config.method.name, len(self.scores)
+        return f"<Result of {name} in {self.folder}: {self.split} {self.score} over {tasks:,} tasks>"
+
     def __str__(self) -> str:
-        config, score = self.config, self.score
-        tuner = f" with the fine-tuner {self.fine_tuner}" if self.fine_tuner else ""
-        tuner += " without its preconditioner" if self.without_preconditioner else ""
-        steps = "" if self.steps is None else f"{self.steps} steps, "
-        count = f"{score.episodes} episodes of {self.tasks} task(s)" if self.tasks else f"{score.episodes} tasks"
-        return (
-            f"{self.split} {score} ({config.method}{tuner}, {config.task_shape}, {steps}"
-            f"{count}, {score.normalization} normalization, iteration {self.iteration})"
-        ) + (f"\n{self.caveat}" if self.caveat else "")
+        return "\n".join(filter(None, [f"{self.split} {self.score} (95% interval)", *self._details(), self.caveat]))
+
+    def _details(self) -> list[str]:
+        config, how = self.run.config, ""
+        if self.fine_tuner:
+            how += f", adapted by the fine-tuner {self.fine_tuner}"
+        if self.without_preconditioner:
+            how += ", without its preconditioner"
+        if self.steps is not None:
+            how += f", with {self.steps} gradient step{'' if self.steps == 1 else 's'} in each task"
+        lines = [
+            f"Measured on {config.inputs.describe_test(self.score.episodes, self.groups)}.",
+            f"The model is {config.method.name} after {self.iteration:,} iterations{how}.",
+        ]
+        if self.score.normalization == "transductive":
+            lines.append("The score is transductive: each prediction depended on the task's other queries.")
+        return lines

@@ -1,0 +1,110 @@
+"""A run's score on each test task, kept in its folder so that no command measures the same thing twice."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import itertools
+import json
+from collections.abc import Sequence
+
+from fewstep.analysis.baselines import Baseline, against, baseline_scores
+from fewstep.data.episode import Episode
+from fewstep.data.groups import Groups
+from fewstep.data.stream import Split
+from fewstep.data.tables.table_set import TableSet
+from fewstep.experiments.data import Data
+from fewstep.experiments.leaks import caveats_of
+from fewstep.experiments.result import Result
+from fewstep.experiments.run import SCORES, Run
+from fewstep.heads.choices import FINE_TUNERS
+from fewstep.learners.base import Learner
+from fewstep.training.distributed.team import ALONE, Team
+from fewstep.training.evaluation import TaskScores, score_heads, score_share, take_share
+from fewstep.version import __version__
+
+OWN = "own"
+
+
+def test_tasks(data: Data, most: int | None = None, raw: bool = False) -> "itertools.islice[Episode]":
+    episodes = data.config.training.test_episodes
+    return itertools.islice(data.tasks("test", raw), min(episodes, most or episodes))
+
+
+def test_scores(
+    run: Run, learner: Learner, data: Data, ways_to_adapt: Sequence[str], team: Team = ALONE
+) -> dict[str, TaskScores]:
+    """Scores of the best checkpoint, which `learner` holds, under "own" or a fine-tuner's name."""
+    key = team.from_leader(lambda: _key(run, data))
+    kept = team.from_leader(lambda: _kept(run, key, learner.normalization))
+    missing = [name for name in ways_to_adapt if name not in kept]
+    if OWN in missing:
+        share = take_share(team, data.tasks("test"), data.config.training.test_episodes)
+        kept[OWN] = score_share(team, learner, share, run.config.learner.test_steps)
+    if tuners := [name for name in missing if name != OWN]:
+        heads = [FINE_TUNERS[name]() for name in tuners]
+        kept |= zip(tuners, score_heads(learner, test_tasks(data), heads), strict=True)
+    if missing and team.leads:
+        # As text, since JSON has no NaN.
+        scores = {name: {"metric": each.metric, "values": list(map(repr, each.values))} for name, each in kept.items()}
+        run.save_scores({"key": key, "scores": scores})
+    return {name: kept[name] for name in ways_to_adapt}
+
+
+def make_result(run: Run, iteration: int, data: Data, scores: TaskScores, split: Split = "test") -> Result:
+    return Result(
+        run=run,
+        score=data.summary(scores, split),
+        scores=data.independent(scores.values, split),
+        iteration=iteration,
+        split=split,
+        groups=data.count_groups(len(scores.values), split),
+        sources=data.by_source(scores, split),
+        caveat=" ".join(caveats_of(run, data, split)) or None,
+        left_out=data.left_out.get(split),
+    )
+
+
+def result_with_baselines(run: Run, iteration: int, data: Data, scores: TaskScores) -> Result:
+    result = make_result(run, iteration, data, scores)
+    return dataclasses.replace(result, baselines=_baselines(data.groups, data, result))
+
+
+@functools.singledispatch
+def _baselines(groups: Groups | None, data: Data, result: Result) -> list[Baseline]:
+    """What simple models score on the same tasks. A kind of data that has such models registers them here."""
+    return []
+
+
+@_baselines.register
+def _(groups: TableSet, data: Data, result: Result) -> list[Baseline]:
+    if not all(groups.split.values()):  # they need training and validation rows
+        return []
+    training, streams = data.config.training, (data.tasks("val"), data.tasks("test"))
+    simple = baseline_scores(groups, *streams, training.validation_episodes, training.test_episodes)
+    found = [against(result.metric, result.scores, name, data.independent(values)) for name, values in simple.items()]
+    if result.groups == 1:
+        return [dataclasses.replace(each, tasks=1, wins=int(each.gain.mean > 0)) for each in found]
+    return found
+
+
+def _kept(run: Run, key: str, normalization: str) -> dict[str, TaskScores]:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # then they are measured again
+        saved = json.loads((run.folder / SCORES).read_bytes())
+        if saved["key"] == key:
+            return {
+                name: TaskScores(scores["metric"], [float(value) for value in scores["values"]], normalization)
+                for name, scores in saved["scores"].items()
+            }
+    return {}
+
+
+def _key(run: Run, data: Data) -> str:
+    """A hash of everything that the scores depend on."""
+    inputs, groups = data.config.inputs, data.groups
+    tasks = {name: value for name, value in inputs.values().items() if name != "data"}
+    examples = groups and (groups.split["test"], inputs.fingerprints(groups, "test"))
+    learner = dataclasses.replace(run.config.learner, method=run.config.method.name)
+    weights = hashlib.sha256(run.checkpoint("best").read_bytes()).hexdigest()
+    parts = __version__, weights, learner, tasks, data.config.training.test_episodes, examples
+    return hashlib.sha256(repr(parts).encode()).hexdigest()

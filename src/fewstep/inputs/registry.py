@@ -1,0 +1,13 @@
+"""The kinds of input. A new kind adds one line here."""
+
+from fewstep.inputs.environments import Environments
+from fewstep.inputs.images.kind import Images
+from fewstep.inputs.images.meta_dataset import MetaDataset
+from fewstep.inputs.kind import InputKind
+from fewstep.inputs.sinusoids import Sinusoids
+from fewstep.inputs.tables.kind import Tables
+
+# Data of an unnamed kind goes to the first that recognises it.
+KINDS: tuple[type[InputKind], ...] = (Environments, MetaDataset, Tables, Images, Sinusoids)
+
+DATASETS = {dataset: kind for kind in KINDS for dataset in kind.datasets}
