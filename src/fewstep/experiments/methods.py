@@ -21,12 +21,15 @@ from fewstep.learners.maml import MAML
 from fewstep.learners.maml_plus_plus import MAMLPlusPlus
 from fewstep.learners.reptile import Reptile
 from fewstep.models.mlp import MLP
+from fewstep.rules.alfa import ALFA
 from fewstep.rules.approximate_gap import ApproximateGAP
-from fewstep.rules.base import Preconditioner
+from fewstep.rules.base import InnerRule
 from fewstep.rules.cavia import CAVIA
 from fewstep.rules.gap import GAP
+from fewstep.rules.l2f import L2F
 from fewstep.rules.meta_curvature import MetaCurvature
 from fewstep.rules.meta_sgd import MetaSGD
+from fewstep.rules.metal import MeTAL
 from fewstep.rules.modgrad import ModGrad
 from fewstep.rules.mt_net import MTNet
 from fewstep.rules.pamela import PAMELA
@@ -34,7 +37,7 @@ from fewstep.rules.sparse import SparseMAML
 from fewstep.rules.t_net import TNet
 from fewstep.settings import normal_spelling
 
-MakeRule = Callable[[LearnerSettings], Preconditioner]
+MakeRule = Callable[[LearnerSettings], InnerRule]
 Patterns = Callable[[nn.Module], list[str] | None]
 HeadStart = Literal["learned", "zero", "prototypes"]
 
@@ -90,7 +93,7 @@ def _maml(
             problem.loss,
             settings.steps,
             settings.inner_lr,
-            preconditioner=rule(settings) if rule else None,
+            rule=rule(settings) if rule else None,
             first_order=settings.first_order,
             normalization=settings.normalization,
             adapted=settings.adapted or adapted(model),
@@ -227,6 +230,9 @@ _ENTRIES = [
     replace(
         _maml("maml++", "MAML++", None, ("preconditioner_lr", "anneal"), learns_each_step=True), build=_maml_plus_plus
     ),
+    _maml("alfa", "ALFA", lambda _: ALFA()),
+    _maml("l2f", "L2F", lambda _: L2F()),
+    _maml("metal", "MeTAL", lambda settings: MeTAL(transductive=settings.query_loss), ("query_loss",)),
     _maml("anil", "ANIL", adapted=lambda _: ["head"]),
     _maml("boil", "BOIL", adapted=lambda _: ["!head"]),
     _maml(

@@ -53,6 +53,7 @@ _VERSION_1_SETTINGS: dict[str, Any] = {
     "preconditioner_optimizer": "adam",
     "precision": "fp32",
     "standardize": False,
+    "query_loss": False,
 }
 
 # A recipe's value of these has changed since a release. A run keeps its own, so the command that began it resumes it.

@@ -30,6 +30,7 @@ class LearnerSettings:
     tau: float = setting(0.01, "the damping τ of GAP's exact meta-gradient")
     mode: int = setting(1, "the unfolding mode of GAP and Approximate GAP", 1, 4)
     context: int = setting(100, "the length of CAVIA's or ModGrad's context vector", 1, 10_000)
+    query_loss: bool = setting(False, "MeTAL also adapts to the unlabelled queries, which is transductive")
     anneal: int = setting(5000, "iterations after which MAML++ counts only the last step's loss", 0, 10**9)
     logit_scale: float = setting(1.0, "the first value of the learned factor on a head's logits", 1e-9, 10**9)
     ridge_penalty: float = setting(1.0, "the first value of the ridge head's learned λ", 1e-9, 10**9)

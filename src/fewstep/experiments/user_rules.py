@@ -18,12 +18,12 @@ from fewstep.experiments.settings import LearnerSettings
 from fewstep.experiments.user_code import import_source
 from fewstep.inputs.kind import Problem
 from fewstep.models import MLP, Conv4
-from fewstep.rules.base import Preconditioner
+from fewstep.rules.base import InnerRule
 
 Fingerprint = Sequence[float | None]
 
 
-def load_rule(given: Any) -> tuple[str, Callable[[], Preconditioner]]:
+def load_rule(given: Any) -> tuple[str, Callable[[], InnerRule]]:
     """The name and a maker of the rule that is given as FILE.py:CLASS, as a class or as an instance."""
     name, found = None, given
     if isinstance(given, str):
@@ -34,7 +34,7 @@ def load_rule(given: Any) -> tuple[str, Callable[[], Preconditioner]]:
         if (found := getattr(module, class_name, None)) is None:
             raise FewstepError(f"{source} has no class {class_name!r}.{did_you_mean(class_name, dir(module))}")
     kind = found if isinstance(found, type) else type(found)
-    if not issubclass(kind, Preconditioner):
+    if not issubclass(kind, InnerRule):
         raise FewstepError(
             f"{name or repr(given)} is not an inner rule. Give {option('method')} a method's name, or a subclass of "
             "fewstep.InnerRule or fewstep.Preconditioner."
@@ -66,7 +66,7 @@ def same_fingerprint(first: Fingerprint | None, second: Fingerprint | None) -> b
     return all(a == b or (a is not None and b is not None and math.isclose(a, b, rel_tol=1e-5)) for a, b in pairs)
 
 
-def _construct(kind: type[Preconditioner]) -> Preconditioner:
+def _construct(kind: type[InnerRule]) -> InnerRule:
     try:
         return kind()
     except TypeError as error:

@@ -51,7 +51,9 @@ _OTHER_FAMILIES: Defaults = {
 
 def _published(summary: str, settings: Settings, *methods: Defaults) -> Recipe:
     others = _OTHER_FAMILIES if "backbone" in settings else {}
-    return Recipe(summary, _GAP_PAPER | settings, others | merged(*methods), published=True)
+    return Recipe(
+        summary, _GAP_PAPER | settings, others | merged({"metal": {"query_loss": True}}, *methods), published=True
+    )
 
 
 def _sinusoid(shots: int, preconditioner_lr: float) -> Recipe:
