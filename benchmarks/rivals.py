@@ -20,8 +20,9 @@ from machine import describe
 
 from fewstep.analysis.uncertainty import estimate
 from fewstep.engine.allocator import keep_freed_memory
-from fewstep.experiments.evaluate import held_out_data, open_for_testing
+from fewstep.experiments.held_out import held_out_data, open_for_testing
 from fewstep.experiments.methods import MAML_FAMILY
+from fewstep.experiments.run import open_run
 from fewstep.training.evaluation import score_steps, take
 
 Runs = dict[str, list[Path]]  # a folder for each seed
@@ -74,11 +75,11 @@ def retested(folders: Sequence[Path], domain: str = "", plain: bool = False) -> 
     kept = [folder.with_name(f"{folder.name}-{domain}{'-plain' * plain}.json") for folder in folders]
     for folder, file in zip(folders, kept, strict=True):
         if not file.exists():
-            run = open_for_testing(folder, {"data": str(options.data / domain)} if domain else {})
+            run = open_for_testing(open_run(folder), {"data": str(options.data / domain)} if domain else {})
             learner = run.learner("best", "cpu")[0]
             learner.preconditioner = None if plain else learner.preconditioner
-            tasks = take(held_out_data(run, "test").tasks("test"), run.config.test_episodes)
-            file.write_text(json.dumps(score_steps(learner, tasks, [run.config.test_steps])[0].values))
+            tasks = take(held_out_data(run, "test").tasks("test"), run.config["test_episodes"])
+            file.write_text(json.dumps(score_steps(learner, tasks, [run.config["test_steps"]])[0].values))
     return np.array([json.loads(file.read_text()) for file in kept])
 
 
@@ -170,7 +171,7 @@ def photos() -> None:
 def meta_dataset() -> None:
     common = "meta-dataset --data {data} --train-sources omniglot cifar100 --test-sources cub20 gtsrb --iterations 600"
     runs = train("meta-dataset", f"{common} --test-episodes 800", methods(["proto-maml", "gap-proto-maml"]))
-    sources = held_out_data(open_for_testing(runs["proto-maml"][0], {}), "test").tasks("test").names
+    sources = held_out_data(open_for_testing(open_run(runs["proto-maml"][0]), {}), "test").tasks("test").names
 
     def row(name: str, scores: np.ndarray, sign: str = "") -> list[str]:
         """The sources take turns."""

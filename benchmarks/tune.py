@@ -19,14 +19,15 @@ import torch
 import fewstep
 from fewstep.cli.arguments import parse, settings
 from fewstep.engine.allocator import keep_freed_memory
-from fewstep.experiments.assembly import build_trainer
+from fewstep.experiments.build import build_trainer
 from fewstep.experiments.config import Config
-from fewstep.experiments.datasets import Data, load_data, roles_of
-from fewstep.experiments.methods import FINE_TUNERS, METHODS
-from fewstep.experiments.policies.environment import tasks_of
-from fewstep.experiments.policies.training import build_policy_trainer
-from fewstep.experiments.resolving import resolve
-from fewstep.experiments.starting import read_start
+from fewstep.experiments.data import Data, load_data, roles_of
+from fewstep.experiments.initial_weights import read_start
+from fewstep.experiments.methods import METHODS
+from fewstep.experiments.reinforcement.procedure import build_policy_trainer
+from fewstep.experiments.reinforcement.tasks import tasks_of
+from fewstep.experiments.resolve import resolve
+from fewstep.heads.choices import FINE_TUNERS
 from fewstep.rl.evaluation import returns, scored
 from fewstep.training.distributed.team import ALONE
 from fewstep.training.evaluation import score_heads, take
@@ -34,15 +35,17 @@ from fewstep.training.evaluation import score_heads, take
 
 def policy_trial(config: Config) -> dict[str, object]:
     """The mean validation return after 0 to 3 steps."""
-    with tasks_of(config, config.env) as tasks:
+    with tasks_of(config, config["env"]) as tasks:
         trainer, started = build_policy_trainer(config, tasks), time.process_time()
         try:
-            rows = trainer.fit(config.iterations, validate_every=config.iterations, validation_episodes=2)
+            rows = trainer.fit(config["iterations"], validate_every=config["iterations"], validation_episodes=2)
         except fewstep.DivergenceError:
             return {"mean": None}
         seconds = round(time.process_time() - started)
-        scores = [scored(row).summary() for row in returns(trainer.agent, "val", config.validation_episodes, 3, ALONE)]
-    own, backtracks = scores[config.test_steps], round(sum(row["backtracks"] for row in rows) / len(rows), 1)
+        scores = [
+            scored(row).summary() for row in returns(trainer.agent, "val", config["validation_episodes"], 3, ALONE)
+        ]
+    own, backtracks = scores[config["test_steps"]], round(sum(row["backtracks"] for row in rows) / len(rows), 1)
     record = {"cpu_seconds": seconds, "mean": round(own.mean, 2), "ci95": round(own.ci95, 2), "backtracks": backtracks}
     return record | {"by_steps": [round(score.mean, 2) for score in scores]}
 
@@ -52,24 +55,24 @@ def trial(line: str, paths: dict[str, str], loaded: dict[str, Data]) -> dict[str
     flags = settings(parsed)
     name = flags.get("data", parsed.recipe)
     config = resolve(parsed.recipe, flags | ({"data": paths[name]} if name in paths else {}))
-    if config.reinforcement:
+    if config.inputs.reinforcement:
         return {"line": line, **policy_trial(config)}
-    if (key := repr((parsed.recipe, config.backbone, config.image_size, roles_of(config)))) not in loaded:
+    if (key := repr((parsed.recipe, config["backbone"], config["image_size"], roles_of(config)))) not in loaded:
         loaded[key] = load_data(config)
     data = dataclasses.replace(loaded[key], config=config)
-    data = dataclasses.replace(data, start=read_start(data) if config.init else None)
+    data = dataclasses.replace(data, start=read_start(data) if config["init"] else None)
     trainer = build_trainer(config, data.tasks("train"), data.layout)
-    torch.manual_seed(config.seed)
+    torch.manual_seed(config["seed"])
     started = time.process_time()
     try:
-        trainer.fit(config.iterations)
+        trainer.fit(config["iterations"])
     except fewstep.DivergenceError:
         return {"line": line, "mean": None}
     record = {"line": line, "cpu_seconds": round(time.process_time() - started)}
-    tasks = list(take(data.tasks("val"), config.validation_episodes))
-    score = fewstep.evaluate(trainer.learner, tasks, steps=config.test_steps)
+    tasks = list(take(data.tasks("val"), config["validation_episodes"]))
+    score = fewstep.evaluate(trainer.learner, tasks, steps=config["test_steps"])
     record |= {"mean": round(score.mean, 4), "ci95": round(score.ci95, 4)}
-    if METHODS[config.method].family == "classical":
+    if METHODS[config["method"]].family == "classical":
         scores = score_heads(trainer.learner, tasks, [build() for build in FINE_TUNERS.values()])
         record |= {name: round(each.summary().mean, 4) for name, each in zip(FINE_TUNERS, scores, strict=True)}
     return record

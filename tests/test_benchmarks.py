@@ -17,7 +17,7 @@ from fewstep.data import ImageSet
 from fewstep.data.benchmarks import finding, omniglot
 from fewstep.data.benchmarks.published import published_split
 from fewstep.data.seen import overlap, seen_in
-from fewstep.experiments.resolving import resolve
+from fewstep.experiments.resolve import resolve
 from fewstep.resizing import Resize
 
 MINI = published_split("mini-imagenet")
@@ -179,7 +179,7 @@ def run(tmp_path_factory):
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_gives_its_images_in_its_own_split(form, root):
     form(root)
-    assert resolve(None, {"data": str(root)}).dataset == "images"
+    assert resolve(None, {"data": str(root)})["dataset"] == "images"
     for path in (root, root.parent, *(file for file in root.glob("*test*"))):
         if path.suffix == ".json":
             continue
@@ -384,7 +384,7 @@ def test_torchmetas_omniglot_is_dark_on_light_again(root, monkeypatch):
     with h5py.File(root / "data.hdf5", "w") as file:
         for number, (part, (name,)) in enumerate(split.items()):
             file[f"images_{'evaluation' if part == 'test' else 'background'}/{name}"] = PIXELS[number, ..., 0]
-    assert resolve(None, {"data": str(root)}).dataset == "omniglot"
+    assert resolve(None, {"data": str(root)})["dataset"] == "omniglot"
     images = ImageSet.read(root / "data.hdf5", size=16, channels=1, invert=True)
     assert images.split == split
     assert np.array_equal((255 * images.pool("test").take(np.arange(6, 9))).round()[:, 0], PIXELS[2, ..., 0])
@@ -393,7 +393,7 @@ def test_torchmetas_omniglot_is_dark_on_light_again(root, monkeypatch):
 def test_torchmetas_folder_of_fc100_labels_picks_that_recipe(root):
     put(root / "fc100" / "test_labels.json", b"[]")
     h5py.File(root / "data.hdf5", "w").close()
-    assert resolve(None, {"data": str(root / "fc100")}).dataset == "fc100"
+    assert resolve(None, {"data": str(root / "fc100")})["dataset"] == "fc100"
 
 
 def test_only_the_whole_of_a_benchmark_in_class_folders_takes_its_split(root):

@@ -16,7 +16,7 @@ from fewstep.data import ImageSet
 from fewstep.data.benchmarks import cifar, cifar_files
 from fewstep.data.benchmarks.pickles import load_record
 from fewstep.data.benchmarks.published import published_split
-from fewstep.experiments.resolving import resolve
+from fewstep.experiments.resolve import resolve
 
 SPLIT = published_split("cifar-fs")
 NAMES = sorted(name for names in SPLIT.values() for name in names)
@@ -109,7 +109,7 @@ def test_the_splits(tmp_path):
     fc100 = ImageSet.fc100(metaoptnet(tmp_path, "fc100")).split
     assert [len(names) for split in (SPLIT, fc100) for names in split.values()] == [64, 16, 20, 60, 20, 20]
     assert sorted(name for names in fc100.values() for name in names) == NAMES == sorted(set(NAMES))
-    assert resolve(None, {"data": str(tmp_path)}).dataset == "fc100"
+    assert resolve(None, {"data": str(tmp_path)})["dataset"] == "fc100"
     with pytest.raises(fewstep.FewstepError, match="Use the recipe fc100"):
         ImageSet.cifar_fs(tmp_path)
 
@@ -118,7 +118,7 @@ def test_class_folders_win_over_packed_files_beside_them(tmp_path):
     official(write_classes(tmp_path, ["cat", "dog"]))
     (tmp_path / "meta").write_text("my notes")
     assert ImageSet.read(tmp_path, held_out=1).split["train"] == []
-    assert resolve(None, {"data": str(tmp_path)}).dataset == "images"
+    assert resolve(None, {"data": str(tmp_path)})["dataset"] == "images"
 
 
 def test_the_download_is_checked_and_kept(tmp_path, monkeypatch, serve):

@@ -11,10 +11,11 @@ from helpers import NAMES, ROOT, TINY, contents, needs_compiler, pictures, write
 from torch.testing import assert_close
 
 import fewstep
-from fewstep.experiments.assembly import build_learner
-from fewstep.experiments.datasets import Layout, load_data
+from fewstep.experiments.build import build_learner
+from fewstep.experiments.data import load_data
 from fewstep.experiments.recipes import RECIPES
-from fewstep.experiments.resolving import resolve
+from fewstep.experiments.resolve import resolve
+from fewstep.inputs.kind import Layout
 from fewstep.training import checkpoints
 
 
@@ -158,12 +159,12 @@ def test_each_recipe_builds_and_prints_as_a_file_that_reads_back(name, fewstep_c
     (tmp_path / "mine.toml").write_text(fewstep_cli("recipes", name)[1])
     config = resolve(str(tmp_path / "mine.toml"), {})
     assert config == resolve(name, {})
-    own = RECIPES[name].config.updated(RECIPES[name].methods.get(config.method, {}))
-    assert (config.dataset, config.iterations) == (own.dataset, own.iterations)
-    if name != "table" and not config.reinforcement:  # their models follow from the columns or the spaces
+    own = RECIPES[name].base() | RECIPES[name].for_method(config.method)
+    assert (config["dataset"], config["iterations"]) == (own["dataset"], own["iterations"])
+    if name != "table" and not config.inputs.reinforcement:  # their models follow from the columns or the spaces
         with torch.device("meta"):
             learner = build_learner(config, Layout(64))
-        assert "gap" not in config.method or learner.preconditioner.learned()
+        assert "gap" not in config["method"] or learner.preconditioner.learned()
 
 
 def test_a_recipe_file_as_people_type_it(tmp_path):

@@ -7,9 +7,9 @@ import pytest
 from fewstep.cli.main import main
 from fewstep.data.seen import overlap, seen_in
 from fewstep.data.tables.table_set import Roles, TableSet
-from fewstep.experiments import diagnose, train
-from fewstep.experiments.evaluate import held_out_data, open_for_testing
-from fewstep.experiments.runs import open_run
+from fewstep.experiments import diagnose, reports
+from fewstep.experiments.held_out import held_out_data, open_for_testing
+from fewstep.experiments.run import open_run
 
 TASKS, ROWS = 20, 16
 
@@ -143,14 +143,14 @@ def run(tmp_path_factory):
     patients().to_csv(folder / "t.csv", index=False)
     flags = "--task who --target y --shots 5 --engine plain --iterations 1 --validation-episodes 2 --test-episodes 2"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(train, "write_report", lambda *arguments: None)
+        patch.setattr(reports, "write_report", lambda *arguments: None)
         assert main(["train", "--data", str(folder / "t.csv"), *flags.split(), "--out", str(folder / "run")]) == 0
     return folder / "run"
 
 
 def held_out(run, frame, folder, split="test"):
     frame.to_csv(folder / "other.csv", index=False)
-    return held_out_data(open_for_testing(run, {"data": str(folder / "other.csv")}), split)
+    return held_out_data(open_for_testing(open_run(run), {"data": str(folder / "other.csv")}), split)
 
 
 def test_the_record_keeps_the_columns(run, tmp_path):

@@ -19,8 +19,7 @@ from fewstep.cli.main import main
 from fewstep.cli.tables import aligned
 from fewstep.data import ExampleSet
 from fewstep.experiments import memory
-from fewstep.experiments.recipes import RECIPES
-from fewstep.experiments.resolving import resolve
+from fewstep.experiments.resolve import resolve
 from fewstep.report.page import Section
 from fewstep.report.style import literal, panels
 
@@ -95,7 +94,7 @@ def test_the_bound_on_memory_counts_weights_and_outputs():
     weights = 1 * 8 * 9 + 3 * 8 * 8 * 9 + 4 * 2 * 8
     outputs = 8 * (28**2 + 14**2 + 7**2 + 3**2)
     assert memory.least_bytes(config) == (4 * weights * 12, 4 * outputs * 5 * (1 + 3))
-    assert sum(memory.least_bytes(RECIPES["cifar-fs-paper-resnet12"].config)) < 2 * 10**9
+    assert sum(memory.least_bytes(resolve("cifar-fs-paper-resnet12", {}))) < 2 * 10**9
 
 
 def test_a_failed_allocation_is_explained(fewstep_cli, monkeypatch):

@@ -12,7 +12,7 @@ import fewstep
 from fewstep import files
 from fewstep.deploy.overwriting import check_export_path, check_model_path
 from fewstep.errors import WriteError
-from fewstep.experiments.runs import open_run
+from fewstep.experiments.run import open_run
 
 FIXTURES = ROOT / "tests" / "fixtures"
 REPORT = "<!doctype html>\n<title>fewstep: GAP on sinusoids</title>"

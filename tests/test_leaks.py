@@ -17,11 +17,11 @@ from fewstep.data.images.decoding import prepare
 from fewstep.data.images.identities import find_images, identify
 from fewstep.data.seen import name_keys, overlap, seen_in
 from fewstep.data.tables.table_set import Roles, TableSet
-from fewstep.experiments import compare, diagnose, leaks, train
-from fewstep.experiments.datasets import load_data
-from fewstep.experiments.evaluate import held_out_data, open_for_testing
-from fewstep.experiments.resolving import resolve
-from fewstep.experiments.runs import open_run
+from fewstep.experiments import compare, diagnose, leaks, reports, supervised
+from fewstep.experiments.data import load_data
+from fewstep.experiments.held_out import held_out_data, open_for_testing
+from fewstep.experiments.resolve import resolve
+from fewstep.experiments.run import open_run
 
 QUICK = ["--engine", "plain", "--iterations", 1, "--validation-episodes", 2, "--test-episodes", 2, "--width", 2]
 FLAGS = [*QUICK, "--method", "protonet", "--ways", 2, "--queries", 1, "--test-queries", 2, "--image-size", 16]
@@ -31,7 +31,7 @@ SPLIT = {"train": ["ann", "bob"], "val": ["cy", "di"], "test": ["ed", "flo", "gu
 
 @pytest.fixture(autouse=True)
 def no_report(monkeypatch):
-    monkeypatch.setattr(train, "write_report", lambda *arguments: None)
+    monkeypatch.setattr(reports, "write_report", lambda *arguments: None)
 
 
 def photo(seed):
@@ -61,8 +61,13 @@ def drawn(tasks, size=16, channels=3):
     return {seeds[np.abs(known - image).sum(1).argmin()] for image in np.unique(x, axis=0)}
 
 
+def trained_on(run, identities, header=()):
+    parts = [part for part in leaks.seen_by(open_run(run)) if part.split == "train"]
+    return np.any([part.find(identities, header) >= 0 for part in parts], axis=0)
+
+
 def held_out(run, split="test", **changes):
-    return held_out_data(open_for_testing(run, {name: str(value) for name, value in changes.items()}), split)
+    return held_out_data(open_for_testing(open_run(run), {name: str(value) for name, value in changes.items()}), split)
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +75,7 @@ def first(tmp_path_factory):
     """Trained on the photos 0 to 14 and validated on 20 to 34. Its data is gone."""
     data, run = write_split(tmp_path_factory.mktemp("data")), tmp_path_factory.mktemp("first")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(train, "write_report", lambda *arguments: None)
+        patch.setattr(reports, "write_report", lambda *arguments: None)
         assert main(list(map(str, ["train", "--data", data, *FLAGS, "--out", run]))) == 0
     shutil.rmtree(data)
     return run
@@ -111,7 +116,7 @@ def test_a_photo_in_two_splits_is_left_out_of_the_later(tmp_path, as_json, fewst
     assert (status, "2 image(s) (ed/0000.png, ed/0020.png)" in out, "di/0011.jpg" in err) == (0, True, True)
     expected = {"classes": [], "examples": {"ed": 2}, "files": ["ed/0000.png", "ed/0020.png"]}
     assert as_json("evaluate", run)["left_out"] == expected
-    trained = train.prepare(open_run(run).config, run).unseen
+    trained = supervised.prepare(open_run(run).config, run).unseen
     for split, firsts in (("val", (20, 30)), ("test", (40, 50, 60))):
         from_python = ImageSet.read(data, size=16).tasks(split, ways=2, queries=2)
         for tasks in (trained.tasks(split), held_out(run, split).tasks(split), from_python):
@@ -167,7 +172,7 @@ def test_the_runs_of_init_count_when_they_are_gone(first, tmp_path, as_json):
     assert train_as_json(as_json, *command, "--iterations", 2)["left_out"]["classes"] == ["renamed"]
     assert min(drawn(held_out(run).tasks("test"), 20) | drawn(held_out(run, "val").tasks("val"), 20)) >= 1000
     thumbnails = (prepare(photo(seed), 32, 3) for seed in (0, 1000, 20, 1040))
-    assert leaks.trained_on_images(open_run(run), thumbnails).tolist() == [True, True, False, False]
+    assert trained_on(run, identify(thumbnails)).tolist() == [True, True, False, False]
 
 
 def train_as_json(as_json, *arguments):
@@ -199,7 +204,7 @@ def test_a_mixture_loses_what_another_source_trains_on(tmp_path):
         put(tmp_path / "two" / name, range(1000 + 10 * number, 1004 + 10 * number))
     put(tmp_path / "two" / "x", [0]), put(tmp_path / "two" / "copy", range(10, 15))
     config = resolve("meta-dataset", {"data": str(tmp_path), "test_sources": ["two"], "ways": 2, "image_size": 48})
-    data = train.prepare(config, tmp_path / "run").unseen
+    data = supervised.prepare(config, tmp_path / "run").unseen
     assert data.left_out["test"].record() == {"classes": ["two/copy"], "examples": {"two/x": 1}, "files": []}
     assert {seed for seed in drawn(data.tasks("test"), 48) if not 40 <= seed < 70} == {
         first + index for first in (1000, 1010, 1020) for index in range(4)
@@ -212,7 +217,7 @@ def test_a_mixture_that_resumes_on_a_replaced_photo_records_both(tmp_path, as_js
     train_as_json(as_json, *command)
     photo(40).save(data / "train" / "ann" / "0003.png")
     assert train_as_json(as_json, *command, "--iterations", 2)["left_out"]["examples"] == {"data/ed": 1}
-    assert leaks.trained_on_images(open_run(run), [prepare(photo(3), 32, 3)]).all()
+    assert trained_on(run, identify([prepare(photo(3), 32, 3)])).all()
 
 
 @pytest.mark.parametrize(
@@ -292,8 +297,8 @@ def test_a_table_loses_seen_rows_under_any_name(tmp_path, as_json):
     used = np.concatenate([part for index in range(40) for part in data.tasks("test").rows(index)])
     assert set(data.groups.answers[used]) == {row[-1] for row in fresh if row[0] != "50"}
     whole = load_data(data.config, open_run(run).layout()).groups
-    values, answers = (each[whole.rows["51"]] for each in (whole.raw_values, whole.answers))
-    assert set(answers[leaks.trained_on_rows(open_run(run), values, answers)]) == {row[-1] for row in borrowed}
+    found = trained_on(run, whole.identities("51"), whole.header)
+    assert set(whole.answers[whole.rows["51"]][found]) == {row[-1] for row in borrowed}
 
 
 def surveys(seed, count, answers):

@@ -19,8 +19,8 @@ from fewstep.data.meta_dataset import records, specification
 from fewstep.data.meta_dataset.finding import read_source
 from fewstep.data.meta_dataset.sampler import Sampler
 from fewstep.data.meta_dataset.tasks import Augmentation
-from fewstep.experiments.datasets import load_data
-from fewstep.experiments.resolving import resolve
+from fewstep.experiments.data import load_data
+from fewstep.experiments.resolve import resolve
 
 SMALL = {"ways": 2, "max_ways": 4, "max_support": 9, "max_queries": 2, "image_size": 16, "width": 2}
 FLAGS = [word for name, value in SMALL.items() for word in (f"--{name.replace('_', '-')}", value)]

@@ -13,12 +13,14 @@ from torch.testing import assert_close
 import fewstep
 from fewstep.analysis import geometry
 from fewstep.cli.main import main
-from fewstep.experiments import scoring
-from fewstep.experiments.assembly import build_learner
-from fewstep.experiments.datasets import Layout, load_data
-from fewstep.experiments.methods import FINE_TUNERS, METHODS
+from fewstep.experiments import scores as scoring
+from fewstep.experiments.build import build_learner
+from fewstep.experiments.data import load_data
+from fewstep.experiments.methods import METHODS
 from fewstep.experiments.recipes import RECIPES
-from fewstep.experiments.resolving import resolve
+from fewstep.experiments.resolve import resolve
+from fewstep.heads.choices import FINE_TUNERS
+from fewstep.inputs.kind import Layout
 
 SMALL = ["--image-size", 16, "--width", 4, "--test-steps", 2, *TINY]
 HOSTILE = [f"<b>$\\{name}$" for name in NAMES]
@@ -77,15 +79,17 @@ def assert_ships(run, learner, data, folder):
             assert_close(model(x), expected.softmax(1), atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("recipe", [name for name, recipe in RECIPES.items() if not recipe.config.reinforcement])
+@pytest.mark.parametrize(
+    "recipe", [name for name, recipe in RECIPES.items() if not resolve(name, {}).inputs.reinforcement]
+)
 def test_every_recipe_has_defaults_for_every_method_that_suits_it(recipe):
     for name, method in METHODS.items():
-        if RECIPES[recipe].config.varying and not method.any_ways:
+        if resolve(recipe, {}).inputs.varying and not method.any_ways:
             continue
-        if method.regresses or RECIPES[recipe].config.dataset != "sinusoid":
+        if method.regresses or resolve(recipe, {})["dataset"] != "sinusoid":
             config = resolve(recipe, {"method": name})
             assert method.family == "maml" or name in RECIPES[recipe].methods
-            assert (config.coefficient > 0) == name.endswith(("-fc", "-hv", "-wc"))
+            assert (config["coefficient"] > 0) == name.endswith(("-fc", "-hv", "-wc"))
             if method.family != "maml" or recipe in ("sinusoid", "cifar-fs", "meta-dataset-paper-all"):
                 with torch.device("meta"):
                     build_learner(config, Layout(64))
@@ -212,7 +216,7 @@ def test_a_printed_recipe_leaves_another_method_its_defaults(fewstep_cli, tmp_pa
 def test_defaults_grow_with_the_test_tasks():
     def resolved(method, **flags):
         config = resolve("omniglot", {"method": method, **flags})
-        return config.train_ways, config.train_shots, config.inner_batch
+        return config["train_ways"], config["train_shots"], config["inner_batch"]
 
     assert resolved("protonet", ways=60) == (60, 0, 10)
     assert resolved("protonet", ways=60, train_ways=7) == (7, 0, 10)

@@ -13,8 +13,8 @@ from PIL import Image
 import fewstep
 from fewstep.data import ImageSet
 from fewstep.data.benchmarks import omniglot
-from fewstep.experiments.datasets import load_data
-from fewstep.experiments.resolving import resolve
+from fewstep.experiments.data import load_data
+from fewstep.experiments.resolve import resolve
 
 NAMES = list(itertools.chain(*omniglot.vinyals_split().values()))
 

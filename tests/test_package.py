@@ -9,7 +9,8 @@ from helpers import ROOT
 
 import fewstep
 from fewstep import measures
-from fewstep.experiments.config import FIELDS, flag
+from fewstep.cli.arguments import flag
+from fewstep.experiments.config import FIELDS
 from fewstep.experiments.methods import METHODS
 from fewstep.experiments.recipes import RECIPES
 from fewstep.heads import ridge

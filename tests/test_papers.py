@@ -12,9 +12,10 @@ from torch import nn
 import fewstep
 from fewstep.analysis.preconditioning import Cost, preconditioning, row_cosines
 from fewstep.experiments import costs
-from fewstep.experiments.assembly import _schedule, build_learner
-from fewstep.experiments.datasets import Layout, load_data
-from fewstep.experiments.resolving import resolve
+from fewstep.experiments.build import build_learner, build_schedule
+from fewstep.experiments.data import load_data
+from fewstep.experiments.resolve import resolve
+from fewstep.inputs.kind import Layout
 
 
 @pytest.mark.parametrize(
@@ -26,7 +27,9 @@ from fewstep.experiments.resolving import resolve
 )
 def test_the_clustering_papers_rates(method, rates):
     config = resolve("mini-imagenet-paper-resnet12", {"method": method})
-    assert {done: config.lr * _schedule(config)(done) for done in rates} == pytest.approx(rates)
+    assert {
+        done: config["lr"] * build_schedule(config.optimizer, config["iterations"])(done) for done in rates
+    } == pytest.approx(rates)
 
 
 @pytest.mark.parametrize(("method", "rate"), [("gap-zero-maml", 1e-5), ("gap-proto-maml", 1e-4)])
@@ -36,7 +39,7 @@ def test_meta_dataset_as_published_leaves_batch_norm_alone(method, rate):
         learner = build_learner(config, Layout())
     convolutions = [f"{name}.weight" for name, layer in learner.model.named_modules() if isinstance(layer, nn.Conv2d)]
     assert learner._adapted == convolutions == list(learner.preconditioner.learned())
-    assert (config.lr, config.preconditioner_lr, learner.first_order) == (rate, rate, True)
+    assert (config["lr"], config["preconditioner_lr"], learner.first_order) == (rate, rate, True)
 
 
 def test_an_estimate_counts_iterations_validations_and_the_test(monkeypatch):

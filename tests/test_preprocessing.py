@@ -11,8 +11,8 @@ from PIL import Image
 from torch.testing import assert_close
 
 import fewstep
-from fewstep.experiments.datasets import load_data
-from fewstep.experiments.runs import open_run
+from fewstep.experiments.data import load_data
+from fewstep.experiments.run import open_run
 from fewstep.models.hub import read_backbone
 from fewstep.resizing import Resize
 

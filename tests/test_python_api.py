@@ -70,7 +70,7 @@ def test_a_data_frame_trains_as_its_file_does_and_is_not_kept(fewstep_cli, tmp_p
     assert "2 values of 'pig' that training never saw" in str(given)
     assert "trained on data in memory" in fewstep_cli("evaluate", tmp_path / "a")[2]
     assert fewstep_cli("evaluate", tmp_path / "a", "--data", tmp_path / "pigs.parquet")[1].startswith(str(saved))
-    with pytest.raises(fewstep.FewstepError, match="other rows than these. Give the same `data`"):
+    with pytest.raises(fewstep.FewstepError, match=r"other rows than these\. Give the same `data`"):
         fewstep.train(data=frame.assign(weight=-frame.weight), out=tmp_path / "a", quiet=True, **settings)
 
 

@@ -19,10 +19,10 @@ from worlds import small_learner, small_tasks
 
 import fewstep
 from fewstep import rl
-from fewstep.experiments.methods import POLICY_METHODS
-from fewstep.experiments.policies.recipes import POLICY_RECIPES
-from fewstep.experiments.policies.training import build_policy_trainer
-from fewstep.experiments.resolving import resolve
+from fewstep.experiments.methods import METHODS
+from fewstep.experiments.recipes.policies import POLICY_RECIPES
+from fewstep.experiments.reinforcement.procedure import build_policy_trainer
+from fewstep.experiments.resolve import resolve
 from fewstep.training import checkpoints, loop
 
 TINY = ["--iterations", 4, "--validate-every", 2, "--validation-episodes", 2, "--test-episodes", 3, "--width", 8]
@@ -119,14 +119,19 @@ def test_the_command_and_python_score_alike(run, as_json):
 @pytest.mark.parametrize("recipe", POLICY_RECIPES)
 def test_each_recipe_builds_each_method(recipe):
     acts_on = {"maml": [], "cavia": ["body.0.bias"]}
-    for method in POLICY_METHODS:
+    for method in (name for name, entry in METHODS.items() if entry.trains_policies):
         config = resolve(recipe, {"method": method})
         settings = build_policy_trainer(config, small_tasks()).resume_settings
         assert settings["preconditioned"] == acts_on.get(method, ["body.2.weight"])
-        assert config.inner_loss == ("log" if recipe.endswith("paper") else "ratio")
+        assert config["inner_loss"] == ("log" if recipe.endswith("paper") else "ratio")
         assert settings["loss"] == ("loss" if recipe.endswith("paper") else "ratio_loss")
         if recipe.endswith("paper"):
-            assert (config.iterations, config.batch_size, config.rollouts, config.width) == (500, 40, 20, 100)
+            assert (config["iterations"], config["batch_size"], config["rollouts"], config["width"]) == (
+                500,
+                40,
+                20,
+                100,
+            )
 
 
 def test_compare(as_json, tmp_path):

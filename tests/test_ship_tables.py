@@ -12,8 +12,8 @@ from sklearn.linear_model import Ridge
 import fewstep
 from fewstep.analysis import baselines
 from fewstep.cli.main import main
-from fewstep.experiments.evaluate import held_out_data
-from fewstep.experiments.runs import open_run
+from fewstep.experiments.held_out import held_out_data
+from fewstep.experiments.run import open_run
 
 COLUMNS = ["--task", "machine", "--target", "power"]
 NEW = machines(1, first=99, sizes=(30, 31))

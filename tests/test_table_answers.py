@@ -17,7 +17,7 @@ from fewstep.cli.predictions import write_csv
 from fewstep.data.tables.schema import Column, Schema
 from fewstep.data.tables.table_set import Roles, TableSet
 from fewstep.deploy import exporting
-from fewstep.experiments.runs import LAYOUT
+from fewstep.experiments.run import LAYOUT
 from fewstep.inputs.tables.format import TableFormat
 
 FIXTURES = ROOT / "tests" / "fixtures"

@@ -29,7 +29,7 @@ from fewstep.deploy.model import Model
 from fewstep.deploy.policy import Policy
 from fewstep.errors import FewstepError, advice
 from fewstep.heads.choices import FITTED_HEADS
-from fewstep.inputs.formats import FORMATS
+from fewstep.inputs.registry import FORMATS
 from fewstep.inputs.support import is_too_coarse
 from fewstep.models.actions import Spaces
 from fewstep.models.blueprint import Blueprint, strip_prefix

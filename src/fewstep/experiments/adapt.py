@@ -12,23 +12,17 @@ import torch
 
 from fewstep.deploy.adapting import Source, adapt_source
 from fewstep.deploy.model import Model
-from fewstep.errors import FewstepError, advice, check_choice, option
-from fewstep.experiments.assembly import blueprint_of, build_learner
-from fewstep.experiments.datasets import Layout
+from fewstep.errors import FewstepError, advice, check_choice, did_you_mean, option
+from fewstep.experiments.build import build_learner
 from fewstep.experiments.leaks import seen_by
 from fewstep.experiments.methods import METHODS
-from fewstep.experiments.policies.adapting import adapt_policy
-from fewstep.experiments.policies.environment import OwnEnvironment
-from fewstep.experiments.run_or_backbone import run_at
-from fewstep.experiments.runs import CONFIG, Run
+from fewstep.experiments.reinforcement.adapt import adapt_policy
+from fewstep.experiments.reinforcement.tasks import OwnEnvironment
+from fewstep.experiments.run import CONFIG, Run, is_published_model, open_run
 from fewstep.heads.choices import ADAPT_HEADS
-from fewstep.inputs.format import InputFormat
-from fewstep.inputs.formats import FORMATS
-from fewstep.inputs.images.format import ImageFormat
-from fewstep.inputs.tables.format import SINUSOID_FORMAT, TableFormat
+from fewstep.inputs.registry import FORMATS, KINDS
 from fewstep.models.blueprint import Blueprint
-from fewstep.models.hub import read_backbone
-from fewstep.resizing import CORNERS
+from fewstep.models.hub import is_hub_name
 from fewstep.training.trainer import usable_device
 
 log = logging.getLogger("fewstep")
@@ -39,7 +33,7 @@ def adapt(
     examples: Any,
     labels: Iterable[Any] | None = None,
     *,
-    method: str | None = None,
+    method: Any = None,
     steps: int | None = None,
     image_size: int | None = None,
     target: str = "",
@@ -65,7 +59,8 @@ def adapt(
         labels: any hashable values, or numbers. Without them, examples in memory are (example, label) pairs, such as a
             `Dataset`'s, or rows that hold the target.
         method: "auto", "discriminant", "ridge", "prototypes", "svm" or "steps", for that head on fixed features.
-            By default a run adapts as it was trained to, and any other source uses "auto".
+            By default a run adapts as it was trained to, and any other source uses "auto". A run of your own rule
+            needs that rule again here: its class, or "FILE.py:CLASS".
         steps: how many gradient steps. By default the run's own number for testing. MAML and Reptile take up to 2,000
             examples.
         image_size: for a backbone, by default its own. A run keeps the size that it was trained at.
@@ -76,11 +71,13 @@ def adapt(
         env: for a policy that was trained on the user's own environment: its name again, or its class.
     """
     device, features = usable_device(device), _ready_made(source)
-    run = None if features else run_at(source)
+    run = None if features else _run_at(source)
     if run is not None and (unfinished := run.unfinished()):
         log.warning("%s", unfinished)
+    if run is not None and method is not None and (not isinstance(method, str) or ":" in method):
+        run, method = run.with_rule(method), None
     head = _head(method, run)
-    if run is not None and run.config.reinforcement:
+    if run is not None and run.config.inputs.reinforcement:
         if labels is not None or head or image_size or target or classify is not None or device.type != "cpu":
             raise FewstepError(
                 f"A policy adapts to a task by its own method, on the CPU. It takes {option('steps')} and "
@@ -100,7 +97,7 @@ def adapt(
 def _head(method: str | None, run: Run | None) -> str | None:
     """Return the one of `ADAPT_HEADS` that `method` names, or None for the source's default."""
     name = None if method is None else str(method).lower()
-    if name is None or (run is not None and name == run.config.method):
+    if name is None or (run is not None and name == run.config.method.name):
         return None
     name = "prototypes" if name == "protonet" else name
     if name in METHODS and name not in ADAPT_HEADS:
@@ -125,42 +122,51 @@ def _ready_made(source: str | os.PathLike[str]) -> Source | None:
     return Source(FORMATS[source]())
 
 
+def _run_at(source: str | os.PathLike[str]) -> Run | None:
+    """Return the run, or None for a backbone. A path that does not exist is refused here, before the hub is asked."""
+    path, train = Path(source), advice("fewstep train", "fewstep.train")
+    if path.is_dir():
+        return None if is_published_model(path) else open_run(path)
+    if path.exists() or not is_hub_name(os.fspath(source)):
+        raise FewstepError(
+            f"{path} is not a folder. Give a run made by `{train}`, or a pretrained backbone's folder or hub name, "
+            "such as facebook/dinov2-small."
+        )
+    # runs/omniglot has the form of a hub name. It is a path if runs/ exists, unless that folder keeps published models.
+    neighbours = [file.parent for file in path.parent.glob(f"*/{CONFIG}")]
+    runs = [folder.name for folder in neighbours if not is_published_model(folder)]
+    if "@" in os.fspath(source) or not path.parent.is_dir() or (neighbours and not runs):
+        return None
+    remedy = f"Give a run made by `{train}`, or for a published model of that name {path.as_posix()}@main."
+    if runs:
+        remedy = did_you_mean(path.name, runs).strip() or f"It has {len(runs):,} run(s), such as {min(runs)!r}."
+    raise FewstepError(f"The folder {path.parent} has no run {path.name!r}. {remedy}")
+
+
 def _open_backbone(source: str | os.PathLike[str], image_size: int | None) -> Source:
-    backbone = read_backbone(os.fspath(source), image_size)
-    size = backbone.architecture.image_size
-    blueprint = Blueprint(_portable(source), 0, 3, size, backbone.architecture)
-    return Source(ImageFormat(size, 3, resize=backbone.resize), blueprint, backbone.weights)
+    opened = next(found for kind in KINDS if (found := kind.open_pretrained(os.fspath(source), image_size)))
+    return Source(opened.format, _portable(opened.blueprint), opened.weights)
 
 
 def _open_run(run: Run, image_size: int | None) -> Source:
-    config, layout, method = run.config, run.layout(), METHODS[run.config.method]
-    blueprint = blueprint_of(config, layout)
+    config, layout, method = run.config, run.layout(), run.config.method
+    if image_size not in (None, trained := config.in_effect().get("image_size", image_size)):
+        raise FewstepError(
+            f"{run.folder} was trained at {trained} px, and keeps to it. Leave out {option('image_size')}."
+        )
     return Source(
-        _format(run, layout, image_size),
-        dataclasses.replace(blueprint, backbone=_portable(blueprint.backbone)),
+        config.inputs.input_format(layout),
+        _portable(config.inputs.blueprint(layout)),
         learner=run.learner()[0],
-        method=config.method,
-        head=config.head if method.family == "classical" else None,
-        steps=config.test_steps,
+        method=method.name,
+        head=config.learner.head if method.family == "classical" else None,
+        steps=config.learner.test_steps,
         with_outputs=None if method.any_ways else partial(build_learner, config, layout),
         seen=partial(seen_by, run),
     )
 
 
-def _format(run: Run, layout: Layout, image_size: int | None) -> InputFormat:
-    config = run.config
-    if config.dataset == "sinusoid":
-        return SINUSOID_FORMAT
-    if layout.schema is not None:
-        return TableFormat(layout.schema)
-    if image_size not in (None, config.image_size):
-        raise FewstepError(
-            f"{run.folder} was trained at {config.image_size} px, and keeps to it. Leave out {option('image_size')}."
-        )
-    resize = layout.resize or (CORNERS if config.varying else None)  # a Meta-Dataset run of format 1 recorded none
-    return ImageFormat(config.image_size, config.channels, config.invert, resize)
-
-
-def _portable(source: str | os.PathLike[str]) -> str:
-    """Shorten an absolute path to its folder's name, since the model will leave this machine."""
-    return Path(source).name if Path(source).is_absolute() else os.fspath(source)
+def _portable(blueprint: Blueprint) -> Blueprint:
+    """Shorten a backbone's absolute path to its folder's name, since the model will leave this machine."""
+    path = Path(blueprint.backbone)
+    return dataclasses.replace(blueprint, backbone=path.name) if path.is_absolute() else blueprint

@@ -173,7 +173,8 @@ def _examples(data: Data) -> tuple[Tensor, Tensor, list[str]]:
 
 def _conditions(config: Config, diagnosis: Diagnosis, own_data: bool) -> str:
     shape, source = diagnosis.geometry, "" if own_data else f" from {config.inputs.data}"
-    tasks = f"Scores are on {config.training.test_episodes} {config.inputs.task_shape()} test tasks{source}, with 95% intervals."
+    count, size = config.training.test_episodes, config.inputs.task_shape()
+    tasks = f"Scores are on {count} {size} test tasks{source}, with 95% intervals."
     if shape is None:
         return tasks
     return f"{shape.examples:,} {config.inputs.noun}s of {len(shape.classes)} held-out classes. {tasks}"

@@ -87,7 +87,7 @@ def _maml(
     def build(settings: LearnerSettings, problem: Problem) -> Learner:
         model = problem.model(problem.outputs if head == "learned" else None)
         preconditioned = settings.preconditioned or (None if own_selection else problem.preconditioned)
-        start = Prototypes(scale=settings.logit_scale) if head == "prototypes" else "zero"
+        start: Prototypes | Literal["zero"] = Prototypes(scale=settings.logit_scale) if head == "prototypes" else "zero"
         return MAML(
             model,
             problem.loss,

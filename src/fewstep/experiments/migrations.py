@@ -64,5 +64,5 @@ def migrated(record: Mapping[str, Any]) -> dict[str, Any]:
     """A run's config.json, with everything that the current version holds."""
     if record["format_version"] > 1:
         return dict(record)
-    later = {"superseded": [], "origin": None, "recorded": False, "rule": None}
+    later: dict[str, Any] = {"superseded": [], "origin": None, "recorded": False, "rule": None}
     return {**later, **record, "config": _VERSION_1_SETTINGS | record["config"]}

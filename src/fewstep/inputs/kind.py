@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from fewstep.data.class_tasks import Pool
 from fewstep.data.groups import Groups
@@ -43,6 +43,14 @@ class Sampling(NamedTuple):
     raw: bool = False  # give the examples themselves, and not a frozen trunk's outputs
 
 
+class PretrainedInput(NamedTuple):
+    """A published backbone, and how it reads its inputs."""
+
+    format: InputFormat
+    blueprint: Blueprint
+    weights: Mapping[str, Tensor]
+
+
 @dataclass(frozen=True)
 class Problem:
     """What a method needs to build its learner."""
@@ -63,7 +71,7 @@ class InputKind(DataSettings, TaskSettings, BackboneSettings, abc.ABC):
     """
 
     datasets: ClassVar[Mapping[str, str]]  # its values of `dataset`, each with its title in a report
-    format: ClassVar[type[InputFormat]]  # how an adapted model reads and saves this kind
+    format: ClassVar[type[InputFormat] | None] = None  # how an adapted model reads and saves this kind
     noun: ClassVar[str] = ""  # the `Groups.kind` of its data, which is the word for one example. Empty if generated
     preparation_key: ClassVar[str] = ""  # the name of `Layout.preparation` in a run's record, if there is one
     reinforcement: ClassVar[bool] = False  # tasks are environments, and the network is a policy
@@ -187,6 +195,11 @@ class InputKind(DataSettings, TaskSettings, BackboneSettings, abc.ABC):
         if self.regression:
             return Problem(model, F.mse_loss, 1, 0)
         return Problem(model, F.cross_entropy, self.ways, layout.classes)
+
+    @classmethod
+    def open_pretrained(cls, source: str, image_size: int | None) -> PretrainedInput | None:
+        """Open a published backbone to adapt, if it takes this kind of input."""
+        return None
 
     def read_preparation(self, record: Any) -> Any:
         """`Layout.preparation` from its JSON."""

@@ -1,6 +1,7 @@
-"""The kinds of input. A new kind adds one line here."""
+"""The kinds of input. A new kind is listed here."""
 
 from fewstep.inputs.environments import Environments
+from fewstep.inputs.format import InputFormat
 from fewstep.inputs.images.kind import Images
 from fewstep.inputs.images.meta_dataset import MetaDataset
 from fewstep.inputs.kind import InputKind
@@ -11,3 +12,4 @@ from fewstep.inputs.tables.kind import Tables
 KINDS: tuple[type[InputKind], ...] = (Environments, MetaDataset, Tables, Images, Sinusoids)
 
 DATASETS = {dataset: kind for kind in KINDS for dataset in kind.datasets}
+FORMATS: dict[str, type[InputFormat]] = {kind.format.name: kind.format for kind in KINDS if kind.format}

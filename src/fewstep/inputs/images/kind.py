@@ -17,7 +17,7 @@ from fewstep.errors import FewstepError, advice, option
 from fewstep.inputs.images.format import ImageFormat
 from fewstep.inputs.images.frozen_features import FrozenPool
 from fewstep.inputs.images.in_memory import read_dataset
-from fewstep.inputs.kind import InputKind, Layout, Problem, RecordedSplit, Sampling
+from fewstep.inputs.kind import InputKind, Layout, PretrainedInput, Problem, RecordedSplit, Sampling
 from fewstep.inputs.options import is_pretrained
 from fewstep.models.blueprint import Blueprint
 from fewstep.models.hub import read_backbone
@@ -124,6 +124,13 @@ class Images(InputKind, ImageSettings):
     def problem(self, layout: Layout) -> Problem:
         turns = 4 if self.rotations else 1
         return dataclasses.replace(super().problem(layout), training_classes=layout.classes * turns)
+
+    @classmethod
+    def open_pretrained(cls, source: str, image_size: int | None) -> PretrainedInput:
+        backbone = read_backbone(source, image_size)
+        size = backbone.architecture.image_size
+        blueprint = Blueprint(source, 0, 3, size, backbone.architecture)
+        return PretrainedInput(ImageFormat(size, 3, resize=backbone.resize), blueprint, backbone.weights)
 
     def read_preparation(self, record: Any) -> Resize | None:
         return Resize.from_record(record)
