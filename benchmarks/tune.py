@@ -21,9 +21,8 @@ from fewstep.cli.arguments import parse, settings
 from fewstep.engine.allocator import keep_freed_memory
 from fewstep.experiments.build import build_trainer
 from fewstep.experiments.config import Config
-from fewstep.experiments.data import Data, load_data, roles_of
+from fewstep.experiments.data import Data, load_data
 from fewstep.experiments.initial_weights import read_start
-from fewstep.experiments.methods import METHODS
 from fewstep.experiments.reinforcement.procedure import build_policy_trainer
 from fewstep.experiments.reinforcement.tasks import tasks_of
 from fewstep.experiments.resolve import resolve
@@ -57,10 +56,12 @@ def trial(line: str, paths: dict[str, str], loaded: dict[str, Data]) -> dict[str
     config = resolve(parsed.recipe, flags | ({"data": paths[name]} if name in paths else {}))
     if config.inputs.reinforcement:
         return {"line": line, **policy_trial(config)}
-    if (key := repr((parsed.recipe, config["backbone"], config["image_size"], roles_of(config)))) not in loaded:
+    reading = ("data", "backbone", "image_size", "target", "task", "ignore", "categorical", "classify")
+    if (key := repr((parsed.recipe, *(config[name] for name in reading)))) not in loaded:
         loaded[key] = load_data(config)
     data = dataclasses.replace(loaded[key], config=config)
-    data = dataclasses.replace(data, start=read_start(data) if config["init"] else None)
+    start = read_start(data)[0] if config["init"] else None
+    data = dataclasses.replace(data, base_layout=dataclasses.replace(data.base_layout, start=start))
     trainer = build_trainer(config, data.tasks("train"), data.layout)
     torch.manual_seed(config["seed"])
     started = time.process_time()
@@ -72,7 +73,7 @@ def trial(line: str, paths: dict[str, str], loaded: dict[str, Data]) -> dict[str
     tasks = list(take(data.tasks("val"), config["validation_episodes"]))
     score = fewstep.evaluate(trainer.learner, tasks, steps=config["test_steps"])
     record |= {"mean": round(score.mean, 4), "ci95": round(score.ci95, 4)}
-    if METHODS[config["method"]].family == "classical":
+    if config.method.family == "classical":
         scores = score_heads(trainer.learner, tasks, [build() for build in FINE_TUNERS.values()])
         record |= {name: round(each.summary().mean, 4) for name, each in zip(FINE_TUNERS, scores, strict=True)}
     return record

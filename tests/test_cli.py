@@ -32,7 +32,7 @@ def test_train_and_evaluate_sinusoid(method, fewstep_cli, tmp_path):
     ]
     moved = (tmp_path / "run").rename(tmp_path / "moved")
     before = contents(moved)
-    assert fewstep_cli("evaluate", moved)[1] == out.splitlines(keepends=True)[0]
+    assert fewstep_cli("evaluate", moved)[1] == out.partition("report: ")[0]
     record = json.loads(fewstep_cli("evaluate", moved, "--json", "--episodes", 5, "--steps", 0, "--shots", 3)[1])
     tasks = fewstep.data.SinusoidTasks("test", shots=3, queries=100)
     expected = fewstep.evaluate(fewstep.load_learner(moved), tasks, episodes=5, steps=0)
@@ -107,7 +107,7 @@ def test_divergence_keeps_a_run_that_opens(fewstep_cli, tmp_path):
 def test_a_result_that_is_not_finite_is_a_failure(fewstep_cli, tmp_path):
     status, out, err = fewstep_cli("train", "--out", tmp_path, *TINY, "--steps", 0, "--inner-lr", 50)
     assert (status, out) == (1, "")
-    assert "diverges on validation tasks" in err
+    assert "The validation score is not finite" in err
     assert "diverges on test tasks" in err
 
 
@@ -123,7 +123,7 @@ def test_a_result_that_is_not_finite_is_a_failure(fewstep_cli, tmp_path):
         (["train", "--lr", "nan"], "--lr must be"),
         (["train", "--width", "99999999"], "--width must be"),
         (["train", "--device", "cuda:99"], "cannot be used"),
-        (["train", "--backbone", "conv4"], "--backbone mlp"),
+        (["train", "--backbone", "conv4"], "--backbone to mlp"),
         (["train", "--method", "svm"], "cannot do regression. These can: maml"),
         (["train", "--method", "classical-fc"], "cannot do regression"),
         (["train", "omniglot", "--method", "reptile", "--train-ways", "20"], "--train-ways cannot differ"),

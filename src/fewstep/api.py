@@ -14,8 +14,9 @@ from rich.console import Console
 from fewstep.analysis.comparison import Comparison, Floats
 from fewstep.cli.progress import messages, watch_training
 from fewstep.cli.tables import comparison_text
-from fewstep.errors import FewstepError
+from fewstep.errors import FewstepError, keyword_settings
 from fewstep.experiments import compare as comparing
+from fewstep.experiments.config import FIELDS
 from fewstep.experiments.procedure import procedure_for
 from fewstep.experiments.resolve import configure
 from fewstep.experiments.result import Result
@@ -126,11 +127,9 @@ def compare(
 
 @contextlib.contextmanager
 def _session(quiet: bool) -> Iterator[Console]:
-    """Give a console for progress, and leave the caller's random numbers as they were."""
-    with (
-        torch.random.fork_rng(devices=[]),
-        contextlib.nullcontext(Console(quiet=True)) if quiet else messages() as shown,
-    ):
+    """Give a console for progress, word messages for Python, and leave the caller's random numbers as they were."""
+    console = contextlib.nullcontext(Console(quiet=True)) if quiet else messages()
+    with torch.random.fork_rng(devices=[]), keyword_settings([*FIELDS, "out"]), console as shown:
         yield shown
 
 

@@ -152,10 +152,12 @@ def _add_shipping(commands: Any) -> None:
         description="Fit a model to labelled examples, estimate how good it is, and save it as one file.",
     )
     adapt.add_argument(
-        "source", metavar="RUN_OR_BACKBONE", help="a run, a hub name such as facebook/dinov2-small, or a folder"
+        "source", metavar="SOURCE", help="a run, a backbone such as facebook/dinov2-small, or the word vectors"
     )
     adapt.add_argument(
-        "support", metavar="SUPPORT", help="class folders, a zip, a manifest or a table; for a policy, a task as JSON"
+        "support",
+        metavar="SUPPORT",
+        help="class folders, a zip, a manifest, a table or an .npz; for a policy, a task as JSON",
     )
     adapt._negative_number_matcher = re.compile(r"-\.?\d")  # the goal -0.3,0.2 is not a flag
     adapt.add_argument("--env", metavar="NAME", help=_TEST_FLAGS["--env"][1])
@@ -187,7 +189,9 @@ def _add_shipping(commands: Any) -> None:
     )
     for command in (predict, export):
         command.add_argument("model", type=Path, metavar="MODEL", help="a file made by `fewstep adapt`")
-    predict.add_argument("inputs", nargs="+", metavar="INPUT", help="images, folders, zips, manifests or tables")
+    predict.add_argument(
+        "inputs", nargs="+", metavar="INPUT", help="images, folders, zips, manifests, tables, .npy or .npz"
+    )
     predict.add_argument("--probabilities", action="store_true", help="add a column for each class")
     predict.add_argument(
         "--verbatim", action="store_true", help="put no apostrophe before text that starts like a formula"

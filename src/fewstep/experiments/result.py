@@ -100,6 +100,6 @@ class Result:
             f"Measured on {config.inputs.describe_test(self.score.episodes, self.groups)}.",
             f"The model is {config.method.name} after {self.iteration:,} iterations{how}.",
         ]
-        if self.score.normalization == "transductive":
+        if self.score.transductive:
             lines.append("The score is transductive: each prediction depended on the task's other queries.")
         return lines

@@ -108,7 +108,7 @@ class Run:
                 raise FewstepError(f"{self.folder / (BEST if which == 'best' else LATEST)} is missing. Restore a copy.")
             raise FewstepError(f"{self.folder} has no checkpoint yet. Run its `{_train()}` command again.")
         if which == "best":
-            check_best_kept(checkpoints.load(latest))
+            check_best_kept(checkpoints.load(latest, frozen=False))
         return latest
 
     def unfinished(self) -> str | None:
@@ -119,7 +119,7 @@ class Run:
         for name in (LATEST, BEST):  # the metrics are quicker to read, but they may lag or be gone
             if made < planned:
                 with contextlib.suppress(FewstepError):
-                    made = max(made, checkpoints.load(self.folder / name).state["iteration"])
+                    made = max(made, checkpoints.load(self.folder / name, frozen=False).state["iteration"])
         if made >= planned:
             return None
         return f"The run {self.folder} is unfinished: it has made {made:,} of its {planned:,} iterations."
@@ -238,7 +238,7 @@ def is_published_model(folder: Path) -> bool:
 
 
 def iterations_made(folder: Path) -> int:
-    return checkpoints.load(folder / LATEST).state["iteration"] if (folder / LATEST).exists() else 0
+    return checkpoints.load(folder / LATEST, frozen=False).state["iteration"] if (folder / LATEST).exists() else 0
 
 
 def write_json(path: Path, value: object) -> None:

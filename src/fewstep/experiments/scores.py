@@ -36,7 +36,7 @@ def test_scores(
 ) -> dict[str, TaskScores]:
     """Scores of the best checkpoint, which `learner` holds, under "own" or a fine-tuner's name."""
     key = team.from_leader(lambda: _key(run, data))
-    kept = team.from_leader(lambda: _kept(run, key, learner.normalization))
+    kept = team.from_leader(lambda: _kept(run, key, learner))
     missing = [name for name in ways_to_adapt if name not in kept]
     if OWN in missing:
         share = take_share(team, data.tasks("test"), data.config.training.test_episodes)
@@ -88,12 +88,17 @@ def _(groups: TableSet, data: Data, result: Result) -> list[Baseline]:
     return found
 
 
-def _kept(run: Run, key: str, normalization: str) -> dict[str, TaskScores]:
+def _kept(run: Run, key: str, learner: Learner) -> dict[str, TaskScores]:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # then they are measured again
         saved = json.loads((run.folder / SCORES).read_bytes())
         if saved["key"] == key:
             return {
-                name: TaskScores(scores["metric"], [float(value) for value in scores["values"]], normalization)
+                name: TaskScores(
+                    scores["metric"],
+                    [float(value) for value in scores["values"]],
+                    learner.normalization,
+                    transductive=name == OWN and learner.transductive,
+                )
                 for name, scores in saved["scores"].items()
             }
     return {}

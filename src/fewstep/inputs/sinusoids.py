@@ -21,8 +21,8 @@ class Sinusoids(InputKind):
         super().__post_init__()
         if self.data or self.ways != InputKind.ways:
             raise FewstepError(
-                f"Sinusoids are generated, and take neither {option('data')} nor {option('ways')}. Leave it out, or "
-                "train with the recipe omniglot, images or table."
+                f"Sinusoids take neither {option('data')} nor {option('ways')}. Use the recipe "
+                "omniglot, images or table."
             )
 
     @property
