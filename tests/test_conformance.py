@@ -27,7 +27,7 @@ def reptile(clustering):
     return lambda model, loss: fewstep.Reptile(model, loss, 2, 0.02, inner_batch=4, clustering=clustering)
 
 
-# name: (how to build it, the checks that it must fail)
+# name: (a rule or how to build the learner, the checks that it must fail)
 LEARNERS = {
     "maml": (maml(), []),
     "gap": (maml(fewstep.GAP()), []),
@@ -48,6 +48,13 @@ LEARNERS = {
     "pamela": (lambda model, loss: fewstep.MAML(model, loss, 3, 0.1, preconditioner=fewstep.PAMELA(3)), []),
     "maml++": (lambda model, loss: fewstep.MAMLPlusPlus(model, loss, 2, 0.1, anneal=0), []),
     "cavia": (maml(fewstep.CAVIA(3), adapted="1"), []),
+    "alfa": (fewstep.ALFA(), []),
+    "l2f": (fewstep.L2F(), []),
+    "metal": (fewstep.MeTAL(), []),
+    "metal, transductive": (
+        fewstep.MeTAL(transductive=True),
+        [testing.check_predictor_matches_evaluation, testing.check_predictor_matches_training],
+    ),
     "zero-maml": (maml(head="zero"), []),
     "gap-proto-maml": (maml(fewstep.GAP(), head=heads.Prototypes()), []),
     "ridge-mixture": (lambda model, loss: fewstep.HeadLearner(model, heads.RidgeMixture(3, 4, 2), loss), []),
@@ -60,7 +67,7 @@ LEARNERS = {
     "reptile": (reptile(0.0), [testing.check_meta_gradient]),
     "reptile-wc": (reptile(0.1), [testing.check_meta_gradient]),
 }
-COMPILED = ("maml", "gap", "approx-gap", "svm")  # the others are traced and batched only, to save minutes
+COMPILED = ("maml", "gap", "svm", "alfa")  # the others are traced and batched only, to save minutes
 CHECKS = [pytest.param(c, marks=needs_compiler if c is testing.check_compiled_path else ()) for c in testing.CHECKS]
 
 
@@ -100,6 +107,7 @@ def faulty(rule):
     ("check", "rule"),
     [
         (testing.check_adapting_is_pure, lambda self, g, scale: g * scale * self.total.add_(1).clone()),
+        (testing.check_adapting_is_pure, lambda self, g, scale: g * scale / len(self.calls)),
         (testing.check_predictor_matches_training, lambda self, g, scale: g * scale * (1 + self.training)),
         (testing.check_meta_gradient, lambda self, g, scale: g * scale.detach()),
         (testing.check_degenerate_gradients, lambda self, g, scale: g * scale / g.norm()),

@@ -1,10 +1,11 @@
-"""The conformance suite: the checks that every learner and preconditioner, ours or yours, must pass.
+"""The conformance suite: checks that every learner and inner rule, built in or your own, should pass.
 
     @pytest.mark.parametrize("check", fewstep.testing.CHECKS)
-    def test_mine(check):
-        check(lambda model, loss: fewstep.MAML(model, loss, steps=2, lr=0.1, preconditioner=Mine()))
+    def test_my_rule(check):
+        check(MyRule())
 
-Each check builds small float64 models of its own, and raises AssertionError if the learner fails it.
+A check takes an `InnerRule`, which it gives to `MAML` with 2 steps of 0.1, or a function from `(model, loss)` to any
+learner. It builds small float64 classifiers of its own, and raises AssertionError if the learner fails.
 """
 
 import copy
@@ -20,6 +21,8 @@ from torch.testing import assert_close
 from fewstep.data.episode import Episode
 from fewstep.learners.base import Learner, Loss
 from fewstep.learners.functional import batch_norms, evaluating
+from fewstep.learners.maml import MAML
+from fewstep.rules.base import InnerRule
 from fewstep.training.evaluation import evaluate
 from fewstep.training.trainer import Trainer
 
@@ -37,22 +40,28 @@ __all__ = [
 ]
 
 Build = Callable[[nn.Module, Loss], Learner]
-Check = Callable[[Build], None]
+Check = Callable[[Build | InnerRule], None]
 
 _WAYS = 3
+_DIRECTIONS = 16  # along which a meta-gradient is compared with finite differences
 
 
-def _seeded(check: Check) -> Check:
-    @functools.wraps(check)
-    def run(build: Build) -> None:
+def _check(function: Callable[[Build], None]) -> Check:
+    """Make a check seeded, and let it take a rule as well as a function that builds a learner."""
+
+    @functools.wraps(function)
+    def run(build: Build | InnerRule) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            check(build)
+            if isinstance(build, InnerRule):
+                function(lambda model, loss: MAML(model, loss, 2, 0.1, rule=copy.deepcopy(build)))
+            else:
+                function(build)
 
     return run
 
 
-@_seeded
+@_check
 def check_adapting_is_pure(build: Build) -> None:
     """Adapting and evaluating change nothing, work under no_grad, and give a predictor with no tie to the learner."""
     learner, episode = _learner(build, _conv_net()), _episode()
@@ -63,6 +72,7 @@ def check_adapting_is_pure(build: Build) -> None:
     learner.adapt(*_episode()[:2])
     evaluate(learner, [episode])
     assert_close(learner.state_dict(), before, rtol=0, atol=0)
+    assert_close(learner.adapt(episode.support_x, episode.support_y)(episode.query_x), predictions)
     _require(all(module.training for module in learner.modules()), "adapting left training mode off")
     _require(not predictions.requires_grad, "the predictor keeps a graph")
     with torch.no_grad():
@@ -71,49 +81,57 @@ def check_adapting_is_pure(build: Build) -> None:
     assert_close(predictor(episode.query_x), predictions, rtol=0, atol=0)
 
 
-@_seeded
+@_check
 def check_predictor_matches_evaluation(build: Build) -> None:
-    """The predictor gives the predictions that are scored: what is measured is what is shipped."""
+    """The predictor gives the predictions that evaluation scores. A transductive rule fails by design."""
     learner, episode = _learner(build, _conv_net()), _episode()
     predictions = learner.adapt(episode.support_x, episode.support_y)(episode.query_x)
     assert_close(predictions, learner.predict_queries(episode, [None])[0])
 
 
-@_seeded
+@_check
 def check_predictor_matches_training(build: Build) -> None:
-    """The predictor's query loss is the meta-loss: what is trained is what is shipped. `Classical` fails by design."""
+    """The predictor's query loss equals the meta-loss.
+
+    `Classical`, MT-Net's random masks, MAML++ before it is annealed and transductive rules fail by design.
+    """
     learner, episode = _learner(build, _conv_net()), _episode()
     predictions = learner.adapt(episode.support_x, episode.support_y)(episode.query_x)
     with evaluating(batch_norms(learner)):  # "running" may use the batch's statistics in training
         assert_close(F.cross_entropy(predictions, episode.query_y), learner.meta_loss(episode).detach())
 
 
-@_seeded
+@_check
 def check_queries_are_independent(build: Build) -> None:
-    """A batch of one works, and gives what the same query gets in company. Transductive learners fail by design."""
+    """A query gets the same prediction alone as in a batch. Transductive BatchNorm fails by design."""
     learner, episode = _learner(build, _conv_net()), _episode()
     predictor = learner.adapt(episode.support_x, episode.support_y)
     assert_close(torch.cat([predictor(query[None]) for query in episode.query_x]), predictor(episode.query_x))
 
 
-@_seeded
+@_check
 def check_meta_gradient(build: Build) -> None:
-    """The meta-gradient is within 1% of finite differences. First-order, detached and Reptile fail by design."""
+    """The meta-gradient is within 1% of finite differences, along random directions.
+
+    First-order learners, Reptile, detached GAP and straight-through masks (MT-Net, Sparse-MAML) fail by design.
+    """
     learner, episode = _learner(build, _dense_net()), _episode()
     weights = [weight for weight in learner.parameters() if weight.requires_grad]
     gradients = torch.autograd.grad(learner.meta_loss(episode), weights, materialize_grads=True)
     of_model = {id(weight) for weight in learner.model.parameters()}
-    # The model's and the preconditioner's apart, so that neither hides an error in the other.
+    # The model's and the rule's are checked apart, so that neither hides an error in the other.
     for group in (True, False):
         pairs = [pair for pair in zip(weights, gradients, strict=True) if (id(pair[0]) in of_model) == group]
         if pairs:
-            computed = _flat(gradient for _, gradient in pairs)
-            measured = _flat(_finite_differences(learner, episode, weight) for weight, _ in pairs)
+            gradient = _flat(gradient for _, gradient in pairs)
+            directions = torch.linalg.qr(torch.randn(len(gradient), _DIRECTIONS, dtype=torch.float64)).Q.T
+            computed, members = directions @ gradient, [weight for weight, _ in pairs]
+            measured = computed.new_tensor([_slope(learner, episode, members, each) for each in directions])
             distance, size = (computed - measured).norm().item(), measured.norm().item()
             _require(distance <= 0.01 * size + 1e-8, f"a meta-gradient of norm {size:.3g} is off by {distance:.3g}")
 
 
-@_seeded
+@_check
 def check_degenerate_gradients(build: Build) -> None:
     """Zero and rank-one inner gradients give a finite loss and a finite meta-gradient."""
     full = _episode()
@@ -129,9 +147,9 @@ def check_degenerate_gradients(build: Build) -> None:
         _require(bool(loss.isfinite() and gradients.isfinite().all()), "the loss or its gradient is not finite")
 
 
-@_seeded
+@_check
 def check_training_helps(build: Build) -> None:
-    """Outer updates on a few tasks lower the loss on those tasks, and move the preconditioner too."""
+    """Outer updates on a few tasks lower the loss on those tasks, and move every parameter."""
     learner, episodes = _learner(build, _dense_net()), [_episode(), _episode()]
     before = [weight.clone() for weight in learner.parameters()]
     trainer = Trainer(learner, episodes, batch_size=2, lr=0.01, engine="plain")
@@ -141,7 +159,7 @@ def check_training_helps(build: Build) -> None:
         _require(not weight.requires_grad or not weight.equal(start), f"{name} was never updated")
 
 
-@_seeded
+@_check
 def check_resuming(build: Build) -> None:
     """A run that is stopped and resumed from its checkpoint ends with the weights of one that is not."""
     whole, episodes = _learner(build, _conv_net()), [_episode() for _ in range(3)]
@@ -154,7 +172,7 @@ def check_resuming(build: Build) -> None:
     assert_close(second.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
-@_seeded
+@_check
 def check_compiled_path(build: Build) -> None:
     """The learner compiles, and then trains as on the plain path. Needs a C++ compiler, and up to a minute."""
     plain, episodes = _learner(build, _dense_net()), [_episode() for _ in range(6)]
@@ -187,7 +205,7 @@ def _conv_net() -> nn.Module:
 
 
 def _learner(build: Build, model: nn.Module) -> Learner:
-    """With the preconditioner moved off its starting point, where it may be the identity and hide any fault."""
+    """Build the learner, and move its rule off its starting point, where it may be plain MAML and hide any fault."""
     learner = build(model.double(), F.cross_entropy)
     of_model = {id(weight) for weight in model.parameters()}
     with torch.no_grad():
@@ -203,15 +221,17 @@ def _episode() -> Episode:
     return Episode(support, labels, query, labels)
 
 
-def _finite_differences(learner: Learner, episode: Episode, weight: Tensor, step: float = 1e-6) -> Tensor:
-    slopes, values = [], weight.detach().view(-1)
-    for index, start in enumerate(values.tolist()):
-        values[index] = start + step
-        above = learner.meta_loss(episode).item()
-        values[index] = start - step
-        slopes.append((above - learner.meta_loss(episode).item()) / (2 * step))
-        values[index] = start
-    return torch.tensor(slopes, dtype=torch.float64)
+def _slope(learner: Learner, episode: Episode, weights: list[nn.Parameter], direction: Tensor) -> float:
+    """Return the central difference of the meta-loss along a unit vector in the joined weights."""
+    start, step, losses = _flat(weights).detach(), 1e-6, []
+    for offset in (step, -step, 0):
+        for weight, values in zip(
+            weights, (start + offset * direction).split([w.numel() for w in weights]), strict=True
+        ):
+            weight.detach().copy_(values.view_as(weight))
+        if offset:
+            losses.append(learner.meta_loss(episode).item())
+    return (losses[0] - losses[1]) / (2 * step)
 
 
 def _flat(tensors: Iterable[Tensor]) -> Tensor:

@@ -22,12 +22,12 @@ from fewstep.training.evaluation import Score
 class Cost:
     iteration_seconds: float
     task_seconds: float  # in testing
-    peak_bytes: int | None  # of the process in training, or of the card. None where the system does not say
+    peak_bytes: int | None  # of the process in training, or of the GPU. None where the system does not say
 
 
 @dataclass(frozen=True)
 class Layer:
-    """One weight's gradient G, r × n, and its P, r × r. Distances are Frobenius norms over the identity's."""
+    """Measures of one weight's gradient G (r × n) and its P (r × r). A distance is a Frobenius norm divided by √r."""
 
     shape: tuple[int, int]
     row_cosine: dict[int, float]  # the mean |cos| between G's rows, over this many of its columns, drawn at random
@@ -46,20 +46,20 @@ class Preconditioning:
 
 
 def preconditioning(learner: MAML, without: Score, episodes: Iterable[Episode], steps: int) -> Preconditioning:
-    own = learner.rule
-    assert own is not None
+    rule = learner.rule
+    assert rule is not None
     by_mode, layers = {}, {}
-    if isinstance(own, UnfoldedPreconditioner) and own.learned():
-        weights = [learner.model.get_parameter(name) for name in own.learned()]
+    if isinstance(rule, UnfoldedPreconditioner) and rule.learned():
+        weights = [learner.model.get_parameter(name) for name in rule.learned()]
         for mode in range(min(weight.ndim for weight in weights)):
             by_mode[mode + 1] = sum(min(w.shape[mode], w.numel() // w.shape[mode]) for w in weights)
-        layers = _layers(learner, own, episodes, max(steps, 1))
-    counts = (sum(weight.numel() for weight in part.parameters()) for part in (learner.model, own))
+        layers = _layers(learner, rule, episodes, max(steps, 1))
+    counts = (sum(weight.numel() for weight in part.parameters()) for part in (learner.model, rule))
     return Preconditioning(next(counts), next(counts), by_mode, without, layers)
 
 
 def row_cosines(matrix: Tensor, generator: torch.Generator) -> dict[int, float]:
-    """Rows of zeros have no direction, and are left out."""
+    """Return the mean |cos| between nonzero rows, by the number of random columns that it is measured on."""
     order, found = torch.randperm(matrix.shape[1], generator=generator), {}
     for n in (*(2**power for power in range(1, (len(order) - 1).bit_length())), len(order)):
         part = matrix[:, order[:n]]
@@ -68,15 +68,15 @@ def row_cosines(matrix: Tensor, generator: torch.Generator) -> dict[int, float]:
     return found
 
 
-def _layers(learner: MAML, own: UnfoldedPreconditioner, episodes: Iterable[Episode], steps: int) -> dict[str, Layer]:
-    diagonals, generator = own.diagonals(), torch.Generator().manual_seed(0)
+def _layers(learner: MAML, rule: UnfoldedPreconditioner, episodes: Iterable[Episode], steps: int) -> dict[str, Layer]:
+    diagonals, generator = rule.diagonals(), torch.Generator().manual_seed(0)
     rows: dict[str, list[Layer]] = {name: [] for name in diagonals}
     previous: Tensors = {}
     for episode in episodes:
         gradients = _gradients(learner, episode, list(diagonals), steps)
         for name, diagonal in diagonals.items():
-            matrices = [own.unfolded(each[name]).cpu().double().nan_to_num(0, 0, 0) for each in gradients]
-            path = [_matrix(own, matrix, diagonal.cpu().double()) for matrix in matrices]
+            matrices = [rule.unfolded(each[name]).cpu().double().nan_to_num(0, 0, 0) for each in gradients]
+            path = [_preconditioning_matrix(rule, matrix, diagonal.cpu().double()) for matrix in matrices]
             rows[name].append(
                 Layer(
                     (matrices[0].shape[0], matrices[0].shape[1]),
@@ -97,9 +97,9 @@ def _gradients(learner: MAML, episode: Episode, names: list[str], steps: int) ->
         return [learner.inner_task(t, (x, y)).gradients({name: t[name] for name in names}) for (t,) in path]
 
 
-def _matrix(own: UnfoldedPreconditioner, gradient: Tensor, diagonal: Tensor) -> Tensor:
-    """P. Where G has no rank, U is arbitrary and P has no effect, so there it is taken for the identity."""
-    if not isinstance(own, GAP):
+def _preconditioning_matrix(rule: UnfoldedPreconditioner, gradient: Tensor, diagonal: Tensor) -> Tensor:
+    """Return P as a matrix. In the null space of G, U is arbitrary and P has no effect, so P is the identity there."""
+    if not isinstance(rule, GAP):
         return diagonal.diag().float()
     basis, values, _ = torch.linalg.svd(gradient, full_matrices=False)
     return ((basis * torch.where(values > 1e-5 * values[0], diagonal, 1.0)) @ basis.T).float()

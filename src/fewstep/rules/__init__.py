@@ -1,1 +1,1 @@
-"""Gradient in, gradient out. One method a file."""
+"""Inner rules, which say how the weights change for one task. Each method has a file."""

@@ -10,7 +10,8 @@ class ApproximateGAP(UnfoldedPreconditioner):
 
         P(G) = M G
 
-    It is what GAP becomes when the rows of G are orthogonal, which they approach as they grow long.
+    It is what GAP becomes when the rows of G are orthogonal, which they approach as they grow long. It acts on
+    the same weights as `GAP`.
 
     Args:
         mode: the weight's dimension, from 1, that gives G its rows. A tall G is transposed.

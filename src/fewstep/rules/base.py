@@ -2,9 +2,11 @@
 
 import abc
 import copy
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fewstep.errors import FewstepError
@@ -14,6 +16,7 @@ from fewstep.rules.task import Tensors as Tensors
 State = Any  # tensors in nested dicts, lists and tuples
 
 MAX_LEARNED = 2**28  # numbers in one learned matrix
+SOFTPLUS_ONE = 0.5 * math.log(math.e**2 - 1)  # `softplus` of this is 1
 
 
 class _Attachment(NamedTuple):
@@ -158,11 +161,17 @@ def only_preconditions(rule: InnerRule | None) -> bool:
 
 
 def check_matrix(rows: int, columns: int) -> None:
+    """Refuse to learn a matrix that is too large. `Preconditioner.build` starts the message."""
     if rows * columns > MAX_LEARNED:
         raise FewstepError(
             f"it would learn a matrix of {rows:,} × {columns:,}, and the limit is {MAX_LEARNED:,} numbers. "
             "Leave this weight out of the preconditioned patterns."
         )
+
+
+def softplus(x: Tensor) -> Tensor:
+    """Return Sp(x) = ½·log(1 + e²ˣ), which keeps a learned number positive."""
+    return F.softplus(x, beta=2)
 
 
 def of_step(values: Tensor, step: int) -> Tensor:

@@ -19,7 +19,10 @@ class GAP(UnfoldedPreconditioner):
 
         G = U Σ Vᵀ        P(G) = U M Σ Vᵀ = U M Uᵀ G
 
-    M starts as the identity, so GAP starts as MAML.
+    M starts as the identity, so GAP starts as MAML. By default it acts on every adapted weight with two or more
+    dimensions above 1, except the output layer's. `diagonals()` gives M.
+
+    The authors' code trains M at the weights' rate and leaves tall matrices untransposed. This follows the paper.
 
     Args:
         gradient: "exact" lets U move in the meta-gradient. "detached" holds U constant, as the authors' code does,
@@ -29,7 +32,7 @@ class GAP(UnfoldedPreconditioner):
             depend on it.
         mode: the weight's dimension, from 1, that gives G its rows. A tall G is transposed.
 
-    Example:
+    Examples:
         >>> m = torch.tensor([2.0, 5.0]).mul(2).expm1().log() / 2  # M = diag(2, 5)
         >>> GAP().precondition(torch.tensor([[0.0, 1, 0], [3, 0, 0]]), {"m": m}, step=0).round().int().tolist()
         [[0, 5, 0], [6, 0, 0]]
@@ -53,7 +56,7 @@ class GAP(UnfoldedPreconditioner):
 
 @wrap_torch_function(lambda matrix, *_: (matrix,))
 def scale(matrix: Tensor, diagonal: Tensor, tau: float | None) -> Tensor:
-    """U M Uᵀ G. Without a τ, U is constant in the derivative."""
+    """Return U M Uᵀ G. Without a τ, U is constant in the derivative."""
     with torch.autocast(matrix.device.type, enabled=False):
         eigenvalues, basis = _spectrum(matrix.detach())
         if tau is None:
@@ -62,7 +65,7 @@ def scale(matrix: Tensor, diagonal: Tensor, tau: float | None) -> Tensor:
 
 
 def _spectrum(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """λ (float64, descending) and U, from G Gᵀ. Squaring in float32 would lose the small singular values."""
+    """Return the eigenvalues (descending) and eigenvectors of G Gᵀ. Float32 would lose the small eigenvalues."""
     double = to_float64(matrix)
     # eigh raises on NaN. A gradient that has diverged passes through instead, and is reported with its cause.
     gram = (double @ double.T).nan_to_num(0.0, 0.0, 0.0)

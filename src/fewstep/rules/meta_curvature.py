@@ -1,4 +1,4 @@
-"""A learned matrix along each mode of the gradient."""
+"""Meta-Curvature, which learns a matrix for each mode of the gradient."""
 
 from collections.abc import Mapping
 
@@ -9,14 +9,16 @@ from fewstep.rules.base import Preconditioner, check_matrix
 
 
 class MetaCurvature(Preconditioner):
-    """See the gradient as outputs × inputs × filter taps, and multiply along each by a learned square matrix.
+    """Treat the gradient as outputs × inputs × filter taps, and multiply along each by a learned square matrix.
 
         P(g) = g ×₁ M_o ×₂ M_i ×₃ M_f
 
-    All start as the identity. A dense layer has no M_f, and a vector has an elementwise scale.
+    All start as the identity. A dense layer has no M_f, and a vector has an elementwise scale. It acts on all
+    adapted weights.
 
     Args:
-        outputs: learn M_o too, which is MC2. Without it this is MC1.
+        outputs: learn M_o too, which is MC2. Without it this is MC1, which was not checked against the
+            authors' code.
 
     Reference: Park and Oliva 2019, "Meta-Curvature".
     """

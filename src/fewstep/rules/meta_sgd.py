@@ -1,12 +1,11 @@
-"""A learned rate for every number in the model."""
+"""Meta-SGD, which learns a rate for every number in the model."""
 
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from fewstep.rules.base import Preconditioner
-from fewstep.rules.positive import ONE, positive
+from fewstep.rules.base import SOFTPLUS_ONE, Preconditioner, softplus
 
 
 class MetaSGD(Preconditioner):
@@ -14,7 +13,8 @@ class MetaSGD(Preconditioner):
 
         P(g) = s ⊙ g        or        P(g) = Sp(s) ⊙ g
 
-    The paper learns the rates α·s themselves. Adam at β on those is Adam at β/α on s.
+    It acts on all adapted weights. The paper learns the rates α·s themselves, so its outer rate β is
+    `preconditioner_lr` = β/α here.
 
     Args:
         positive: keep the scales positive, so that P is positive definite. This is an ablation in GAP's paper.
@@ -27,7 +27,7 @@ class MetaSGD(Preconditioner):
         self.positive = bool(positive)
 
     def initial(self, weight: Tensor) -> dict[str, Tensor]:
-        return {"scale": torch.full_like(weight, ONE if self.positive else 1.0)}
+        return {"scale": torch.full_like(weight, SOFTPLUS_ONE if self.positive else 1.0)}
 
     def precondition(self, gradient: Tensor, learned: Mapping[str, Tensor], step: int) -> Tensor:
-        return (positive(learned["scale"]) if self.positive else learned["scale"]) * gradient
+        return (softplus(learned["scale"]) if self.positive else learned["scale"]) * gradient

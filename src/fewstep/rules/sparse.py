@@ -1,4 +1,4 @@
-"""Learning which numbers adapt at all."""
+"""Sparse-MAML, which learns which numbers adapt."""
 
 from collections.abc import Mapping
 
@@ -14,6 +14,7 @@ class SparseMAML(Preconditioner):
         P(g) = [m > 0] ⊙ g        or        P(g) = ReLU(m) ⊙ g
 
     The paper trains at first order, and starts with a random half of the mask open. Here all of it starts open.
+    It acts on all adapted weights.
 
     Args:
         rates: the second form, in which an open entry also learns its rate.

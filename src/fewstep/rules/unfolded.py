@@ -1,4 +1,4 @@
-"""What GAP and Approximate GAP share: the gradient as a wide matrix, and a positive diagonal M."""
+"""The base class of GAP and Approximate GAP, which scale the gradient as a wide matrix."""
 
 import abc
 from collections.abc import Mapping
@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from fewstep.errors import FewstepError, check_count
-from fewstep.rules.base import Preconditioner, is_hidden_matrix
-from fewstep.rules.positive import ONE, positive
+from fewstep.rules.base import SOFTPLUS_ONE, Preconditioner, is_hidden_matrix, softplus
 
 
 class UnfoldedPreconditioner(Preconditioner):
@@ -20,7 +19,7 @@ class UnfoldedPreconditioner(Preconditioner):
 
     @abc.abstractmethod
     def _scale(self, matrix: Tensor, diagonal: Tensor) -> Tensor:
-        """P(G) for G (r, n) and M's diagonal (r,)."""
+        """Return P(G), given G (r, n) and M's diagonal (r,)."""
 
     def acts_on(self, weight: Tensor, in_output_layer: bool) -> bool:
         return is_hidden_matrix(weight, in_output_layer)
@@ -32,17 +31,18 @@ class UnfoldedPreconditioner(Preconditioner):
                 "Choose a lower mode, or leave this weight out of the preconditioned patterns."
             )
         rows = weight.shape[self.mode - 1]
-        return {"m": weight.new_full((min(rows, weight.numel() // rows),), ONE)}
+        return {"m": weight.new_full((min(rows, weight.numel() // rows),), SOFTPLUS_ONE)}
 
     def precondition(self, gradient: Tensor, learned: Mapping[str, Tensor], step: int) -> Tensor:
         moved, matrix = gradient.movedim(self.mode - 1, 0), self.unfolded(gradient)
-        scaled = self._scale(matrix, positive(learned["m"]))
+        scaled = self._scale(matrix, softplus(learned["m"]))
         return (scaled if len(matrix) == len(moved) else scaled.T).reshape(moved.shape).movedim(0, self.mode - 1)
 
     def unfolded(self, gradient: Tensor) -> Tensor:
+        """Return the matrix G."""
         matrix = gradient.movedim(self.mode - 1, 0).reshape(gradient.shape[self.mode - 1], -1)
         return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
 
     def diagonals(self) -> dict[str, Tensor]:
-        """The diagonal of M, by the name of the model's weight."""
-        return {name: positive(learned["m"].detach()) for name, learned in self.learned().items()}
+        """Return the diagonal of M, by the name of the model's weight."""
+        return {name: softplus(learned["m"].detach()) for name, learned in self.learned().items()}
