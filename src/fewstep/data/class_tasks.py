@@ -31,7 +31,7 @@ class Pool:
         return self.take(np.stack([pick(random, rows[number], queries, shots) for number in classes]))
 
     def totals(self) -> list[float]:
-        """A number for each class, which changes with any of its examples."""
+        """Return a checksum for each class, which changes when any of its examples does."""
         parts = (np.nan_to_num(self.values[rows.start : rows.stop], posinf=0, neginf=0) for rows in self.rows.values())
         return [np.abs(part).sum(dtype=np.float64).item() for part in parts]
 
@@ -73,7 +73,6 @@ class ClassTasks(TaskStream):
         return Episode(support, labels.repeat_interleave(self.shots), query, labels.repeat_interleave(self.queries))
 
     def totals(self) -> list[float]:
-        """Return a checksum for each class, which changes when any of its examples does."""
         return self.pool.totals()
 
     def _choose_classes(self, random: np.random.Generator) -> tuple[NDArray[np.int64], torch.Tensor]:

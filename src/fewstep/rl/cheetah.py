@@ -37,7 +37,7 @@ class Cheetah(Simulator):
 
     @abc.abstractmethod
     def progress(self, velocity: Any, task: Any) -> Any:
-        """The reward before the cost of control."""
+        """Return the reward before the control cost."""
 
     def reset(self, tasks: Sequence[Any], seeds: Array) -> Array:
         import mujoco.rollout
@@ -99,7 +99,6 @@ class CheetahVelocity(Cheetah):
         return float(finite_numbers(task, (), "a velocity in m/s, such as 1.5"))
 
     def progress(self, velocity: Any, task: Any) -> Any:
-        """Return the reward before the control cost."""
         return -abs(velocity - task)
 
 

@@ -60,8 +60,8 @@ def read_cub_archive(path: Path, wanted: Collection[Split]) -> Contents:
 
 def read_cars(folder: Path, wanted: Collection[Split]) -> Contents:
     """Read the training half of Cars, with the box around each car."""
-    places = [folder / "devkit" / ANNOTATIONS, folder / ANNOTATIONS]
-    file = contents.require(next(filter(Path.is_file, places), places[0]), folder / "cars_train")
+    candidates = [folder / "devkit" / ANNOTATIONS, folder / ANNOTATIONS]
+    file = contents.require(next(filter(Path.is_file, candidates), candidates[0]), folder / "cars_train")
     images, classes, indices = contents.require(folder / "cars_train", file), defaultdict(list), {}
     annotations = sorted(_annotations(file))
     for name, number, _ in annotations:

@@ -220,7 +220,7 @@ def _assign(splits: Mapping[str, set[Split]], path: Path) -> dict[Split, list[st
     if len(assigned) == 1:
         log.warning(
             "The held-out folders of %s have no class of their own, and few-shot tasks need new classes. So the "
-            "classes are split afresh.",
+            "classes are split anew.",
             path,
         )
         return {}

@@ -60,8 +60,8 @@ class MixtureTasks(TaskStream):
             random = self._generator(index)
             source = self.names[random.integers(len(self.names))]
         else:
-            turn, place = divmod(index, len(self.names))
-            source = self.names[place]
+            turn, position = divmod(index, len(self.names))
+            source = self.names[position]
             key = (SPLITS.index(self.split), turn, zlib.crc32(source.encode(errors="replace")))
             random = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
         mixture = self._mixture
