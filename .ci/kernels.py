@@ -22,7 +22,7 @@ def watch(event: str, arguments: tuple) -> None:
     if event == "subprocess.Popen":
         compiled.update(Path(word).resolve() for word in map(str, arguments[1]) if word.endswith(".cpp"))
     elif event == "ctypes.dlsym":  # a kernel's symbol is looked up when it is first called
-        called.add(Path(arguments[0]._name or "").name.partition("-")[0])
+        called.add(Path(arguments[0]._name or "").name.partition("-")[0])  # noqa: SLF001 - ctypes documents it
 
 
 def losses(engine: str) -> list[float]:

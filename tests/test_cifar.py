@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import fewstep
 from fewstep.data import ImageSet
-from fewstep.data.benchmarks import cifar, cifar_files
+from fewstep.data.benchmarks import cifar
 from fewstep.data.benchmarks.pickles import load_record
 from fewstep.data.benchmarks.published import published_split
 from fewstep.experiments.resolve import resolve
@@ -162,7 +162,7 @@ def test_damaged_files_are_explained(form, damage, message, tmp_path):
 
 @pytest.mark.parametrize("form", [official, archive, torchmeta])
 def test_the_size_limit(form, tmp_path, monkeypatch):
-    monkeypatch.setattr(cifar_files, "MAX_BYTES", 100_000)
+    monkeypatch.setattr(cifar, "MAX_BYTES", 100_000)
     with pytest.raises(fewstep.FewstepError, match="far more than CIFAR-100"):
         ImageSet.cifar_fs(form(tmp_path))
 

@@ -10,8 +10,7 @@ import numpy as np
 
 from fewstep.errors import FewstepError, missing_extra
 from fewstep.models.actions import Actions, Continuous, Discrete, Spaces
-from fewstep.rl.signatures import signature_of
-from fewstep.rl.simulator import Array, Outcome, SimulationError, Simulator
+from fewstep.rl.simulator import Array, Outcome, SimulationError, Simulator, signature_of
 
 with missing_extra("rl", "An environment of your own"):
     import gymnasium
@@ -43,8 +42,9 @@ class GymnasiumSimulator(Simulator):
         self.spaces = Spaces(
             _observations(self._observation_space), _actions(self._action_space), self.statistics is not None
         )
-        limits = [each for each in _wrappers(first) if isinstance(each, wrappers.TimeLimit)]
-        self.horizon = min((each._max_episode_steps for each in limits), default=None)
+        timed = [each for each in _wrappers(first) if isinstance(each, wrappers.TimeLimit)]
+        limits = [each._max_episode_steps for each in timed]  # noqa: SLF001 - Gymnasium has no public name for it
+        self.horizon = min(limits, default=None)
         self.signature = signature_of(self)
 
     @property

@@ -13,8 +13,7 @@ from fewstep.errors import FewstepError, check_choice, check_count, check_fracti
 from fewstep.models.policy_network import PolicyNetwork
 from fewstep.rl.cheetah import CheetahDirection, CheetahVelocity
 from fewstep.rl.navigation import Navigation
-from fewstep.rl.signatures import alike
-from fewstep.rl.simulator import Signature, Simulator
+from fewstep.rl.simulator import Signature, Simulator, alike
 
 BUILT_IN: dict[str, Callable[..., Simulator]] = {
     "navigation": Navigation,

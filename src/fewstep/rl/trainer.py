@@ -17,9 +17,9 @@ from fewstep.rl import trpo
 from fewstep.rl.advantages import Experience
 from fewstep.rl.evaluation import returns, scored
 from fewstep.rl.inner import Agent
-from fewstep.rl.objective import Objective
 from fewstep.rl.rollouts import Rollouts, roll_out
 from fewstep.rl.tasks import Task, Tasks
+from fewstep.rl.trpo import Objective
 from fewstep.training.checkpoints import Checkpoint
 from fewstep.training.distributed.joining import align, join
 from fewstep.training.distributed.team import ALONE
