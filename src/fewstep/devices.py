@@ -1,4 +1,4 @@
-"""Making accelerators compute as the CPU does: full float32 precision, and a fallback for float64."""
+"""Using accelerators: uploading tensors, full float32 precision, and a fallback for float64."""
 
 import contextlib
 import threading
@@ -57,3 +57,10 @@ def _make_exact() -> Callable[[], None]:
 
     apply(False, "ieee", "ieee", deterministic=True, benchmark=False)
     return lambda: apply(allow_tf32, *before)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor to a device. For a GPU it goes through pinned memory, so as not to wait for queued work."""
+    if device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided:
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

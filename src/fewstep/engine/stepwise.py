@@ -30,7 +30,7 @@ from fewstep.randomness import Stream
 KEPT_STEPS = 5
 KEPT_BYTES = 2**28  # of activations, for one task
 
-_DECOMPOSITIONS = (torch.ops.aten._linalg_eigh.default, torch.ops.aten._linalg_svd.default, spectral.spectrum)
+_DECOMPOSITIONS = (torch.ops.aten._linalg_eigh.default, torch.ops.aten._linalg_svd.default, spectral.spectrum)  # noqa: SLF001
 
 
 @dataclass(frozen=True)

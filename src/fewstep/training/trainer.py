@@ -12,8 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from fewstep import randomness
 from fewstep.data.episode import Episode, checked, map_tensors, tensors_in
 from fewstep.data.loaders import stream_of
-from fewstep.data.transfer import upload
-from fewstep.devices import WITHOUT_FLOAT64, exact_cudnn
+from fewstep.devices import WITHOUT_FLOAT64, exact_cudnn, upload
 from fewstep.engine.engine import Engine, EngineChoice
 from fewstep.engine.precision import Precision
 from fewstep.errors import DivergenceError, FewstepError, advice, check_count, option

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fewstep.data.transfer import upload
+from fewstep.devices import upload
 
 _LUMA = (0.299, 0.587, 0.114)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fewstep.data.class_tasks import pick
 from fewstep.data.images.image_pool import ImagePool
-from fewstep.data.transfer import upload
+from fewstep.devices import upload
 
 MEMORY_SHARE = 0.25  # the share of the device's free memory that a split's images may take
 
