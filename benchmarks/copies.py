@@ -1,4 +1,4 @@
-"""How well copies of an image are recognised, and what that costs. See docs/leaks.md.
+"""How well copies of an image are recognised, and what that costs. benchmarks/results.csv has the figures.
 
 python benchmarks/copies.py FOLDER…      each is a folder of images, at any depth
 """

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The returns of docs/rl-results.md. Every run resumes, so the script can be stopped and started again.
+# The returns of docs/results.md. Every run resumes, so the script can be stopped and started again.
 #
 #     benchmarks/policies.sh paper|navigation|three-steps|cheetah|inner-loss OUT [FLAG...]
 #

@@ -1,4 +1,4 @@
-"""The tables of docs/evidence.md. Every run resumes, so the script can be stopped and started again.
+"""The GAP tables of docs/results.md. Every run resumes, so the script can be stopped and started again.
 
     python benchmarks/rivals.py PART... --data SETS --out FOLDER [--seeds 0 1 2] [--jobs 2]
 

@@ -3,7 +3,7 @@
     python benchmarks/tune.py GRID RESULTS.jsonl [--data NAME=PATH ...]
 
 Each line of GRID is a recipe and flags of `fewstep train`. NAME is a line's --data, or else its recipe. A line that
-any process has claimed is skipped, so several can share a grid. docs/tuning.md has the results of benchmarks/grid.txt.
+any process has claimed is skipped, so several can share a grid. benchmarks/trials.csv has the results.
 """
 
 import argparse

@@ -1,7 +1,8 @@
-"""Both tutorials as written, with a tiny backbone in the place of the hub's, and less training."""
+"""The tutorials as written, with a tiny backbone in the place of the hub's, and less training."""
 
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -9,10 +10,30 @@ import pytest
 from helpers import ROOT, TINY
 
 
+def read(page):
+    return (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
+
+
 def make_data(page):
-    text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
-    script, *arguments = re.search(r"^python (.*)", text, re.MULTILINE)[1].split()
+    script, *arguments = re.search(r"^python (.*)", read(page), re.MULTILINE)[1].split()
     return subprocess.run([sys.executable, ROOT / script, *arguments], capture_output=True, text=True, check=False)
+
+
+@pytest.fixture
+def follow(fewstep_cli, tmp_path, monkeypatch):
+    """Run a page's commands and then its Python, and give the names that it defined."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(page):
+        for command in re.findall(r"^fewstep (.*)", read(page), re.MULTILINE):
+            less = TINY if command.startswith(("train", "compare")) else []
+            status, _, err = fewstep_cli(*shlex.split(command), *less)
+            assert status == 0, err
+        names = {}
+        exec("\n".join(re.findall(r"```python\n(.*?)```", read(page), re.DOTALL)), names)
+        return names
+
+    return run
 
 
 def test_one_tutorial_follows_the_other_and_replaces_nothing(tmp_path, monkeypatch):
@@ -23,20 +44,16 @@ def test_one_tutorial_follows_the_other_and_replaces_nothing(tmp_path, monkeypat
     assert (tmp_path / "machines.csv").read_text() == "mine"
 
 
-@pytest.mark.parametrize("page", ["photos", "tables"])
-def test_the_tutorial_runs(page, published, fewstep_cli, tmp_path, monkeypatch):
-    text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
-    monkeypatch.chdir(tmp_path)
-    if page == "photos":
-        folder = published("basic")[0]
-        monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda name, file: str(folder / file))
-    assert make_data(page).returncode == 0
-    for command in re.findall(r"^fewstep (.*)", text, re.MULTILINE):
-        assert fewstep_cli(*shlex.split(command), *TINY * command.startswith("train"))[0] == 0
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
-    if page == "photos":
-        (own,) = names["fewstep"].load("shapes.fewstep").predict("unsorted/some-square.jpg")
-        assert names["probabilities"][0] == pytest.approx(own.probabilities, abs=1e-4)
-    else:
-        assert names["answer"] == pytest.approx(names["expected"].prediction)
+def test_the_photos_tutorial(follow, published, monkeypatch):
+    folder = published("basic")[0]
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda name, file: str(folder / file))
+    assert make_data("photos").returncode == 0
+    names = follow("photos")
+    (own,) = names["fewstep"].load("shapes.fewstep").predict("unsorted/some-square.jpg")
+    assert names["probabilities"][0] == pytest.approx(own.probabilities, abs=1e-4)
+
+
+def test_the_tables_tutorial(follow):
+    assert make_data("tables").returncode == 0
+    names = follow("tables")
+    assert names["answer"] == pytest.approx(names["result"].prediction)
