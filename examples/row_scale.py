@@ -1,9 +1,6 @@
-"""A preconditioner of one's own: a learned, positive rate for each output unit."""
-
-from collections.abc import Mapping
+"""A preconditioner of one's own: a learned, positive learning rate for each output unit."""
 
 import torch.nn.functional as F
-from torch import Tensor
 
 import fewstep
 
@@ -11,13 +8,13 @@ import fewstep
 class RowScale(fewstep.Preconditioner):
     """P(g) = exp(s) ⊙ g, with one s per row. s starts at 0, so P starts as the identity."""
 
-    def acts_on(self, weight: Tensor, in_output_layer: bool) -> bool:
+    def acts_on(self, weight, in_output_layer):
         return weight.ndim >= 2
 
-    def initial(self, weight: Tensor) -> dict[str, Tensor]:
+    def initial(self, weight):
         return {"s": weight.new_zeros(len(weight), *[1] * (weight.ndim - 1))}
 
-    def precondition(self, gradient: Tensor, learned: Mapping[str, Tensor], step: int) -> Tensor:
+    def precondition(self, gradient, learned, step):
         return learned["s"].exp() * gradient
 
 

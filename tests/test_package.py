@@ -47,7 +47,7 @@ def test_docstring_examples(module):
     assert (failed, attempted > 0) == (0, True)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/methods.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
 def test_the_manuals_python_runs(page, tmp_path, monkeypatch):
     """As written, but for three plain iterations of each fit."""
     fit = fewstep.Trainer.fit
@@ -66,7 +66,7 @@ def test_the_manuals_python_runs(page, tmp_path, monkeypatch):
 def test_the_manual_shows_the_tested_preconditioner():
     example = (ROOT / "examples" / "row_scale.py").read_text(encoding="utf-8")
     shown = re.search(r"class RowScale.*?\* gradient\n", example, re.DOTALL).group()
-    assert shown in (ROOT / "docs" / "preconditioners.md").read_text(encoding="utf-8")
+    assert shown in (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
 
 
 def test_the_manual_lists_every_flag_recipe_and_public_name():

@@ -1,13 +1,17 @@
 """The tutorials as written, with a tiny backbone in the place of the hub's, and less training."""
 
+import json
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from helpers import ROOT, TINY
+
+import fewstep
 
 
 def read(page):
@@ -57,3 +61,16 @@ def test_the_tables_tutorial(follow):
     assert make_data("tables").returncode == 0
     names = follow("tables")
     assert names["answer"] == pytest.approx(names["result"].prediction)
+
+
+def test_the_research_tutorial(follow, monkeypatch):
+    example = (ROOT / "examples" / "momentum.py").read_text(encoding="utf-8")
+    assert example[example.index("class ") :] in read("research")
+    shutil.copytree(ROOT / "examples", "examples")
+    fit, evaluate = fewstep.Trainer.fit, fewstep.evaluate
+    monkeypatch.setattr(fewstep.Trainer, "fit", lambda self, count, **options: fit(self, min(count, 4), **options))
+    monkeypatch.setattr(fewstep, "evaluate", lambda *given: evaluate(*given, episodes=3))
+    monkeypatch.setitem(fewstep.Trainer.__init__.__kwdefaults__, "engine", "plain")
+    follow("research")
+    methods = json.loads(Path("comparison", "comparison.json").read_text())["methods"]
+    assert len(methods) == 3
