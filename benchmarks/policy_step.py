@@ -93,7 +93,7 @@ def update(rounds: int) -> None:
     def stepper(name: str, **options: object) -> Callable[[], None]:
         own = copy.deepcopy(learner)
         trainer = rl.Trainer(own, tasks, TASKS, preconditioner_lr=1e-4, **options)
-        measured = trainer._trpo.measured
+        measured = trainer._trpo.measured  # noqa: SLF001
 
         def noting(objectives: object) -> list[float]:
             gains[name][-1], kl = measured(objectives)
@@ -104,7 +104,7 @@ def update(rounds: int) -> None:
             gains.setdefault(name, []).append(0.0)
             trainer.step()
 
-        trainer._trpo.measured = noting
+        trainer._trpo.measured = noting  # noqa: SLF001
         return step
 
     print("An iteration of GAP on navigation")

@@ -1,4 +1,4 @@
-"""The verdicts on the clustering paper in docs/results.md, from the folder that `benchmarks/claims.sh cifar-fs` has filled.
+"""The verdicts on the clustering paper, from the folder that `benchmarks/claims.sh cifar-fs` has filled.
 
 python benchmarks/verdicts.py FOLDER
 """

@@ -18,7 +18,7 @@ from fewstep.inputs.vectors import VectorFormat
 
 RANDOM = np.random.default_rng(0)
 CLASSES = np.array(["cat", "dog", "猫"])
-CENTRES = 3 * RANDOM.normal(size=(3, 4))
+CENTRES = 6 * RANDOM.normal(size=(3, 4))
 Y = np.arange(15) % 3
 X, QUERIES = ((CENTRES[y] + RANDOM.normal(size=(len(y), 4))).astype(np.float32) for y in (Y, Y[:6]))
 VALUES = 50 + X.astype(float) @ [1, -2, 0.5, 3] + RANDOM.normal(size=15)
@@ -229,3 +229,26 @@ def test_copies_are_left_out_and_a_column_that_outweighs_the_rest_is_named(caplo
     assert "variance" not in caplog.text
     support(frame(label=Y, c=1000 * X[:, 2]))
     assert "column 'c' has 100% of all the variance" in caplog.text
+
+
+def test_a_run_trains_on_vectors_and_adapts_to_new_classes(tmp_path):
+    random = np.random.default_rng(1)
+    y = np.repeat(np.arange(43), 12)
+    signal = random.normal(size=(43, 4))[y] + 0.1 * random.normal(size=(len(y), 4))
+    x = (1000 + 50 * np.hstack([signal, 2 * random.normal(size=(len(y), 4))])).astype(np.float32)
+    old, new = y < 40, y >= 40
+    np.savez(tmp_path / "old.npz", x=x[old], y=y[old])
+    settings = {"iterations": 150, "engine": "plain", "validation_episodes": 20, "test_episodes": 50, "quiet": True}
+    result = fewstep.train(data=tmp_path / "old.npz", out=tmp_path / "run", **settings)
+    assert result.mean > 0.8 > 0.6 > max(baseline.score.mean for baseline in result.baselines)
+    dataset = torch.utils.data.TensorDataset(torch.tensor(x[old]), torch.tensor(y[old]))
+    assert fewstep.train(data=dataset, out=tmp_path / "same", **settings).scores == result.scores
+
+    fewstep.adapt(tmp_path / "run", x[new][::2], y[new][::2]).save(tmp_path / "model")
+    model = fewstep.load(tmp_path / "model")
+    assert np.mean([each.prediction for each in model.predict(x[new][1::2])] == y[new][1::2]) > 0.85
+    assert model.summary["tested"] == 18
+    trained = np.isin(y, list(map(int, result.run.split()["train"]))[:3])
+    assert fewstep.adapt(tmp_path / "run", x[trained], y[trained]).summary["mean"] is None
+    with pytest.raises(fewstep.FewstepError, match="has 7 number"):
+        fewstep.adapt(tmp_path / "run", x[new, 1:], y[new])

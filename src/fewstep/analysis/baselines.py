@@ -1,4 +1,4 @@
-"""Simple baselines on a table's test tasks, which show whether meta-learning helps."""
+"""Simple baselines on test tasks of rows or vectors, which show whether meta-learning helps."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fewstep.analysis.uncertainty import Estimate, estimate
 from fewstep.data.episode import Episode
+from fewstep.data.groups import Groups
 from fewstep.data.stream import TaskStream
 from fewstep.data.tables.table_set import TableSet
 from fewstep.data.tables.table_tasks import TableTasks
@@ -41,22 +42,19 @@ class Baseline:
 
 
 def baseline_scores(
-    table: TableSet, validation: TaskStream, test: TaskStream, tuning: int, episodes: int
+    groups: Groups, validation: TaskStream, test: TaskStream, tuning: int, episodes: int
 ) -> dict[str, list[float]]:
     """Score each baseline on each test episode. Penalties are chosen on the first `tuning` validation episodes."""
-    numeric, tuning_episodes = (
-        table.schema.target_scale is not None,
-        list(_unscaled_episodes(table, validation, tuning)),
-    )
+    tuning_episodes = list(_unscaled_episodes(groups, validation, tuning))
+    numeric = tuning_episodes[0].support_y.is_floating_point()
     candidates: dict[str, list[Predict]] = {}
-    if isinstance(test, TableTasks):
+    if groups.by_task:
         candidates["support mean" if numeric else "commonest support class"] = [_constant]
     else:
         candidates["nearest class mean"] = [lambda e: centred(Prototypes(), e.support_x, e.support_y)(e.query_x)]
     candidates["ridge on the support set"] = [partial(_support_ridge, penalty) for penalty in PENALTIES]
-    if isinstance(test, TableTasks):
-        x, y = _rows(table, np.concatenate(list(table.rows_of("train").values())))
-        pooled = _ridge_path(x, y)
+    if groups.by_task:
+        pooled = _ridge_path(*_rows(groups, np.concatenate(list(groups.rows_of("train").values()))))
         candidates["one pooled ridge model"] = [partial(_pooled, rule, False) for rule in pooled]
         if numeric:
             candidates["pooled, moved to the support mean"] = [partial(_pooled, rule, True) for rule in pooled]
@@ -67,7 +65,7 @@ def baseline_scores(
     }
     rows = [
         [_score(predict, episode) for predict in chosen.values()]
-        for episode in _unscaled_episodes(table, test, episodes)
+        for episode in _unscaled_episodes(groups, test, episodes)
     ]
     return {name: list(values) for name, values in zip(chosen, zip(*rows, strict=True), strict=True)}
 
@@ -79,7 +77,7 @@ def against(metric: str, own: Sequence[float], name: str, theirs: Sequence[float
     return Baseline(name, estimate([theirs]), estimate([gains]), int((gains > 0).sum()), len(gains))
 
 
-def _unscaled_episodes(table: TableSet, tasks: TaskStream, count: int) -> Iterable[Episode]:
+def _unscaled_episodes(table: Groups, tasks: TaskStream, count: int) -> Iterable[Episode]:
     """Return the same episodes as the learner gets, but with the table's unscaled targets."""
     if not isinstance(tasks, TableTasks):
         return itertools.islice(tasks, count)
@@ -87,7 +85,8 @@ def _unscaled_episodes(table: TableSet, tasks: TaskStream, count: int) -> Iterab
     return (Episode(*_rows(table, support), *_rows(table, query)) for support, query in pairs)
 
 
-def _rows(table: TableSet, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+def _rows(table: Groups, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+    assert isinstance(table, TableSet)  # only a table has tasks that share their target
     x, y = torch.from_numpy(table.values[rows]), torch.from_numpy(table.answers[rows])
     return (x, y.long()) if table.schema.target_scale is None else (x.double(), y)
 

@@ -122,7 +122,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parsed, unknown = parser.parse_known_args(arguments)
     command = commands.choices[parsed.command]
     if unknown:
-        hint = did_you_mean(unknown[0].partition("=")[0], command._option_string_actions)
+        hint = did_you_mean(unknown[0].partition("=")[0], command._option_string_actions)  # noqa: SLF001
         raise FewstepError(f"Unknown argument {unknown[0]!r}.{hint} See `{command.prog} --help`.")
     parsed.flags = _spellings(command, sys.argv[1:] if arguments is None else arguments)
     if parsed.command == "compare":
@@ -135,7 +135,7 @@ def _spellings(command: argparse.ArgumentParser, arguments: Sequence[str]) -> di
     typed = {argument.partition("=")[0] for argument in arguments}
     return {
         action.dest: next((name for name in names if name in typed and action.nargs != 0), names[0])
-        for action in command._actions
+        for action in command._actions  # noqa: SLF001
         if (names := action.option_strings)
     }
 
@@ -159,7 +159,7 @@ def _add_shipping(commands: Any) -> None:
         metavar="SUPPORT",
         help="class folders, a zip, a manifest, a table or an .npz; for a policy, a task as JSON",
     )
-    adapt._negative_number_matcher = re.compile(r"-\.?\d")  # the goal -0.3,0.2 is not a flag
+    adapt._negative_number_matcher = re.compile(r"-\.?\d")  # the goal -0.3,0.2 is not a flag  # noqa: SLF001
     adapt.add_argument("--env", metavar="NAME", help=_TEST_FLAGS["--env"][1])
     adapt.add_argument("--out", type=Path, required=True, metavar="MODEL", help="the file to write")
     adapt.add_argument(

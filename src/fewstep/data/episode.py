@@ -68,10 +68,10 @@ def map_tensors(function: Callable[..., Any], x: Inputs, *others: Inputs) -> Inp
 
 def tensors_in(x: Inputs) -> list[Tensor]:
     """List the tensors of inputs or of a whole episode, in order."""
-    if not (is_sequence := isinstance(x, (tuple, list))) and not isinstance(x, Mapping):
+    if not isinstance(x, (tuple, list, Mapping)):
         return [x]
     tensors = []
-    for part in x if is_sequence else x.values():
+    for part in x if isinstance(x, (tuple, list)) else x.values():
         tensors += [part] if isinstance(part, Tensor) else tensors_in(part)
     return tensors
 

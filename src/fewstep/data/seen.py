@@ -17,8 +17,6 @@ from fewstep.data.images.folders import class_key
 from fewstep.data.stream import SPLIT_WORDS, Split
 from fewstep.data.tables.column_identities import COLUMN, Columns
 
-Kind = str
-WORDS = {"image": 3, "row": 4}  # the width of an identity, in the kinds that format version 1 had
 EARLIER: dict[Split, tuple[Split, ...]] = {"train": (), "val": ("train",), "test": ("train", "val")}
 
 
@@ -37,7 +35,7 @@ class Seen:
     """
 
     split: Split
-    kind: Kind
+    kind: str
     keys: Sequence[str] = ()
     sizes: Sequence[int] = ()
     identities: Identities = field(default_factory=lambda: np.empty((0, 1), np.int64))
@@ -82,7 +80,7 @@ class LeftOut:
     """
 
     split: Split
-    kind: Kind
+    kind: str
     by_task: bool = False
     groups: Sequence[str] = ()
     examples: Mapping[str, Sequence[int]] = field(default_factory=dict)

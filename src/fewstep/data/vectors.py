@@ -17,14 +17,38 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fewstep.data.examples import pairs
+from fewstep.data.groups import Groups, assign_splits
 from fewstep.data.tables import cells
 from fewstep.data.tables.table import Row, Table
 from fewstep.data.tables.table_files import is_table, open_table
 from fewstep.data.tables.table_formats import Formats
+from fewstep.data.tables.targets import usual_spellings
 from fewstep.errors import FewstepError
 
 MAX_NUMBERS = 100_000_000  # in a support set, of which fitting holds several copies in float64
 _DAMAGE = (ValueError, EOFError, RuntimeError, MemoryError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
+
+
+class VectorSet(Groups):
+    """Vectors (examples, width) in classes, which are named by their labels as text."""
+
+    kind = "vector"
+
+    def __init__(self, x: NDArray[np.float32], labels: Sequence[Any], split_seed: int, held_out: int) -> None:
+        spellings, classes = usual_spellings(map(str, labels), "The labels", images=False), dict[str, list[int]]()
+        for row, label in enumerate(labels):
+            classes.setdefault(spellings[str(label)], []).append(row)
+        sizes = {name: len(classes[name]) for name in sorted(classes)}
+        super().__init__(sizes, assign_splits(sizes, {}, split_seed, held_out))
+        self.values = x[[row for name in sizes for row in classes[name]]]
+
+
+def holds_vectors(dataset: Any) -> bool:
+    """Whether an object is a Dataset or a list of (vector, label) pairs, as far as its first item shows."""
+    with contextlib.suppress(TypeError, LookupError, ValueError):
+        example, _ = dataset[0]
+        return _is_list(example) and not _is_list(example[0])
+    return False
 
 
 def labelled_arrays(examples: Any, labels: Iterable[Any] | None) -> tuple[str, Sequence[Any], Iterable[Any]]:
@@ -58,7 +82,7 @@ def _load(path: Path, keys: Sequence[str]) -> list[NDArray[Any]]:
         raise FewstepError(f"{path} {problem}. Give an .npz or .npy file, or a CSV, TSV or Parquet table.")
     try:
         if not zipfile.is_zipfile(path):
-            found = {"x": np.lib.format.open_memmap(path, "r")}
+            found: dict[str, NDArray[Any]] = {"x": np.lib.format.open_memmap(path, "r")}
             held = "holds one array"
         else:
             with np.load(path, allow_pickle=False) as file:
@@ -105,7 +129,7 @@ def _array_of(values: Any, where: str) -> NDArray[Any]:
         elif isinstance(values, str):  # a list as a CSV file holds it
             values = np.array(values[1:-1].split("," if "," in values else None), float) if _is_list(values) else None
         elif isinstance(values, np.ma.MaskedArray):
-            values = values.astype(float).filled(math.nan)
+            values = np.ma.filled(values.astype(float), math.nan)
         if (array := np.asarray(values)).dtype == object and array.ndim == 1:
             array = np.array([math.nan if (value := cells.from_value(each)) is None else value for each in array])
         if array.dtype.kind in "biuf":

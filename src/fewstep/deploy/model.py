@@ -207,7 +207,7 @@ class Model(nn.Module):
         if not self._reads_float64:
             return super()._apply(fn, recurse)
         for part in (self.extractor, self.heads):
-            part._apply(fn, recurse)  # noqa: SLF001, RUF100 - torch's own
+            part._apply(fn, recurse)  # noqa: SLF001
         return self
 
     def _weight(self) -> Tensor:

@@ -16,7 +16,7 @@ from fewstep.learners.base import Learner
 from fewstep.learners.stepping import SteppingLearner
 from fewstep.report import table_sections
 from fewstep.report.page import Section
-from fewstep.report.run_page import example_section, run_page, sources_section
+from fewstep.report.run_page import example_sections, run_page, sources_section
 from fewstep.training.evaluation import Score, score_steps
 
 CURVE_TASKS = 100
@@ -50,7 +50,7 @@ def _examples(groups: Groups | None, learner: Learner, data: Data, steps: int | 
     """Pictures of a few test tasks. A kind of data that has its own registers them here."""
     if groups is None:
         data = dataclasses.replace(data, config=data.config.updated({"test_queries": CURVE_POINTS}))
-    return [example_section(learner, list(test_tasks(data, 3, raw=True)), steps)]
+    return example_sections(learner, list(test_tasks(data, 3, raw=True)), steps)
 
 
 @_examples.register

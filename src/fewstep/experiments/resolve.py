@@ -46,8 +46,11 @@ def resolve(recipe: str | None, flags: Mapping[str, Any], quiet: bool = False, e
         raise FewstepError(f"A recipe file runs no code. Give this with the command: {option(code)} {from_file[code]}")
     flags, objects = _separate_objects(_with_folder(flags, Path()))
     changes = from_file | flags
-    name = _default_recipe(changes, objects) if recipe is None else str(recipe).lower()
-    check_choice("recipe", name, RECIPES)
+    guessed = recipe is None and "dataset" not in changes
+    if recipe is None:
+        changes["dataset"] = flags["dataset"] = dataset = _dataset(changes, objects)
+        recipe = kind_of(dataset).recipe or dataset
+    check_choice("recipe", name := str(recipe).lower(), RECIPES)
     kind = kind_of(RECIPES[name].base()["dataset"])
     if "dataset" in changes and kind_of(changes["dataset"]).reinforcement != kind.reinforcement:
         raise FewstepError(f"The recipe {name} does not suit {option('dataset')} {changes['dataset']}. Leave one out.")
@@ -62,7 +65,7 @@ def resolve(recipe: str | None, flags: Mapping[str, Any], quiet: bool = False, e
     elif config.inputs.pretrained and "image_size" not in changes:
         with contextlib.suppress(FewstepError):  # loading the backbone says what is wrong with it
             config = config.updated({"image_size": own_image_size(config.inputs.backbone)})
-    if recipe is None and config.inputs.data and "dataset" not in changes and not quiet:
+    if guessed and config.inputs.data and not quiet:
         text = "Using the recipe %s, which suits this data: %s on the backbone %s."
         log.info(text, name, method.name, config.inputs.backbone)
     return config
@@ -111,8 +114,8 @@ def _separate_objects(flags: Settings) -> tuple[Settings, dict[str, Any]]:
     return flags, objects
 
 
-def _default_recipe(changes: Mapping[str, Any], objects: Mapping[str, Any]) -> str:
-    """The recipe that has the name of the data's `dataset`."""
+def _dataset(changes: Mapping[str, Any], objects: Mapping[str, Any]) -> str:
+    """The `dataset` that was given, or else the one that the data is recognised as."""
     if "dataset" in changes:
         return str(normal_spelling(changes["dataset"]))
     if not changes.get("data") and not changes.get("env"):

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import itertools
 import json
@@ -10,9 +9,7 @@ from collections.abc import Sequence
 
 from fewstep.analysis.baselines import Baseline, against, baseline_scores
 from fewstep.data.episode import Episode
-from fewstep.data.groups import Groups
 from fewstep.data.stream import Split
-from fewstep.data.tables.table_set import TableSet
 from fewstep.experiments.data import Data
 from fewstep.experiments.leaks import caveats_of
 from fewstep.experiments.result import Result
@@ -67,21 +64,15 @@ def make_result(run: Run, iteration: int, data: Data, scores: TaskScores, split:
 
 def result_with_baselines(run: Run, iteration: int, data: Data, scores: TaskScores) -> Result:
     result = make_result(run, iteration, data, scores)
-    return dataclasses.replace(result, baselines=_baselines(data.groups, data, result))
+    return dataclasses.replace(result, baselines=_baselines(data, result))
 
 
-@functools.singledispatch
-def _baselines(groups: Groups | None, data: Data, result: Result) -> list[Baseline]:
-    """What simple models score on the same tasks. A kind of data that has such models registers them here."""
-    return []
-
-
-@_baselines.register
-def _(groups: TableSet, data: Data, result: Result) -> list[Baseline]:
-    if not all(groups.split.values()):  # they need training and validation rows
+def _baselines(data: Data, result: Result) -> list[Baseline]:
+    """What simple models score on the same tasks. They need training and validation examples."""
+    if not data.config.inputs.has_baselines or data.groups is None or not all(data.groups.split.values()):
         return []
     training, streams = data.config.training, (data.tasks("val"), data.tasks("test"))
-    simple = baseline_scores(groups, *streams, training.validation_episodes, training.test_episodes)
+    simple = baseline_scores(data.groups, *streams, training.validation_episodes, training.test_episodes)
     found = [against(result.metric, result.scores, name, data.independent(values)) for name, values in simple.items()]
     if result.groups == 1:
         return [dataclasses.replace(each, tasks=1, wins=int(each.gain.mean > 0)) for each in found]

@@ -71,9 +71,11 @@ class InputKind(DataSettings, TaskSettings, BackboneSettings, abc.ABC):
     """
 
     datasets: ClassVar[Mapping[str, str]]  # its values of `dataset`, each with its title in a report
+    recipe: ClassVar[str] = ""  # the default recipe, if it does not have the name of the `dataset`
     format: ClassVar[type[InputFormat] | None] = None  # how an adapted model reads and saves this kind
     noun: ClassVar[str] = ""  # the `Groups.kind` of its data, which is the word for one example. Empty if generated
     preparation_key: ClassVar[str] = ""  # the name of `Layout.preparation` in a run's record, if there is one
+    has_baselines: ClassVar[bool] = False  # examples are flat vectors, so results are compared with linear models
     reinforcement: ClassVar[bool] = False  # tasks are environments, and the network is a policy
     varying: ClassVar[bool] = False  # tasks differ in their ways and shots, and the kind chooses the held-out classes
 

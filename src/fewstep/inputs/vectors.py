@@ -1,4 +1,4 @@
-"""Ready-made vectors, such as embeddings. They are features already, so a model of them has no extractor."""
+"""Ready-made vectors, such as embeddings. They are features already, so adapting to them needs no backbone."""
 
 import contextlib
 import decimal
@@ -9,22 +9,30 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
+from fewstep.data.class_tasks import Pool
+from fewstep.data.digests import digest_of
 from fewstep.data.examples import pairs
+from fewstep.data.groups import Groups
+from fewstep.data.seen import Seen
+from fewstep.data.stream import SPLITS, Split
 from fewstep.data.tables import cells, targets
 from fewstep.data.tables.schema import has_large_offset
 from fewstep.data.tables.table import Table
 from fewstep.data.tables.table_formats import Formats, Spelling
 from fewstep.data.vectors import (
+    VectorSet,
     as_table,
     as_vector,
     check_size,
+    holds_vectors,
     labelled_arrays,
     list_columns,
     read_number,
@@ -35,7 +43,9 @@ from fewstep.data.vectors import (
 )
 from fewstep.errors import FewstepError, advice, option
 from fewstep.inputs.format import InputFormat, Item, read_files
+from fewstep.inputs.kind import InputKind, Layout, Sampling
 from fewstep.inputs.support import Support
+from fewstep.models.blueprint import Blueprint
 
 log = logging.getLogger("fewstep")
 
@@ -54,6 +64,7 @@ class VectorFormat(InputFormat):
         width: 0 until a support set has been read.
         columns: the names of the numbers, if the support set was a table of them. Later tables are read by name.
         list_column: the column that held the support set's vectors, if one did.
+        mean, scale: how a run's network standardises its inputs. Without a run they are used as they are.
     """
 
     name = "vectors"
@@ -62,13 +73,25 @@ class VectorFormat(InputFormat):
     width: int = 0
     columns: tuple[str, ...] = ()
     list_column: str = ""
+    mean: tuple[float, ...] = ()
+    scale: float = 1.0
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
-        return cls(**{**record, "columns": tuple(record["columns"])})
+        return cls(**{**record, "columns": tuple(record["columns"]), "mean": tuple(record["mean"])})
+
+    def encoder(self) -> nn.Module:
+        return _Standardize(self.mean, self.scale) if self.mean else nn.Identity()
+
+    def find_seen(self, support: Support, seen: Iterable[Seen]) -> NDArray[np.bool_]:
+        digests = np.array([digest_of(vector.tobytes()) for vector in support.values[support.indices]])
+        return np.isin(
+            digests, [each for part in seen if part.kind == VectorSet.kind for each in part.identities[:, 0]]
+        )
 
     def example(self, count: int) -> Tensor:
-        return torch.randn(count, self.width, generator=torch.Generator().manual_seed(0))
+        noise = torch.randn(count, self.width, generator=torch.Generator().manual_seed(0))
+        return torch.tensor(self.mean or 0.0) + self.scale * noise
 
     def describe(self) -> dict[str, Any]:
         return {"width": self.width, "columns": list(self.columns) or None}
@@ -88,9 +111,9 @@ class VectorFormat(InputFormat):
             x = stack_vectors(map(as_vector, given, names), names)
         else:
             name, rows = table.name, table.whole()
-            names, lists = [table.where(row) for row in rows], list_columns(table)
+            names, lists = [table.where(row) for row in rows], [] if self.columns else list_columns(table)
             column = _label_column(table, target, lists) if labels is None else None
-            places = _feature_columns(table, column, lists)
+            places = self._places(table, lists) if self.columns else _feature_columns(table, column, lists)
             formats, chosen = Formats(table, Spelling()), tuple(table.columns[place] for place in places)
             x = stack_vectors(map(row_reader(formats, places, bool(lists)), rows), names)
             if not lists:
@@ -100,6 +123,8 @@ class VectorFormat(InputFormat):
                 labels, written = [row.values[column] for row in rows], None if table.typed else (formats, column)
         _check_scales(name, x, fitted.columns)
         labels, scale = _labels(name, pairs(names, _flat(labels))[1], names, classify, written)
+        if self.width:
+            self._check_width(x.shape[1], name)
         x = x.astype(np.float32)
         support = Support(replace(fitted, width=x.shape[1]), x, names, labels, scale, centred=scale is not None)
         return support.without_copies() if x.shape[1] > _NARROW or (x % 1 > 0).any() else support
@@ -154,6 +179,63 @@ class VectorFormat(InputFormat):
                 "no names to match them by. Give them in the order of its vectors, numbered in that order."
             )
         return places
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vectors(InputKind):
+    """Vectors in classes, on which an MLP is meta-trained."""
+
+    datasets: ClassVar[Mapping[str, str]] = {"vectors": "vectors"}
+    recipe = "table"
+    format = VectorFormat
+    noun = VectorSet.kind
+    preparation_key = "vectors"
+    has_baselines = True
+
+    @classmethod
+    def recognize(cls, data: Any, settings: Mapping[str, Any]) -> str | None:
+        found = data.suffix.lower() == ".npz" if isinstance(data, Path) else holds_vectors(data)
+        return "vectors" if found else None
+
+    @property
+    def is_users_data(self) -> bool:
+        return True
+
+    def open(self, layout: Layout | None = None, splits: Sequence[Split] = SPLITS) -> tuple[VectorSet, Layout]:
+        source = self._path("an .npz file or a table") if self.in_memory is None else self.in_memory
+        known = layout.preparation if layout else VectorFormat()
+        read = known.read_support(source, target=self.target, classify=True)
+        vectors = VectorSet(read.values[read.indices], read.labels, self.split_seed, self.ways)
+        if not layout:
+            assert isinstance(read.format, VectorFormat)
+            rows = [row for each in vectors.rows_of("train").values() for row in each]
+            x = vectors.values[rows or slice(None)].astype(np.float64)  # with no training class, `tasks` will refuse
+            known = replace(read.format, mean=tuple(x.mean(0).tolist()), scale=math.sqrt(x.var(0).mean()) or 1.0)
+        return vectors, Layout(preparation=known)
+
+    def pool(self, groups: Groups, layout: Layout, split: Split, sampling: Sampling) -> Pool:
+        return Pool(layout.preparation.encoder()(torch.from_numpy(groups.values)).numpy(), groups.rows_of(split))
+
+    def blueprint(self, layout: Layout) -> Blueprint:
+        return Blueprint("mlp", self.width, layout.preparation.width if layout.preparation else 1, 1, depth=self.depth)
+
+    def read_preparation(self, record: Any) -> VectorFormat:
+        return VectorFormat.from_record(record)
+
+    def input_format(self, layout: Layout) -> VectorFormat:
+        return layout.preparation
+
+
+class _Standardize(nn.Module):
+    mean: Tensor
+
+    def __init__(self, mean: Sequence[float], scale: float) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean), persistent=False)
+        self.scale = scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.scale
 
 
 def _check_scales(name: str, x: NDArray[np.float64], columns: Sequence[str]) -> None:

@@ -100,15 +100,18 @@ def sources_section(sources: BySource) -> Section:
     return Section("Accuracy by source", caption, table=sources.table())
 
 
-def example_section(learner: Learner, examples: Sequence[Episode], steps: int | None) -> Section:
+def example_sections(learner: Learner, examples: Sequence[Episode], steps: int | None) -> list[Section]:
+    """Draw tasks whose examples are points of a curve, or images. Others have no picture."""
     if examples[0].support_y.is_floating_point():
         caption = f"The first {len(examples)} test tasks. The model sees only the dots."
-        return Section("Fitted sinusoids", caption, _plot_sinusoids(learner, examples, steps))
+        return [Section("Fitted sinusoids", caption, _plot_sinusoids(learner, examples, steps))]
+    if examples[0].support_x.ndim != 4:
+        return []
     caption = (
         f"The first test task, up to {MAX_CLASSES} of its classes, as the model sees it. "
         "Under each query is its predicted class."
     )
-    return Section("An example episode", caption, _plot_episode(learner, examples[0], steps))
+    return [Section("An example episode", caption, _plot_episode(learner, examples[0], steps))]
 
 
 def _plot_learning_curves(history: Sequence[Mapping[str, Any]], metric: str, best: int) -> Figure:

@@ -149,7 +149,7 @@ def obstacle(learner: MAML, network: PolicyNetwork) -> str | None:
     """Return why the kernels cannot be used, or None. They know one network, and losses that sum over rows."""
     if not only_preconditions(learner.rule):
         return "the inner rule is more than a preconditioner"
-    if not network.is_standard() or any(weight._backward_hooks for weight in network.parameters()):
+    if not network.is_standard() or any(weight._backward_hooks for weight in network.parameters()):  # noqa: SLF001
         return "the network has layers, hooks or a forward of its own"
     losses = ("loss", "ratio_loss", "log_loss")
     if any(getattr(type(network), name) is not getattr(PolicyNetwork, name) for name in losses):

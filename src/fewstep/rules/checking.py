@@ -72,7 +72,7 @@ def _checked_weights(where: str, given: Tensors, result: Any) -> tuple[Tensors, 
 
 
 def _versions(*tensors: Tensor | None) -> list[int]:
-    return [tensor._version for tensor in tensors if tensor is not None]
+    return [tensor._version for tensor in tensors if tensor is not None]  # noqa: SLF001
 
 
 def _check_unchanged(where: str, versions: list[int], *tensors: Tensor | None) -> None:

@@ -41,6 +41,7 @@ class Tables(InputKind, TableSettings):
     format = TableFormat
     noun = "row"
     preparation_key = "schema"
+    has_baselines = True
 
     @classmethod
     def recognize(cls, data: Any, settings: Mapping[str, Any]) -> str | None:
