@@ -18,7 +18,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 
-import peers
+import other_libraries
 import torch
 import torch.nn.functional as F
 from machine import describe
@@ -64,7 +64,7 @@ def learner(model: nn.Module, preconditioner: fewstep.Preconditioner | None = No
     return fewstep.MAML(model, steps=steps, lr=RATE, preconditioner=preconditioner, normalization="transductive")
 
 
-def peer_step(peer: peers.Peer, size: int, steps: int = STEPS) -> Work:
+def peer_step(peer: other_libraries.Peer, size: int, steps: int = STEPS) -> Work:
     model, episodes = conv4(size), batch(size)
     outer = torch.optim.Adam(model.parameters())
     return lambda: (outer.zero_grad(), peer(model, episodes, steps, RATE), outer.step())
@@ -97,7 +97,7 @@ def check_agreement(size: int) -> None:
     stepped = copy.deepcopy(model)
     fewstep.Trainer(learner(stepped), episodes, len(episodes), optimizer="sgd", lr=1, engine="compiled").step()
     ours = parameters_to_vector(model.parameters()) - parameters_to_vector(stepped.parameters())
-    for name, peer in peers.installed().items():
+    for name, peer in other_libraries.installed().items():
         model.zero_grad()
         peer(model, episodes, STEPS, RATE)
         theirs = parameters_to_vector(weight.grad for weight in model.parameters())
@@ -128,9 +128,9 @@ def compare(works: dict[str, Work], rounds: int, flops: float = 0) -> list[dict[
 
 
 def speed() -> None:
-    keep_freed_memory()  # for the peers too
+    keep_freed_memory()  # for the other libraries too
     for size in options.sizes:
-        works = {name: peer_step(peer, size) for name, peer in peers.installed().items()}
+        works = {name: peer_step(peer, size) for name, peer in other_libraries.installed().items()}
         with FlopCounterMode(display=False) as counter:
             works["higher"]()
         print(f"\n{size} px, width {options.width}: higher does {counter.get_total_flops() / 1e9:.0f} GFLOP a step")
@@ -159,7 +159,7 @@ def evaluation() -> None:
 def child(kind: str, count: int) -> None:
     """Do one piece of work, and print the peak memory in MB."""
     if kind == "higher":
-        work = peer_step(peers.with_higher, 28, count)
+        work = peer_step(other_libraries.with_higher, 28, count)
     elif kind == "evaluation":
         work = lambda: fewstep.evaluate(learner(conv4(28)), tasks(28), episodes=count)  # noqa: E731
     else:

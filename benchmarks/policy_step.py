@@ -27,11 +27,11 @@ from fewstep.rl.inner import Agent
 TASKS, ROLLOUTS = 40, 20
 
 
-def race(rivals: Mapping[str, Callable[[], object]], rounds: int) -> None:
+def race(candidates: Mapping[str, Callable[[], object]], rounds: int) -> None:
     """Each one's time, and how many times as long it takes as the first."""
-    seconds: dict[str, list[float]] = {name: [] for name in rivals}
+    seconds: dict[str, list[float]] = {name: [] for name in candidates}
     for _ in range(rounds + 1):
-        for name, work in rivals.items():
+        for name, work in candidates.items():
             started = time.perf_counter()
             work()
             seconds[name].append(time.perf_counter() - started)
@@ -75,13 +75,13 @@ def rollouts(name: str, gymnasium_id: str, rounds: int) -> None:
                 single.step(action)
 
     print(f"Rollouts of {name}, {actions[..., 0].size:,} time steps")
-    rivals = {
+    candidates = {
         "batched": lambda: batched.roll_out(drawn, weights, 0),
         "Gymnasium one by one, and the policy likewise": textbook,
         "Gymnasium one by one, under the batched policy": lambda: copies.roll_out(drawn, weights, 0),
         "Gymnasium one by one, on stored actions with no policy": replay,
     }
-    race(rivals, rounds)
+    race(candidates, rounds)
 
 
 def update(rounds: int) -> None:

@@ -28,7 +28,7 @@ from fewstep.experiments.reinforcement.tasks import tasks_of
 from fewstep.experiments.resolve import resolve
 from fewstep.heads.choices import FINE_TUNERS
 from fewstep.rl.evaluation import returns, scored
-from fewstep.training.distributed.team import ALONE
+from fewstep.training.distributed.process_group import SINGLE_PROCESS
 from fewstep.training.evaluation import score_heads, take
 
 
@@ -42,7 +42,8 @@ def policy_trial(config: Config) -> dict[str, object]:
             return {"mean": None}
         seconds = round(time.process_time() - started)
         scores = [
-            scored(row).summary() for row in returns(trainer.agent, "val", config["validation_episodes"], 3, ALONE)
+            scored(row).summary()
+            for row in returns(trainer.agent, "val", config["validation_episodes"], 3, SINGLE_PROCESS)
         ]
     own, backtracks = scores[config["test_steps"]], round(sum(row["backtracks"] for row in rows) / len(rows), 1)
     record = {"cpu_seconds": seconds, "mean": round(own.mean, 2), "ci95": round(own.ci95, 2), "backtracks": backtracks}

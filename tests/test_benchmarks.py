@@ -14,7 +14,7 @@ from PIL import Image
 
 import fewstep
 from fewstep.data import ImageSet
-from fewstep.data.benchmarks import finding, omniglot
+from fewstep.data.benchmarks import discovery, omniglot
 from fewstep.data.benchmarks.published import published_split
 from fewstep.data.seen import overlap, seen_in
 from fewstep.experiments.resolve import resolve
@@ -401,12 +401,12 @@ def test_only_the_whole_of_a_benchmark_in_class_folders_takes_its_split(root):
     models = [f"Make Model{number:03} Sedan 2012" for number in range(196)]
     for names, old in ((birds, False), (models, True)):
         expected = {"train": names[::2], "val": names[1::4], "test": names[3::4]}
-        assert finding.split_of_classes(names, root, old) == expected
-        assert finding.split_of_classes(names[:20], root, old) is None
-    assert finding.split_of_classes(models, root) is None
+        assert discovery.split_of_classes(names, root, old) == expected
+        assert discovery.split_of_classes(names[:20], root, old) is None
+    assert discovery.split_of_classes(models, root) is None
     numbers = [str(number) for number in range(1, 197)]
-    assert finding.split_of_classes(numbers, root) is None
-    assert set(finding.split_of_classes(numbers, root / "stanford_cars")["test"]) == set(numbers[3::4])
+    assert discovery.split_of_classes(numbers, root) is None
+    assert set(discovery.split_of_classes(numbers, root / "stanford_cars")["test"]) == set(numbers[3::4])
     assert ImageSet.read(write_classes(root, [n for part in MINI.values() for n in part], 1, 4), size=4).split == MINI
 
 
@@ -415,7 +415,7 @@ def test_a_run_keeps_the_split_that_it_dealt(root, tmp_path, fewstep_cli, monkey
     assert fewstep_cli(*command)[0] == 0
     before = (tmp_path / "run" / "split.json").read_text()
     monkeypatch.setattr(
-        finding, "split_of_classes", lambda *_: {"train": NAMES[:2], "val": NAMES[2:4], "test": NAMES[4:6]}
+        discovery, "split_of_classes", lambda *_: {"train": NAMES[:2], "val": NAMES[2:4], "test": NAMES[4:6]}
     )
     assert fewstep_cli(*command, "--iterations", 2)[0] == 0
     assert (tmp_path / "run" / "split.json").read_text() == before

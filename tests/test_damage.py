@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import fewstep
 from fewstep.training import checkpoints
-from fewstep.training.keeper import resumable
+from fewstep.training.checkpoint_folder import resumable
 
 FIXTURES = ROOT / "tests" / "fixtures"
 

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import fewstep
 from fewstep.training import checkpoints
-from fewstep.training.distributed.team import Team
+from fewstep.training.distributed.process_group import ProcessGroup
 
 ROUNDING = {"rtol": 1e-9, "atol": 1e-11}
 
@@ -73,7 +73,7 @@ def results(job):
 
 @pytest.mark.parametrize(("count", "size"), [(4, 2), (3, 2), (1, 3), (10, 4)])
 def test_shares_are_runs_that_cover_the_batch_evenly(count, size):
-    shares = [Team(rank, size).share(count) for rank in range(size)]
+    shares = [ProcessGroup(rank, size).share(count) for rank in range(size)]
     assert [place for share in shares for place in share] == list(range(count))
     assert len(shares[0]) - len(shares[-1]) in (0, 1)
 
@@ -103,14 +103,14 @@ def test_processes_take_turns_only_where_buffers_demand_it(job):
 
 
 def test_without_nccl_a_cards_tensors_go_by_gloo(monkeypatch):
-    team, sent = Team(0, 2), []
-    monkeypatch.setattr(team, "_barrier", lambda: False)
-    monkeypatch.setattr(team, "_group", lambda backend: backend)
+    processes, sent = ProcessGroup(0, 2), []
+    monkeypatch.setattr(processes, "_barrier", lambda: False)
+    monkeypatch.setattr(processes, "_group", lambda backend: backend)
     monkeypatch.setattr(torch.distributed, "all_reduce", lambda flat, group: sent.append((flat.device.type, group)))
     for available in (True, False):
         monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda available=available: available)
         with FakeTensorMode():
-            assert team.total([torch.empty(3, device="cuda")])[0].is_cuda
+            assert processes.all_reduce([torch.empty(3, device="cuda")])[0].is_cuda
     assert sent == [("cuda", "nccl"), ("cpu", "gloo")]
 
 
@@ -118,11 +118,11 @@ def test_a_failure_of_nccl_is_reported_as_itself(monkeypatch):
     def fail(*_, **__):
         raise torch.distributed.DistBackendError("NCCL error: unhandled system error.\nNo space left in /dev/shm")
 
-    team = Team(0, 2)
-    monkeypatch.setattr(team, "_group", lambda backend: backend)
+    processes = ProcessGroup(0, 2)
+    monkeypatch.setattr(processes, "_group", lambda backend: backend)
     monkeypatch.setattr(torch.distributed, "all_reduce", fail)
     with pytest.raises(fewstep.FewstepError, match=r"could not exchange.*No space left in /dev/shm"):
-        team.total([torch.ones(1)])
+        processes.all_reduce([torch.ones(1)])
 
 
 def test_a_process_group_is_ignored_unless_asked_for(results, float64):

@@ -1,4 +1,4 @@
-"""GAP's rivals, each against a plain float64 loop of the equation in its paper."""
+"""GAP's baselines, each against a plain float64 loop of the equation in its paper."""
 
 import copy
 

@@ -16,7 +16,7 @@ import fewstep
 from fewstep.data.benchmarks import omniglot
 from fewstep.data.benchmarks.published import published_split
 from fewstep.data.meta_dataset import records, specification
-from fewstep.data.meta_dataset.finding import read_source
+from fewstep.data.meta_dataset.discovery import read_source
 from fewstep.data.meta_dataset.sampler import Sampler
 from fewstep.data.meta_dataset.tasks import Augmentation
 from fewstep.experiments.data import load_data

@@ -24,18 +24,18 @@ from fewstep.experiments.resolve import configure, resolve
 from fewstep.experiments.resuming import earlier_config
 from fewstep.experiments.run import REPORT, open_run
 from fewstep.training.checkpoints import finite_or_null
-from fewstep.training.distributed.team import LostProcessError
+from fewstep.training.distributed.process_group import LostProcessError
 
 
 def run(arguments: Sequence[str] | None) -> int:
     """Run a command, report what goes wrong, and return the exit status."""
     with messages() as console, contextlib.ExitStack() as until_reported:
         try:
-            team = until_reported.enter_context(cooperating(console))
-            with checked_stdout(), team.together():
+            processes = until_reported.enter_context(cooperating(console))
+            with checked_stdout(), processes.synchronized():
                 parsed = parse(arguments)
                 until_reported.enter_context(command_line(parsed.flags))
-                _check_can_run(parsed.command, team.size)
+                _check_can_run(parsed.command, processes.size)
                 _COMMANDS[parsed.command](parsed, console)
         except BrokenPipeError:  # the reader, such as `head`, has had enough
             return 141
@@ -49,8 +49,8 @@ def run(arguments: Sequence[str] | None) -> int:
     return 0
 
 
-def _check_can_run(command: str, processes: int) -> None:
-    if processes > 1 and command not in ("train", "evaluate"):
+def _check_can_run(command: str, process_count: int) -> None:
+    if process_count > 1 and command not in ("train", "evaluate"):
         raise FewstepError(f"Only train and evaluate share out work. Run {command} without torchrun.")
     if sys.stdout is None and command in ("evaluate", "predict", "recipes"):
         raise FewstepError(f"The results of {command} go to stdout, which is closed. Send it to a file or a pipe.")
@@ -73,7 +73,7 @@ def _explanation(error: Exception) -> str | None:
 def _train(parsed: argparse.Namespace, console: Console) -> None:
     from fewstep.report.table_sections import baselines_table  # it brings matplotlib, which most commands do without
 
-    earlier = None if parsed.estimate else current_team().from_leader(lambda: earlier_config(parsed.out))
+    earlier = None if parsed.estimate else current_team().from_main(lambda: earlier_config(parsed.out))
     config = configure(parsed.recipe, settings(parsed), earlier)
     procedure = procedure_for(config)
     if parsed.estimate:

@@ -7,26 +7,26 @@ from collections.abc import Iterator
 
 from rich.console import Console
 
-from fewstep.training.distributed.joining import join, under_torchrun
-from fewstep.training.distributed.team import ALONE, LostProcessError, Team
+from fewstep.training.distributed.process_group import SINGLE_PROCESS, LostProcessError, ProcessGroup
+from fewstep.training.distributed.startup import join, under_torchrun
 
 
-def current_team() -> Team:
-    return join() if under_torchrun() else ALONE
+def current_team() -> ProcessGroup:
+    return join() if under_torchrun() else SINGLE_PROCESS
 
 
 @contextlib.contextmanager
-def cooperating(console: Console) -> Iterator[Team]:
+def cooperating(console: Console) -> Iterator[ProcessGroup]:
     """Silence all processes but the first, and keep them until it has spoken: torchrun ends all when one fails."""
-    team = current_team()
+    processes = current_team()
     with contextlib.ExitStack() as silence:
-        if not team.leads:
+        if not processes.is_main:
             console.quiet = True
             silence.enter_context(contextlib.redirect_stdout(io.StringIO()))
             silence.enter_context(warnings.catch_warnings(action="ignore"))
         try:
-            yield team
+            yield processes
         finally:
-            if team.in_step:
+            if processes.in_step:
                 with contextlib.suppress(LostProcessError):
-                    team.anyone(False)
+                    processes.any(False)

@@ -16,7 +16,7 @@ from fewstep.data.stream import SPLITS, Split, TaskStream
 from fewstep.errors import option
 from fewstep.experiments.config import Config
 from fewstep.inputs.kind import Layout, Sampling
-from fewstep.training.distributed.team import Team
+from fewstep.training.distributed.process_group import ProcessGroup
 from fewstep.training.evaluation import Score, TaskScores
 
 _LOCAL = ("data", "device", "env")  # settings that may differ between the machines of one job
@@ -70,17 +70,19 @@ class Data:
             return scores.summary()
         return dataclasses.replace(scores.summary(), **vars(estimate([self.independent(scores.values, split)])))
 
-    def check_same_job(self, team: Team) -> None:
+    def check_same_job(self, processes: ProcessGroup) -> None:
         """Check that every process of a job was given the same settings and the same data."""
-        if team.size == 1:
+        if processes.size == 1:
             return
         values = self.config.values | {"method": self.config.method.name}
         settings = {option(name): value for name, value in values.items() if name not in _LOCAL}
-        team.check_same(settings, "Give the same command on every machine.")
+        processes.check_same(settings, "Give the same command on every machine.")
         if self.groups is not None:
             contents = repr((sorted(self.groups.split.items()), sorted(self.groups.fingerprints().items())))
             digest = hashlib.sha256(contents.encode()).hexdigest()[:12]
-            team.check_same({"the data's hash": digest}, f"Give every machine the same data with {option('data')}.")
+            processes.check_same(
+                {"the data's hash": digest}, f"Give every machine the same data with {option('data')}."
+            )
 
     def _sampling(self, raw: bool) -> Sampling:
         method, training = self.config.method, self.config.training

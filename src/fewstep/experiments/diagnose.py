@@ -32,7 +32,7 @@ from fewstep.learners.base import Learner
 from fewstep.learners.maml import MAML
 from fewstep.learners.stepping import SteppingLearner
 from fewstep.report.diagnosis import diagnosis_sections
-from fewstep.training.distributed.team import ALONE
+from fewstep.training.distributed.process_group import SINGLE_PROCESS
 from fewstep.training.evaluation import score_share, take_share
 
 MOST_CLASSES, MOST_PER_CLASS, MOST_EXAMPLES = 500, 200, 4000
@@ -152,7 +152,12 @@ def _preconditioning(learner: MAML, data: Data) -> Preconditioning:
     plain, steps = copy.deepcopy(learner), data.config.learner.test_steps
     plain.preconditioner = None
     without = data.summary(
-        score_share(ALONE, plain, take_share(ALONE, data.tasks("test"), data.config.training.test_episodes), steps)
+        score_share(
+            SINGLE_PROCESS,
+            plain,
+            take_share(SINGLE_PROCESS, data.tasks("test"), data.config.training.test_episodes),
+            steps,
+        )
     )
     return preconditioning(learner, without, test_tasks(data, PRECONDITIONER_TASKS), steps)
 

@@ -11,7 +11,7 @@ from fewstep.experiments.config import Config
 from fewstep.experiments.result import Result
 from fewstep.experiments.resuming import OnStep
 from fewstep.experiments.run import Run, Which
-from fewstep.training.distributed.team import ALONE, Team
+from fewstep.training.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from fewstep.training.evaluation import TaskScores
 
 OnEstimate = Callable[[float], object]  # is told the seconds that the rest of a run should take, before it starts
@@ -41,17 +41,22 @@ TrainAndScore = Callable[[Config, Path, OnStep], Compared]
 
 class Procedure(Protocol):
     def train(
-        self, config: Config, folder: Path, on_step: OnStep, team: Team = ALONE, on_estimate: OnEstimate | None = None
+        self,
+        config: Config,
+        folder: Path,
+        on_step: OnStep,
+        processes: ProcessGroup = SINGLE_PROCESS,
+        on_estimate: OnEstimate | None = None,
     ) -> Result:
         """Train or resume, test the best checkpoint and write the report. Nothing is written until all checks pass.
 
-        Only the team's first process opens the folder, and calls `on_step`.
+        Only the first process opens the folder, and calls `on_step`.
         """
 
     def estimate_seconds(self, config: Config) -> float:
         """How long a new run would take."""
 
-    def evaluate(self, run: Run, options: TestOptions, team: Team = ALONE) -> Result:
+    def evaluate(self, run: Run, options: TestOptions, processes: ProcessGroup = SINGLE_PROCESS) -> Result:
         """Score a checkpoint on held-out tasks."""
 
     def prepare_comparison(

@@ -24,10 +24,10 @@ from fewstep.experiments.run import (
 from fewstep.experiments.user_rules import rule_fingerprint
 from fewstep.files import first_bytes, is_bookkeeping, is_foreign, remove
 from fewstep.training import checkpoints
+from fewstep.training.checkpoint_folder import resumable
 from fewstep.training.checkpoints import BEST, LATEST
-from fewstep.training.distributed.team import Team
+from fewstep.training.distributed.process_group import ProcessGroup
 from fewstep.training.evaluation import Score
-from fewstep.training.keeper import resumable
 
 log = logging.getLogger("fewstep")
 
@@ -40,10 +40,12 @@ _SCALED_SCHEDULES = ("cosine", "linear", "metaoptnet", "clustering")  # their ra
 
 
 class RunInProgress:
-    """A run while a trainer fills its folder, which the team's first process holds."""
+    """A run while a trainer fills its folder, which the first process holds."""
 
-    def __init__(self, folder: Path, data: Data, team: Team, engine: Callable[[], str | None], on_step: OnStep) -> None:
-        self.run, self.trained = team.from_leader(lambda: begin_run(folder, data)), False
+    def __init__(
+        self, folder: Path, data: Data, processes: ProcessGroup, engine: Callable[[], str | None], on_step: OnStep
+    ) -> None:
+        self.run, self.trained = processes.from_main(lambda: begin_run(folder, data)), False
         self.run = dataclasses.replace(self.run, config=data.config)  # with the objects that only this process has
         self._engine, self._on_step = engine, on_step
 

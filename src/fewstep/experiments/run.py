@@ -23,8 +23,8 @@ from fewstep.models.blueprint import Start, strip_prefix
 from fewstep.models.hub import Backbone
 from fewstep.models.pretrained_net import Architecture
 from fewstep.training import checkpoints
+from fewstep.training.checkpoint_folder import check_best_kept
 from fewstep.training.checkpoints import BEST, FORMAT_VERSION, LATEST, METRICS
-from fewstep.training.keeper import check_best_kept
 from fewstep.training.trainer import usable_device
 from fewstep.version import __version__
 

@@ -16,7 +16,7 @@ from fewstep.experiments.result import Result
 from fewstep.experiments.run import SCORES, Run
 from fewstep.heads.choices import FINE_TUNERS
 from fewstep.learners.base import Learner
-from fewstep.training.distributed.team import ALONE, Team
+from fewstep.training.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from fewstep.training.evaluation import TaskScores, score_heads, score_share, take_share
 from fewstep.version import __version__
 
@@ -29,19 +29,19 @@ def test_tasks(data: Data, most: int | None = None, raw: bool = False) -> "itert
 
 
 def test_scores(
-    run: Run, learner: Learner, data: Data, ways_to_adapt: Sequence[str], team: Team = ALONE
+    run: Run, learner: Learner, data: Data, ways_to_adapt: Sequence[str], processes: ProcessGroup = SINGLE_PROCESS
 ) -> dict[str, TaskScores]:
     """Scores of the best checkpoint, which `learner` holds, under "own" or a fine-tuner's name."""
-    key = team.from_leader(lambda: _key(run, data))
-    kept = team.from_leader(lambda: _kept(run, key, learner))
+    key = processes.from_main(lambda: _key(run, data))
+    kept = processes.from_main(lambda: _kept(run, key, learner))
     missing = [name for name in ways_to_adapt if name not in kept]
     if OWN in missing:
-        share = take_share(team, data.tasks("test"), data.config.training.test_episodes)
-        kept[OWN] = score_share(team, learner, share, run.config.learner.test_steps)
+        share = take_share(processes, data.tasks("test"), data.config.training.test_episodes)
+        kept[OWN] = score_share(processes, learner, share, run.config.learner.test_steps)
     if tuners := [name for name in missing if name != OWN]:
         heads = [FINE_TUNERS[name]() for name in tuners]
         kept |= zip(tuners, score_heads(learner, test_tasks(data), heads), strict=True)
-    if missing and team.leads:
+    if missing and processes.is_main:
         # As text, since JSON has no NaN.
         scores = {name: {"metric": each.metric, "values": list(map(repr, each.values))} for name, each in kept.items()}
         run.save_scores({"key": key, "scores": scores})

@@ -33,8 +33,8 @@ from fewstep.learners.base import Learner
 from fewstep.learners.wrapping import warn_without_statistics
 from fewstep.models.blueprint import Start
 from fewstep.models.hub import read_backbone
-from fewstep.training.distributed.joining import align, claim_gpu
-from fewstep.training.distributed.team import ALONE, Team
+from fewstep.training.distributed.process_group import SINGLE_PROCESS, ProcessGroup
+from fewstep.training.distributed.startup import align, claim_gpu
 from fewstep.training.evaluation import TaskScores, score_share, take_share
 
 log = logging.getLogger("fewstep")
@@ -47,17 +47,21 @@ class Prepared(NamedTuple):
 
 
 def train(
-    config: Config, folder: Path, on_step: OnStep, team: Team = ALONE, on_estimate: OnEstimate | None = None
+    config: Config,
+    folder: Path,
+    on_step: OnStep,
+    processes: ProcessGroup = SINGLE_PROCESS,
+    on_estimate: OnEstimate | None = None,
 ) -> Result:
-    claim_gpu(team, config.training.device)
-    return _train(prepare(config, folder, None, team), folder, on_step, team, on_estimate)
+    claim_gpu(processes, config.training.device)
+    return _train(prepare(config, folder, None, processes), folder, on_step, processes, on_estimate)
 
 
 def estimate_seconds(config: Config) -> float:
     return estimated_seconds(load_data(config))
 
 
-def evaluate(run: Run, options: TestOptions, team: Team = ALONE) -> Result:
+def evaluate(run: Run, options: TestOptions, processes: ProcessGroup = SINGLE_PROCESS) -> Result:
     keep_freed_memory()
     run, head = open_for_testing(run, options.changes), None
     if fine_tuner := options.fine_tuner:
@@ -67,7 +71,7 @@ def evaluate(run: Run, options: TestOptions, team: Team = ALONE) -> Result:
             head.steps = options.changes.get("test_steps", head.steps)
             run = dataclasses.replace(run, config=run.config.updated({"test_steps": head.steps}))
     config = run.config
-    claim_gpu(team, config.training.device)
+    claim_gpu(processes, config.training.device)
     learner, iteration = run.learner(options.checkpoint, config.training.device)
     if options.without_preconditioner:
         if fine_tuner:
@@ -76,10 +80,10 @@ def evaluate(run: Run, options: TestOptions, team: Team = ALONE) -> Result:
     if not config.method.takes_steps:  # the other learners say so themselves
         warn_without_statistics(learner.model, config.learner.normalization)
     data = held_out_data(run, options.split)
-    data.check_same_job(team)
-    align(team, learner)
-    tasks = take_share(team, data.tasks(options.split), config.training.test_episodes)
-    scores = score_share(team, learner, tasks, config.learner.test_steps, head)
+    data.check_same_job(processes)
+    align(processes, learner)
+    tasks = take_share(processes, data.tasks(options.split), config.training.test_episodes)
+    scores = score_share(processes, learner, tasks, config.learner.test_steps, head)
     result = make_result(run, iteration, data, scores, options.split)
     result = dataclasses.replace(result, fine_tuner=fine_tuner, without_preconditioner=options.without_preconditioner)
     if "test_steps" in options.changes and result.steps is None:
@@ -126,9 +130,11 @@ def prepare_comparison(
     return train_and_score
 
 
-def prepare(config: Config, folder: Path, loaded: Data | None = None, team: Team = ALONE) -> Prepared:
+def prepare(
+    config: Config, folder: Path, loaded: Data | None = None, processes: ProcessGroup = SINGLE_PROCESS
+) -> Prepared:
     """The data for the run in `folder`, which may be new. `loaded` saves reading it again. Nothing is written."""
-    layout = team.from_leader(lambda: resumed.layout() if (resumed := run_to_resume(folder, config)) else None)
+    layout = processes.from_main(lambda: resumed.layout() if (resumed := run_to_resume(folder, config)) else None)
     if loaded and (layout is None or layout.preparation == loaded.layout.preparation):
         data = dataclasses.replace(loaded, config=config)
     else:
@@ -142,7 +148,7 @@ def prepare(config: Config, folder: Path, loaded: Data | None = None, team: Team
             start, seen = read_start(data) if config.inputs.init else (None, [])
         return start, seen, not resumed, not resumed or has_record(resumed), data.groups and data.groups.split
 
-    start, seen, new, leaves_out, split = team.from_leader(read)
+    start, seen, new, leaves_out, split = processes.from_main(read)
     whole = dataclasses.replace(data, base_layout=dataclasses.replace(data.base_layout, start=start))
     if data.groups is None:
         return Prepared(whole, seen if new else None, whole)
@@ -156,23 +162,27 @@ def prepare(config: Config, folder: Path, loaded: Data | None = None, team: Team
 
 
 def _train(
-    prepared: Prepared, folder: Path, on_step: OnStep, team: Team = ALONE, on_estimate: OnEstimate | None = None
+    prepared: Prepared,
+    folder: Path,
+    on_step: OnStep,
+    processes: ProcessGroup = SINGLE_PROCESS,
+    on_estimate: OnEstimate | None = None,
 ) -> Result:
     keep_freed_memory()
     (whole, seen, data), config = prepared, prepared.whole.config
-    if (left_out := data.left_out.get("val")) and team.leads:  # the result tells what the test leaves out
+    if (left_out := data.left_out.get("val")) and processes.is_main:  # the result tells what the test leaves out
         log.warning("%s", left_out)
     tasks = {split: data.tasks(split) for split in SPLITS}
-    data.check_same_job(team)
-    trainer = build_trainer(config, tasks["train"], data.layout, distributed=team.size > 1)
+    data.check_same_job(processes)
+    trainer = build_trainer(config, tasks["train"], data.layout, distributed=processes.size > 1)
     trainer.checks_identity = False  # the run's settings and its record of the data stand for that
     if on_estimate is not None:
-        team.from_leader(lambda: _tell_estimate(folder, data, team.size, on_estimate))
-    with sole_writer(folder) if team.leads else contextlib.nullcontext():
-        progress = RunInProgress(folder, whole, team, lambda: trainer.engine, on_step)
+        processes.from_main(lambda: _tell_estimate(folder, data, processes.size, on_estimate))
+    with sole_writer(folder) if processes.is_main else contextlib.nullcontext():
+        progress = RunInProgress(folder, whole, processes, lambda: trainer.engine, on_step)
         if seen is not None:
             progress.run = dataclasses.replace(
-                team.from_leader(lambda: write_record(progress.run, seen)), config=config
+                processes.from_main(lambda: write_record(progress.run, seen)), config=config
             )
         torch.manual_seed(config.training.seed)
         try:
@@ -183,26 +193,26 @@ def _train(
                 validation_episodes=config.training.validation_episodes,
                 validation_steps=config.learner.test_steps,
                 out=folder,
-                callback=progress.after_step if team.leads else None,
+                callback=progress.after_step if processes.is_main else None,
             )
         except DivergenceError as error:
-            if not team.leads:
+            if not processes.is_main:
                 raise
             settings = f"{option('inner_lr')}, {option('lr')} and {option('clip')}, with a new {option('out')}"
             raise DivergenceError(f"{error} The settings are {settings}. {progress.kept()}") from None
         run = progress.run
-        learner, best = run.learner("best", config.training.device) if team.leads else (trainer.learner, 0)
-        align(team, learner)
-        scores = test_scores(run, learner, data, [OWN], team)[OWN]
-        return team.from_leader(lambda: _conclude(progress, learner, best, data, scores))
+        learner, best = run.learner("best", config.training.device) if processes.is_main else (trainer.learner, 0)
+        align(processes, learner)
+        scores = test_scores(run, learner, data, [OWN], processes)[OWN]
+        return processes.from_main(lambda: _conclude(progress, learner, best, data, scores))
 
 
-def _tell_estimate(folder: Path, data: Data, processes: int, tell: OnEstimate) -> None:
+def _tell_estimate(folder: Path, data: Data, process_count: int, tell: OnEstimate) -> None:
     training = data.config.training
     if (done := iterations_made(folder)) < training.iterations:
         log.info("Timing an iteration, for an estimate.")
         with contextlib.suppress(DivergenceError):  # training will say so, with the remedy
-            tell(estimated_seconds(data, done) / min(processes, training.batch_size))
+            tell(estimated_seconds(data, done) / min(process_count, training.batch_size))
 
 
 def _conclude(progress: RunInProgress, learner: Learner, iteration: int, data: Data, scores: TaskScores) -> Result:

@@ -11,8 +11,8 @@ from fewstep.learners.maml import MAML
 from fewstep.rl.inner import Agent
 from fewstep.rl.simulator import Array
 from fewstep.rl.tasks import Tasks
-from fewstep.training.distributed.joining import aligned, join
-from fewstep.training.distributed.team import ALONE, Team
+from fewstep.training.distributed.process_group import SINGLE_PROCESS, ProcessGroup
+from fewstep.training.distributed.startup import aligned, join
 from fewstep.training.evaluation import Score, TaskScores
 
 log = logging.getLogger("fewstep")
@@ -36,14 +36,14 @@ def evaluate(
     steps = learner.steps if steps is None else steps
     check_count("episodes", episodes)
     check_count("steps", steps, minimum=0)
-    team = join() if distributed else ALONE
-    with team.together(), aligned(team, learner):
-        return scored(returns(agent, "test", episodes, steps, team)[-1]).summary()
+    processes = join() if distributed else SINGLE_PROCESS
+    with processes.synchronized(), aligned(processes, learner):
+        return scored(returns(agent, "test", episodes, steps, processes)[-1]).summary()
 
 
-def returns(agent: Agent, split: Split, count: int, steps: int, team: Team) -> Array:
+def returns(agent: Agent, split: Split, count: int, steps: int, processes: ProcessGroup) -> Array:
     """Return (steps + 1, count): each task's return after 0, 1, … steps, and NaN once adapting diverges."""
-    tasks, table, share = agent.tasks, np.full((steps + 1, count), math.nan), team.share(count)
+    tasks, table, share = agent.tasks, np.full((steps + 1, count), math.nan), processes.share(count)
     spaces = tasks.simulator.spaces
     per_episode = tasks.horizon * (spaces.observations + spaces.actions.units)
     chunk = max(1, min(tasks.simulator.at_once, _NUMBERS_AT_ONCE // per_episode) // tasks.rollouts)
@@ -54,7 +54,7 @@ def returns(agent: Agent, split: Split, count: int, steps: int, team: Team) -> A
                 table[number, indices] = stage.rollouts.returns
         except DivergenceError as error:
             log.debug("Adapting diverged: %s.", error)
-    return np.concatenate(team.gather(table[:, share]), 1)
+    return np.concatenate(processes.gather(table[:, share]), 1)
 
 
 def scored(values: Array) -> TaskScores:

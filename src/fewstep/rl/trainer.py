@@ -21,8 +21,8 @@ from fewstep.rl.rollouts import Rollouts, roll_out
 from fewstep.rl.tasks import Task, Tasks
 from fewstep.rl.trpo import Objective
 from fewstep.training.checkpoints import Checkpoint
-from fewstep.training.distributed.joining import align, join
-from fewstep.training.distributed.team import ALONE
+from fewstep.training.distributed.process_group import SINGLE_PROCESS
+from fewstep.training.distributed.startup import align, join
 from fewstep.training.evaluation import Score
 from fewstep.training.loop import Loop, Saved
 
@@ -93,11 +93,11 @@ class Trainer(Loop):
         )
         settings = tasks.resume_settings() | dataclasses.asdict(outer) | learner.resume_settings()
         settings |= {"seed": int(seed), "loss": _RECORDED_AS.get(_name(learner.loss), _name(learner.loss))}
-        super().__init__(learner, join() if distributed else ALONE, settings)
+        super().__init__(learner, join() if distributed else SINGLE_PROCESS, settings)
         self._batch_size, self._seed = int(batch_size), int(seed)
-        self._trpo = trpo.TRPO(self.agent, outer, self._team)
+        self._trpo = trpo.TRPO(self.agent, outer, self._processes)
         tasks.start_statistics(self.agent.path.network)
-        align(self._team, learner)
+        align(self._processes, learner)
 
     @property
     def engine(self) -> str:
@@ -111,7 +111,7 @@ class Trainer(Loop):
             FewstepError: the environment failed, or training diverged. The learner is left as it was.
         """
         try:
-            with self._team.telling():
+            with self._processes.sharing_errors():
                 self.agent.refresh()
                 self._trpo.check_parameters()
                 if (statistics := self._running_statistics()) is not None and not statistics.count:
@@ -153,13 +153,16 @@ class Trainer(Loop):
         check_count("validation_steps", steps, minimum=0)
 
         def validate() -> Score:
-            return scored(returns(self.agent, "val", validation_episodes, steps, self._team)[-1]).summary()
+            return scored(returns(self.agent, "val", validation_episodes, steps, self._processes)[-1]).summary()
 
         return self._fit(iterations, validate, validate_every, out, callback)
 
     def _own_tasks(self) -> dict[int, Task]:
         """Return this process's tasks by batch index. Processes take turns, so the curvature tasks are shared too."""
-        indices, first = range(self._team.rank, self._batch_size, self._team.size), self._iteration * self._batch_size
+        indices, first = (
+            range(self._processes.rank, self._batch_size, self._processes.size),
+            self._iteration * self._batch_size,
+        )
         return {index: self.agent.tasks.sample("train", first + index, self._seed) for index in indices}
 
     def _gather(self) -> tuple[dict[int, Objective], list[float], list[Tensor]]:
@@ -180,7 +183,7 @@ class Trainer(Loop):
                 totals.append(stage.rollouts.returns.sum())
                 if statistics is not None:
                     sums.append(_sums(statistics, stage.rollouts))
-        (ends,) = self._team.total([torch.tensor([totals[0], totals[-1]], dtype=torch.float64)])
+        (ends,) = self._processes.all_reduce([torch.tensor([totals[0], totals[-1]], dtype=torch.float64)])
         objectives = [Objective(self.agent.path, own) for own in zip(*stored, strict=True)]
         return dict(zip(drawn, objectives, strict=True)), (ends / self._batch_size).tolist(), sums
 
@@ -196,7 +199,7 @@ class Trainer(Loop):
 
     def _observe(self, statistics: ObservationStatistics, sums: Iterable[Tensor]) -> None:
         nothing = torch.zeros(3, len(statistics.mean), dtype=torch.float64)
-        statistics.include(self._team.total([sum(sums, nothing)])[0])
+        statistics.include(self._processes.all_reduce([sum(sums, nothing)])[0])
 
     def _resume(self, saved: Checkpoint) -> None:
         network, papers = self.agent.path.network, _RECORDED_AS["PolicyNetwork.log_loss"]

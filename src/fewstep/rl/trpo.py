@@ -15,7 +15,7 @@ from fewstep.learners.maml import MAML
 from fewstep.rl.advantages import Experience
 from fewstep.rl.inner import Agent
 from fewstep.rl.paths import Plain
-from fewstep.training.distributed.team import Team
+from fewstep.training.distributed.process_group import ProcessGroup
 
 Product = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -116,8 +116,8 @@ class TRPO:
     proposes the preconditioner's part of the update. One search shortens both parts, so the limit holds for the whole.
     """
 
-    def __init__(self, agent: Agent, settings: Settings, team: Team) -> None:
-        self._settings, self._team, self._agent, learner = settings, team, agent, agent.learner
+    def __init__(self, agent: Agent, settings: Settings, processes: ProcessGroup) -> None:
+        self._settings, self._processes, self._agent, learner = settings, processes, agent, agent.learner
         self._parameters = _trainable(learner)
         self._dtypes = [weight.dtype for weight in self._parameters]
         of_model = sum(weight.requires_grad for weight in learner.model.parameters())  # they come first
@@ -182,7 +182,7 @@ class TRPO:
 
     def _total(self, terms: Iterable[Tensor], like: Tensor) -> Tensor:
         """Sum over the tasks of all processes."""
-        return self._team.total([sum(terms, torch.zeros_like(like))])[0]
+        return self._processes.all_reduce([sum(terms, torch.zeros_like(like))])[0]
 
     def _adam_update(self, gradient: Tensor) -> Tensor:
         move, (mean, square, step) = torch.zeros_like(gradient), (self.state[key] for key in ("mean", "square", "step"))

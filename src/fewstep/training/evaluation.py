@@ -18,8 +18,8 @@ from fewstep.heads.base import Head, check_head
 from fewstep.learners.base import Learner
 from fewstep.learners.batch import Batch
 from fewstep.learners.fitting import FittingLearner
-from fewstep.training.distributed.joining import aligned, join
-from fewstep.training.distributed.team import ALONE, Team
+from fewstep.training.distributed.process_group import SINGLE_PROCESS, ProcessGroup
+from fewstep.training.distributed.startup import aligned, join
 from fewstep.training.intervals import ci95
 from fewstep.training.metrics import (
     HIGHER_IS_BETTER,
@@ -140,24 +140,24 @@ def evaluate(
     """
     check_choice("engine", engine, ("auto", "plain"))
     custom = custom_metric(metric, higher_is_better)
-    team = join() if distributed else ALONE
-    with team.together(), aligned(team, learner):
-        share = take_share(team, tasks, episodes)
-        return score_share(team, learner, share, steps, fine_tuner, fast=engine == "auto", metric=custom).summary()
+    processes = join() if distributed else SINGLE_PROCESS
+    with processes.synchronized(), aligned(processes, learner):
+        share = take_share(processes, tasks, episodes)
+        return score_share(processes, learner, share, steps, fine_tuner, fast=engine == "auto", metric=custom).summary()
 
 
-def take_share(team: Team, tasks: Iterable[Episode], episodes: int | None) -> Iterable[Episode]:
+def take_share(processes: ProcessGroup, tasks: Iterable[Episode], episodes: int | None) -> Iterable[Episode]:
     """Return this process's part of `take`. The tasks are assigned in turn, and a stream builds no others."""
     chosen = take(tasks, episodes)
-    if team.size == 1:
+    if processes.size == 1:
         return chosen
     if isinstance(tasks, TaskStream):
-        return map(tasks.task_at, range(team.rank, episodes or DEFAULT_EPISODES, team.size))
-    return itertools.islice(chosen, team.rank, None, team.size)
+        return map(tasks.task_at, range(processes.rank, episodes or DEFAULT_EPISODES, processes.size))
+    return itertools.islice(chosen, processes.rank, None, processes.size)
 
 
 def score_share(
-    team: Team,
+    processes: ProcessGroup,
     learner: Learner,
     share: Iterable[Episode],
     steps: int | None,
@@ -170,7 +170,7 @@ def score_share(
         own = _by_steps(learner, share, [steps], fast, metric)
     else:
         own = _by_heads(learner, share, [head], fast, metric)
-    turns = itertools.zip_longest(*team.gather(own))
+    turns = itertools.zip_longest(*processes.gather(own))
     (scores,) = _scores(learner, [task for turn in turns for task in turn if task is not None], head is None)
     return scores if metric is None else replace(scores, higher_is_better=metric.higher_is_better)
 

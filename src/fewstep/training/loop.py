@@ -18,12 +18,12 @@ from fewstep import randomness
 from fewstep.errors import DivergenceError, FewstepError, advice, check_count, option
 from fewstep.files import sole_writer
 from fewstep.learners.base import Learner
+from fewstep.training.checkpoint_folder import CheckpointFolder, resumable
 from fewstep.training.checkpoints import Checkpoint, finite_or_null
-from fewstep.training.distributed.joining import align
-from fewstep.training.distributed.team import Team
+from fewstep.training.distributed.process_group import ProcessGroup
+from fewstep.training.distributed.startup import align
 from fewstep.training.evaluation import Score
 from fewstep.training.interrupts import deferred_signals
-from fewstep.training.keeper import CheckpointFolder, resumable
 
 log = logging.getLogger("fewstep")
 
@@ -71,9 +71,9 @@ class Loop(abc.ABC):
 
     _objective = "loss"  # the name of what `step` returns
 
-    def __init__(self, learner: Learner, team: Team, settings: Mapping[str, object]) -> None:
-        team.check_same(settings, "Give each the same settings.")
-        self.learner, self._team, self._settings = learner, team, settings
+    def __init__(self, learner: Learner, processes: ProcessGroup, settings: Mapping[str, object]) -> None:
+        processes.check_same(settings, "Give each the same settings.")
+        self.learner, self._processes, self._settings = learner, processes, settings
         self._device = next(learner.parameters()).device
         self._history = History()
         self._noted: dict[str, float] = {}  # what else the last update measured
@@ -110,10 +110,10 @@ class Loop(abc.ABC):
     ) -> list[dict[str, Any]]:
         check_count("iterations", iterations)
         check_count("validate_every", validate_every)
-        team, row_every = self._team, max(1, min(validate_every, iterations) // ROWS_PER_VALIDATION)
+        processes, row_every = self._processes, max(1, min(validate_every, iterations) // ROWS_PER_VALIDATION)
         plan = {"iterations": iterations, "validate_every": validate_every, "validating": validate is not None}
-        team.check_same(plan, "Call fit with the same arguments in each.")
-        align(team, self.learner)
+        processes.check_same(plan, "Call fit with the same arguments in each.")
+        align(processes, self.learner)
 
         def advance(folder: CheckpointFolder | None) -> bool:
             """Make and record one update, and return whether a checkpoint is due."""
@@ -125,7 +125,7 @@ class Loop(abc.ABC):
             if due and validate is not None:
                 with randomness.set_apart(self._device):
                     score = validate()
-                if not math.isfinite(score.mean) and team.leads:
+                if not math.isfinite(score.mean) and processes.is_main:
                     names = advice("--inner-lr or --test-steps", "the learner's `lr` or `validation_steps`")
                     log.warning("The validation score is not finite. If adapting diverges, lower %s.", names)
                 if folder is not None:
@@ -137,7 +137,7 @@ class Loop(abc.ABC):
                 callback(self._iteration, value, score)
             return due
 
-        with team.together(), self._open(out) as folder:
+        with processes.synchronized(), self._open(out) as folder:
             # The first step may compile, so Ctrl-C must act at once. There is nothing new to lose yet.
             if self._iteration < iterations:
                 self._on_fit_start(lambda: callback and callback(self._iteration, self._history.last, None))
@@ -146,22 +146,22 @@ class Loop(abc.ABC):
             while self._iteration < iterations:
                 save_at = time.monotonic() + CHECKPOINT_SECONDS
                 with deferred_signals() as signals:
-                    while not (advance(folder) or team.anyone(signals or time.monotonic() > save_at)):
+                    while not (advance(folder) or processes.any(signals or time.monotonic() > save_at)):
                         pass
                     self._save(folder)
-                    signals.extend(number for theirs in team.gather(list(signals)) for number in theirs)
+                    signals.extend(number for theirs in processes.gather(list(signals)) for number in theirs)
         return list(self._history.rows)
 
     @contextlib.contextmanager
     def _open(self, out: str | os.PathLike[str] | None) -> Iterator[CheckpointFolder | None]:
         """Lock `out` and resume from it. Only the first process touches the folder, and the others get None."""
-        path = self._team.from_leader(lambda: None if out is None else Path(out))
+        path = self._processes.from_main(lambda: None if out is None else Path(out))
         if path is None:
             yield None
             return
-        with sole_writer(path) if self._team.leads else contextlib.nullcontext():
-            folder = CheckpointFolder(path) if self._team.leads else None
-            if saved := self._team.from_leader(lambda: resumable(path)):
+        with sole_writer(path) if self._processes.is_main else contextlib.nullcontext():
+            folder = CheckpointFolder(path) if self._processes.is_main else None
+            if saved := self._processes.from_main(lambda: resumable(path)):
                 self._resume(saved)
                 if folder is not None:
                     folder.frozen.reuse(saved, self.learner)

@@ -21,9 +21,9 @@ from fewstep.learners.batch import Batch
 from fewstep.learners.functional import tensors_of
 from fewstep.training import fingerprints
 from fewstep.training.checkpoints import Checkpoint
-from fewstep.training.distributed.joining import align, claim_gpu, join
+from fewstep.training.distributed.process_group import SINGLE_PROCESS
+from fewstep.training.distributed.startup import align, claim_gpu, join
 from fewstep.training.distributed.task_parallel import TaskParallel
-from fewstep.training.distributed.team import ALONE
 from fewstep.training.evaluation import Score, score_share, take_share
 from fewstep.training.fingerprints import Fingerprint
 from fewstep.training.loop import Loop, Saved
@@ -116,9 +116,9 @@ class Trainer(Loop):
             )
         _check_schedule(schedule, scheduler)
         options = OptimizerOptions(lr, preconditioner_lr, momentum, weight_decay)
-        team = join() if distributed else ALONE
-        with team.together():
-            claim_gpu(team, device)
+        processes = join() if distributed else SINGLE_PROCESS
+        with processes.synchronized():
+            claim_gpu(processes, device)
             learner = learner if device is None else _moved(learner, usable_device(device))
         self._clips_by_default = clip == "auto"
         clip = learner.default_clip if clip == "auto" else clip
@@ -134,11 +134,13 @@ class Trainer(Loop):
         self._validation_fingerprints: dict[str, Fingerprint] = {}
         self._probe: fingerprints.LossProbe | None = None
         self._resumed_loss: Fingerprint | None = None  # as the checkpoint had it, until the next update
-        self._parallel = TaskParallel(team, learner, self._engine, self._batch_size) if team.size > 1 else None
+        self._parallel = (
+            TaskParallel(processes, learner, self._engine, self._batch_size) if processes.size > 1 else None
+        )
         settings = {"batch_size": self._batch_size, **self._optimizer.settings, "clip": self._optimizer.clip}
-        super().__init__(learner, team, settings | learner.resume_settings())
+        super().__init__(learner, processes, settings | learner.resume_settings())
         self._reader = TaskReader(tasks, learner.as_episode, self._device)
-        align(team, learner)
+        align(processes, learner)
 
     @property
     def engine(self) -> str | None:
@@ -183,7 +185,7 @@ class Trainer(Loop):
     def _step(self) -> float:
         if self._parallel is None:
             return self._update(self._reader.draw(self._batch_size), range(self._batch_size))
-        with self._team.telling():
+        with self._processes.sharing_errors():
             indices = self._parallel.tasks()
             return self._update(self._reader.draw_part(self._batch_size, indices), indices)
 
@@ -209,7 +211,7 @@ class Trainer(Loop):
         except DivergenceError as error:
             for buffer, old in zip(self._buffers, before, strict=True):
                 buffer.detach().copy_(old)
-            if self._team.anyone(not all(tensor.isfinite().all() for tensor in tensors_in(episodes))):
+            if self._processes.any(not all(tensor.isfinite().all() for tensor in tensors_in(episodes))):
                 remedy = "An episode of this batch holds NaN or infinity: correct the data."
             else:
                 remedy = advice(
@@ -259,7 +261,7 @@ class Trainer(Loop):
             callback: called after each update with the iteration, its loss, and the `Score` or None. It may read
                 the trainer's `gradient_norm` and `gradient_norms`.
         """
-        team, custom = self._team, custom_metric(metric, higher_is_better)
+        processes, custom = self._processes, custom_metric(metric, higher_is_better)
         plateaus = [scheduler for scheduler in self.schedulers if isinstance(scheduler, ReduceLROnPlateau)]
         if validation is None and (custom or plateaus):
             needs = "`metric`" if custom else "ReduceLROnPlateau"
@@ -270,7 +272,9 @@ class Trainer(Loop):
             check_count("validation_steps", validation_steps, minimum=0)
 
         def score(tasks: list[Episode]) -> Score:
-            return score_share(team, self.learner, tasks, validation_steps, fast=self._fast, metric=custom).summary()
+            return score_share(
+                processes, self.learner, tasks, validation_steps, fast=self._fast, metric=custom
+            ).summary()
 
         def validate() -> Score:
             result = score(held_out)
@@ -279,29 +283,31 @@ class Trainer(Loop):
                     scheduler.step(result.mean)
             return result
 
-        with team.together(), randomness.set_apart(self._device):
+        with processes.synchronized(), randomness.set_apart(self._device):
             if custom and higher_is_better is None and out is not None:
                 raise FewstepError(
                     f"To choose the best checkpoint by {custom.name}, fit must know which way is better. "
                     "Give higher_is_better=True or higher_is_better=False."
                 )
-            held_out = [] if validation is None else list(take_share(team, validation, validation_episodes))
-            if validation is not None and not held_out and team.leads:
+            held_out = [] if validation is None else list(take_share(processes, validation, validation_episodes))
+            if validation is not None and not held_out and processes.is_main:
                 raise FewstepError("There are no validation tasks. A generator can be used once only: pass a list.")
             for scheduler in plateaus:
                 _check_mode(scheduler, score(held_out[:1]))
             self._validation_fingerprints = {}
-            if validation is not None and team.anyone(out is not None):
+            if validation is not None and processes.any(out is not None):
                 self._fingerprint_validation(held_out, validation_steps, custom)
         return self._fit(iterations, None if validation is None else validate, validate_every, out, callback)
 
     def _fingerprint_validation(self, held_out: list[Episode], steps: int | None, metric: CustomMetric | None) -> None:
-        team, learner = self._team, self.learner
-        self._validation_fingerprints["metric"] = team.from_leader(
+        processes, learner = self._processes, self.learner
+        self._validation_fingerprints["metric"] = processes.from_main(
             lambda: fingerprints.of_metric(metric, learner, checked(held_out[0]).to(self._device), steps)
         )
         if self.checks_identity:
-            parts = team.gather(fingerprints.of_tasks(map(checked, held_out), itertools.count(team.rank, team.size)))
+            parts = processes.gather(
+                fingerprints.of_tasks(map(checked, held_out), itertools.count(processes.rank, processes.size))
+            )
             steps = getattr(learner, "steps", None) if steps is None else steps
             self._validation_fingerprints["validation"] = [steps, *map(sum, zip(*parts, strict=True))]
 

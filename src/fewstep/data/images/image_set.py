@@ -11,7 +11,7 @@ from typing import Any, Self, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from fewstep.data.benchmarks import cifar, finding, omniglot
+from fewstep.data.benchmarks import cifar, discovery, omniglot
 from fewstep.data.benchmarks.contents import Box
 from fewstep.data.benchmarks.fine_grained import cut_out
 from fewstep.data.benchmarks.packed_images import Unpacked, unpack
@@ -117,7 +117,7 @@ class ImageSet(ImageGroups):
             target: a manifest's column of labels, if that is not clear.
             resize: for a pretrained model, give its `resize`. None reads images as format version 1 did.
         """
-        if reader := finding.find(Path(path)):
+        if reader := discovery.find(Path(path)):
             return cls.from_benchmark(reader, SPLITS, size, channels, invert, resize)
         if is_table(Path(path)):
             listed = manifest.list_classes(open_table(Path(path), [target] if target else []), target)
@@ -132,7 +132,7 @@ class ImageSet(ImageGroups):
         ):
             return images
         classes, assigned = folders.list_classes(Path(path))
-        published = None if assigned else finding.split_of_classes(classes, Path(path), resize is None)
+        published = None if assigned else discovery.split_of_classes(classes, Path(path), resize is None)
         assigned = published or assigned
         split = assign_splits(classes, assigned, split_seed, held_out)
         if resize is not None and not published:
@@ -213,7 +213,7 @@ class ImageSet(ImageGroups):
     @classmethod
     def from_benchmark(
         cls,
-        reader: finding.Reader,
+        reader: discovery.Reader,
         wanted: Collection[Split],
         size: int,
         channels: int,
@@ -222,7 +222,7 @@ class ImageSet(ImageGroups):
     ) -> Self:
         """Read a benchmark's files. Its own resize applies only if `resize` is the default, `SQUARE`."""
         check_shape(size, channels)
-        found = reader(wanted) if resize is None else finding.read_by_classes(reader, wanted)
+        found = reader(wanted) if resize is None else discovery.read_by_classes(reader, wanted)
         if not any(found.split.values()):
             raise FewstepError(next(found.absent[split] for split in wanted if split in found.absent))
         if found.zoom and resize == SQUARE:

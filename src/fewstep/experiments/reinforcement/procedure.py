@@ -30,8 +30,8 @@ from fewstep.rl.inner import Agent
 from fewstep.rl.simulator import SimulationError
 from fewstep.rl.tasks import Tasks
 from fewstep.rl.trainer import Trainer
-from fewstep.training.distributed.joining import align
-from fewstep.training.distributed.team import ALONE, Team
+from fewstep.training.distributed.process_group import SINGLE_PROCESS, ProcessGroup
+from fewstep.training.distributed.startup import align
 
 log = logging.getLogger("fewstep")
 
@@ -41,19 +41,25 @@ _CHANGEABLE = ("test_steps", "test_episodes", "rollouts", "env", "device")
 
 
 def train(
-    config: Config, folder: Path, on_step: OnStep, team: Team = ALONE, on_estimate: OnEstimate | None = None
+    config: Config,
+    folder: Path,
+    on_step: OnStep,
+    processes: ProcessGroup = SINGLE_PROCESS,
+    on_estimate: OnEstimate | None = None,
 ) -> PolicyResult:
     keep_freed_memory()
     training = config.training
     with tasks_of(config, given_environment(config)) as tasks:
         data = Data(config, None, Layout(preparation=tasks.simulator.spaces))
-        team.from_leader(lambda: _check_resumable(folder, config, tasks))
-        data.check_same_job(team)
-        trainer = build_policy_trainer(config, tasks, distributed=team.size > 1)
-        if on_estimate and (done := team.from_leader(lambda: iterations_made(folder))) < training.iterations:
-            team.from_leader(lambda: on_estimate(_seconds(config, tasks, done) / min(team.size, training.batch_size)))
-        with sole_writer(folder) if team.leads else contextlib.nullcontext():
-            progress = RunInProgress(folder, data, team, lambda: trainer.engine, on_step)
+        processes.from_main(lambda: _check_resumable(folder, config, tasks))
+        data.check_same_job(processes)
+        trainer = build_policy_trainer(config, tasks, distributed=processes.size > 1)
+        if on_estimate and (done := processes.from_main(lambda: iterations_made(folder))) < training.iterations:
+            processes.from_main(
+                lambda: on_estimate(_seconds(config, tasks, done) / min(processes.size, training.batch_size))
+            )
+        with sole_writer(folder) if processes.is_main else contextlib.nullcontext():
+            progress = RunInProgress(folder, data, processes, lambda: trainer.engine, on_step)
             try:
                 trainer.fit(
                     training.iterations,
@@ -61,11 +67,11 @@ def train(
                     validation_episodes=training.validation_episodes,
                     validation_steps=config.learner.test_steps,
                     out=folder,
-                    callback=progress.after_step if team.leads else None,
+                    callback=progress.after_step if processes.is_main else None,
                 )
-                return _conclude(progress, trainer, tasks, team)
+                return _conclude(progress, trainer, tasks, processes)
             except (DivergenceError, SimulationError) as error:
-                if not team.leads:
+                if not processes.is_main:
                     raise
                 tasks.close()  # they may hold every file handle that there is
                 raise type(error)(f"{error} {progress.kept()}") from error
@@ -77,7 +83,7 @@ def estimate_seconds(config: Config) -> float:
         return _seconds(config, tasks, 0)
 
 
-def evaluate(run: Run, options: TestOptions, team: Team = ALONE) -> PolicyResult:
+def evaluate(run: Run, options: TestOptions, processes: ProcessGroup = SINGLE_PROCESS) -> PolicyResult:
     keep_freed_memory()
     if options.fine_tuner is not None:
         raise FewstepError(
@@ -87,12 +93,14 @@ def evaluate(run: Run, options: TestOptions, team: Team = ALONE) -> PolicyResult
         taken = ", ".join(map(option, _CHANGEABLE[:3]))
         raise FewstepError(f"{run.folder} is a policy, and has no {unused[0]}. It takes {taken}.")
     run = dataclasses.replace(run, config=run.config.updated({**options.changes, "env": run.config["env"]}))
-    Data(run.config).check_same_job(team)
+    Data(run.config).check_same_job(processes)
     with tasks_of_run(run, options.changes.get("env")) as tasks:
         learner, iteration = run.learner(options.checkpoint)
         if options.without_preconditioner:
             drop_preconditioner(learner, run.config.method.name)
-        result = _test(run, _agent(run, learner, tasks), iteration, options.split, run.config.learner.test_steps, team)
+        result = _test(
+            run, _agent(run, learner, tasks), iteration, options.split, run.config.learner.test_steps, processes
+        )
     caveat = " ".join(run.caveats()) or None
     return dataclasses.replace(result, without_preconditioner=options.without_preconditioner, caveat=caveat)
 
@@ -141,7 +149,7 @@ def _seconds(config: Config, tasks: Tasks, done: int) -> float:
     clock = [time.perf_counter()]
     trainer.step()
     clock.append(time.perf_counter())
-    returns(trainer.agent, "val", training.batch_size, 1, ALONE)
+    returns(trainer.agent, "val", training.batch_size, 1, SINGLE_PROCESS)
     stage = (time.perf_counter() - clock[1]) / 2 / training.batch_size
     validated = math.ceil(left / training.validate_every) * training.validation_episodes
     stages = validated * (config.learner.test_steps + 1) + training.test_episodes * (_last_step(config) + 1)
@@ -171,27 +179,27 @@ def _agent(run: Run, learner: Learner, tasks: Tasks) -> Agent:
     return Agent(learner, tasks, "plain" if run.config.training.engine == "plain" else "auto")
 
 
-def _test(run: Run, agent: Agent, iteration: int, split: Split, steps: int, team: Team) -> PolicyResult:
-    align(team, agent.learner)
-    table = returns(agent, split, run.config.training.test_episodes, steps, team)
+def _test(run: Run, agent: Agent, iteration: int, split: Split, steps: int, processes: ProcessGroup) -> PolicyResult:
+    align(processes, agent.learner)
+    table = returns(agent, split, run.config.training.test_episodes, steps, processes)
     scores = scored(table[run.config.learner.test_steps])
     return PolicyResult(
         run=run, score=scores.summary(), scores=scores.values, iteration=iteration, split=split, returns=table
     )
 
 
-def _conclude(progress: RunInProgress, trainer: Trainer, tasks: Tasks, team: Team) -> PolicyResult:
+def _conclude(progress: RunInProgress, trainer: Trainer, tasks: Tasks, processes: ProcessGroup) -> PolicyResult:
     from fewstep.experiments.reinforcement.report import write_report  # it brings matplotlib
 
     run = progress.run
-    learner, iteration = run.learner("best") if team.leads else (trainer.learner, 0)
+    learner, iteration = run.learner("best") if processes.is_main else (trainer.learner, 0)
     agent = _agent(run, learner, tasks)
-    result = _test(run, agent, iteration, "test", _last_step(run.config), team)
+    result = _test(run, agent, iteration, "test", _last_step(run.config), processes)
     if not math.isfinite(result.mean):
         raise DivergenceError(
             f"Training ended, but adapting for {run.config.learner.test_steps} step(s) diverges on test tasks. "
             f"Evaluate with fewer {option('steps')}, or train with a lower {option('inner_lr')}."
         )
-    if team.leads and progress.needs_report:
+    if processes.is_main and progress.needs_report:
         write_report(run, agent, result)
     return result

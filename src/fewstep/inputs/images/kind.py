@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from fewstep.data.benchmarks import cifar, finding, omniglot
+from fewstep.data.benchmarks import cifar, discovery, omniglot
 from fewstep.data.class_tasks import Pool
 from fewstep.data.groups import Groups
 from fewstep.data.images.image_set import ImageSet
-from fewstep.data.meta_dataset.finding import has_records
+from fewstep.data.meta_dataset.discovery import has_records
 from fewstep.data.stream import SPLITS, Split
 from fewstep.errors import FewstepError, advice, option
 from fewstep.inputs.images.format import ImageFormat
@@ -76,8 +76,8 @@ class Images(InputKind, ImageSettings):
         """Whatever no other kind has taken. Opening it says what is wrong."""
         if not isinstance(data, Path):
             return "images"
-        if finding.find(data):
-            return "omniglot" if finding.holds_omniglot(data) else "images"
+        if discovery.find(data):
+            return "omniglot" if discovery.holds_omniglot(data) else "images"
         return "omniglot" if omniglot.find(data) else cifar.find(data) or "images"
 
     @classmethod
@@ -152,7 +152,7 @@ class Images(InputKind, ImageSettings):
                 f"{path} holds Meta-Dataset's records, which need a run of the recipe meta-dataset. Use that."
             )
         shape = self.image_size, self.channels, self.invert
-        if reader := finding.find(path):
+        if reader := discovery.find(path):
             return ImageSet.from_benchmark(reader, splits, *shape, resize)
         if self.dataset == "cifar-fs" or self.dataset == "fc100":
             if images := ImageSet.from_cifar(path, "fc100" if self.dataset == "fc100" else "cifar-fs", *shape, resize):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from fewstep.data.groups import Groups
-from fewstep.data.meta_dataset.finding import has_records, list_sources, read_source
+from fewstep.data.meta_dataset.discovery import has_records, list_sources, read_source
 from fewstep.data.meta_dataset.mixture import Mixture, source_of
 from fewstep.data.meta_dataset.records import Records
 from fewstep.data.meta_dataset.sampler import Sampler

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from fewstep.data.benchmarks import finding
+from fewstep.data.benchmarks import discovery
 from fewstep.data.groups import Groups
 from fewstep.data.images import manifest
 from fewstep.data.stream import SPLITS, Split, TaskStream
@@ -50,7 +50,7 @@ class Tables(InputKind, TableSettings):
             return "table" if hasattr(data, "iloc") else None
         if not (is_table(data) or ("target" in settings and data.is_file() and not zipfile.is_zipfile(data))):
             return None
-        if finding.find(data):
+        if discovery.find(data):
             return None
         roles = cls._with_roles(settings, None).roles
         return "table" if roles.task or roles.ignore or manifest.path_column(roles.open(data)) is None else None

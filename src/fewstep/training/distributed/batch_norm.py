@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fewstep.training.distributed.team import Team
+from fewstep.training.distributed.process_group import ProcessGroup
 
 
 def shared_batch_norm(
-    team: Team,
+    processes: ProcessGroup,
     x: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -28,7 +28,7 @@ def shared_batch_norm(
     with torch.no_grad():
         mean, variance = torch.batch_norm_update_stats(wide, None, None, 0.0)
         own = torch.stack([mean, variance, torch.full_like(mean, x.numel() // x.shape[1])])
-        means, variances, counts = team.total([team.own_row(own)])[0].unbind(1)
+        means, variances, counts = processes.all_reduce([processes.own_row(own)])[0].unbind(1)
         count = counts.sum(0)
         mean = (counts * means).sum(0) / count
         variance = (counts * (variances + (means - mean).square())).sum(0) / count
@@ -37,7 +37,7 @@ def shared_batch_norm(
             running_var.lerp_((variance * count / (count - 1)).to(running_var.dtype), momentum)
     weight = torch.ones_like(mean) if weight is None else weight.to(wide.dtype)
     bias = torch.zeros_like(mean) if bias is None else bias.to(wide.dtype)
-    return _Normalize.apply(wide, weight, bias, mean, variance, count, eps, team).to(x.dtype)
+    return _Normalize.apply(wide, weight, bias, mean, variance, count, eps, processes).to(x.dtype)
 
 
 class _Normalize(torch.autograd.Function):
@@ -48,10 +48,18 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor, n: Tensor, eps: float, team: Team
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        mean: Tensor,
+        var: Tensor,
+        n: Tensor,
+        eps: float,
+        processes: ProcessGroup,
     ) -> Tensor:
         ctx.save_for_backward(x, weight, mean, var, n)
-        ctx.eps, ctx.team = eps, team
+        ctx.eps, ctx.processes = eps, processes
         return F.batch_norm(x, mean, var, weight, bias, training=False, eps=eps)
 
     @staticmethod
@@ -62,7 +70,7 @@ class _Normalize(torch.autograd.Function):
         direct, in_weight, in_bias = torch.ops.aten.native_batch_norm_backward(
             upstream, x, weight, mean, variance, mean, scale, False, ctx.eps, [True] * 3
         )
-        all_weight, all_bias = ctx.team.total([in_weight, in_bias])
+        all_weight, all_bias = ctx.processes.all_reduce([in_weight, in_bias])
         # (γ/σ)·(Σdy + x̂·Σdy·x̂)/n is affine in x̂, so the same kernel computes it.
         factor = weight * scale / count
         indirect = F.batch_norm(x, mean, variance, factor * all_weight, factor * all_bias, training=False, eps=ctx.eps)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fewstep.learners.functional import batch_norms
-from fewstep.training.distributed.team import Team
+from fewstep.training.distributed.process_group import ProcessGroup
 
 T = TypeVar("T")
 
@@ -22,8 +22,8 @@ class BufferMerge:
     read the statistics. For any other buffer that changes, see `run_sequentially`.
     """
 
-    def __init__(self, team: Team, module: nn.Module) -> None:
-        self._team = team
+    def __init__(self, processes: ProcessGroup, module: nn.Module) -> None:
+        self._processes = processes
         self._layers = _plain_batch_norms(module)
         self._before = [(_statistics(layer), layer.num_batches_tracked.clone()) for layer in self._layers]
         self._others = other_buffers(module)
@@ -33,12 +33,12 @@ class BufferMerge:
         rows = []
         for layer, (before, count) in zip(self._layers, self._before, strict=True):
             updates = (layer.num_batches_tracked - count).to(before.dtype)
-            rows += [self._team.own_row(_statistics(layer) - before), self._team.own_row(updates)]
+            rows += [self._processes.own_row(_statistics(layer) - before), self._processes.own_row(updates)]
         return rows
 
     def others_changed(self) -> bool:
         """Whether the tasks of any process wrote to a buffer that cannot be merged."""
-        return bool(self._others) and self._team.anyone(not all(same(b, self._saved[b]) for b in self._others))
+        return bool(self._others) and self._processes.any(not all(same(b, self._saved[b]) for b in self._others))
 
     def undo(self) -> None:
         for buffer, value in self._saved.items():
@@ -59,23 +59,23 @@ class BufferMerge:
             layer.num_batches_tracked.copy_(count + updates.sum().long())
 
 
-def run_sequentially(team: Team, module: nn.Module, work: Callable[[], T]) -> T:
+def run_sequentially(processes: ProcessGroup, module: nn.Module, work: Callable[[], T]) -> T:
     """Do `work` in one process after another, each from the buffers that the one before left.
 
     A task's gradient may depend on what the tasks before it wrote, as under spectral norm, so nothing faster is exact.
     """
     results = []
-    for rank in range(team.size):
-        if rank == team.rank:
+    for rank in range(processes.size):
+        if rank == processes.rank:
             results.append(work())
-        copy_buffers_from(rank, team, module)
+        copy_buffers_from(rank, processes, module)
     return results[0]
 
 
-def copy_buffers_from(rank: int, team: Team, module: nn.Module) -> None:
+def copy_buffers_from(rank: int, processes: ProcessGroup, module: nn.Module) -> None:
     buffers = list(module.buffers())
-    values = team.gather([buffer.detach().cpu() for buffer in buffers] if rank == team.rank else [])[rank]
-    for buffer, value in zip(buffers, values, strict=True) if rank != team.rank else ():
+    values = processes.gather([buffer.detach().cpu() for buffer in buffers] if rank == processes.rank else [])[rank]
+    for buffer, value in zip(buffers, values, strict=True) if rank != processes.rank else ():
         _assign(buffer, value)
 
 

@@ -19,7 +19,7 @@ from fewstep.learners.functional import holding
 from fewstep.models.layers import DropBlock
 from fewstep.training.distributed.batch_norm import shared_batch_norm
 from fewstep.training.distributed.buffers import other_buffers, same
-from fewstep.training.distributed.team import Team
+from fewstep.training.distributed.process_group import ProcessGroup
 
 log = logging.getLogger("fewstep")
 
@@ -29,22 +29,22 @@ _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, 
 class ExampleParallel:
     """Runs the model on this process's rows, gathers all the features and logits, and takes the loss of them."""
 
-    def __init__(self, team: Team, learner: Classical) -> None:
-        self._team = team
+    def __init__(self, processes: ProcessGroup, learner: Classical) -> None:
+        self._processes = processes
         self._learner = learner
         self._can_split: bool | None = None  # until the first batch has shown it
 
     def result(self, episode: Episode) -> list[Tensor]:
         """Return [loss, *gradients], whose sum over the processes is the batch's."""
         with torch.enable_grad():
-            loss = self._learner.loss_through(self._forward, episode) / self._team.size
+            loss = self._learner.loss_through(self._forward, episode) / self._processes.size
             weights = trainable(self._learner)
             if not loss.requires_grad:
                 return [loss, *map(torch.zeros_like, weights)]
             return [loss.detach(), *torch.autograd.grad(loss, weights, materialize_grads=True)]
 
     def _forward(self, model: nn.Module, x: Inputs) -> tuple[Tensor, Tensor]:
-        if count_examples(x) >= self._team.size:
+        if count_examples(x) >= self._processes.size:
             if self._can_split is None:
                 self._can_split = self._gives_same_result(model, x)
             if self._can_split:
@@ -55,7 +55,7 @@ class ExampleParallel:
         return self._learner.feature_extractor().with_output(model, x)
 
     def _split(self, model: nn.Module, x: Inputs) -> tuple[Tensor, Tensor]:
-        rows = _Rows(self._team, count_examples(x))
+        rows = _Rows(self._processes, count_examples(x))
         with contextlib.ExitStack() as hooks, rows:
             for module in model.modules():
                 if isinstance(module, DropBlock) and module.training:  # its scale is of the whole batch's mask
@@ -73,15 +73,15 @@ class ExampleParallel:
                 return [*forward(model, map_tensors(Tensor.clone, x)), *other_buffers(model)]
 
         whole = run(self._whole)
-        split = self._team.attempt(lambda: run(self._split))
-        differs = self._team.anyone(
+        split = self._processes.attempt(lambda: run(self._split))
+        differs = self._processes.any(
             split is None or any(map(_differs, whole[:2], split[:2])) or not all(map(same, whole[2:], split[2:]))
         )
-        if differs and self._team.leads:
+        if differs and self._processes.is_main:
             log.warning(
                 "This model gives other outputs or buffers when a batch is split, so every process computes all of it. "
                 "To gain from %d processes, raise %s to as many.",
-                self._team.size,
+                self._processes.size,
                 option("batch_size"),
             )
         return not differs
@@ -95,10 +95,10 @@ def _differs(whole: Tensor, split: Tensor) -> bool:
 class _Rows(TorchFunctionMode):
     """While active, BatchNorm and dropout treat this process's rows as they would within all `count`."""
 
-    def __init__(self, team: Team, count: int) -> None:
+    def __init__(self, processes: ProcessGroup, count: int) -> None:
         super().__init__()
-        share = team.share(count)
-        self.team, self.count, self.own = team, count, slice(share.start, share.stop)
+        share = processes.share(count)
+        self.processes, self.count, self.own = processes, count, slice(share.start, share.stop)
         self._held = len(share)
 
     def __torch_function__(
@@ -106,7 +106,7 @@ class _Rows(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is F.batch_norm:
-            return shared_batch_norm(self.team, *args, **kwargs)
+            return shared_batch_norm(self.processes, *args, **kwargs)
         if func in _DROPOUTS and kwargs["training"] and args[0].shape[:1] == (self._held,):
             dropped = func(self.padded(args[0]), **kwargs)[self.own]
             return args[0].copy_(dropped) if kwargs["inplace"] else dropped.clone()  # lets the other rows go
@@ -126,8 +126,8 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: _Rows, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.rows = rows
-        return tuple(total.clone() for total in rows.team.total([rows.padded(tensor) for tensor in tensors]))
+        return tuple(total.clone() for total in rows.processes.all_reduce([rows.padded(tensor) for tensor in tensors]))
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *(gradient[ctx.rows.own] * ctx.rows.team.size for gradient in upstream)
+        return None, *(gradient[ctx.rows.own] * ctx.rows.processes.size for gradient in upstream)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from fewstep.data.benchmarks import cifar, finding, omniglot
+from fewstep.data.benchmarks import cifar, discovery, omniglot
 from fewstep.data.benchmarks.published import published_split
 from fewstep.data.images import folders
 from fewstep.data.images.image_set import ImageSet
@@ -22,15 +22,15 @@ _PARTS_OF_A_SOURCE = {"train", "val", "valid", "validation", "test", *omniglot.C
 
 def has_records(path: Path) -> bool:
     """Whether `path` holds a source's TFRecord files, or is a folder of such sources."""
-    return path.is_dir() and any(map(holds_records, (path, *finding.subfolders(path))))
+    return path.is_dir() and any(map(holds_records, (path, *discovery.subfolders(path))))
 
 
 def list_sources(path: Path) -> dict[str, Path]:
     """Return the sources by name: each folder in `path`, or `path` alone if it is itself a source."""
     if not path.exists():
         raise FewstepError(f"{path} does not exist. Give a folder with a folder for each source.")
-    inside = finding.subfolders(path) if path.is_dir() else []
-    if len(inside) != 1 and finding.find(path):
+    inside = discovery.subfolders(path) if path.is_dir() else []
+    if len(inside) != 1 and discovery.find(path):
         inside = []
     if any(
         each.name.lower() in _PARTS_OF_A_SOURCE or each.name == "cifar-100-python" or _is_class(each) for each in inside
@@ -43,11 +43,11 @@ def read_source(path: Path, size: int, channels: int, resize: Resize | None = CO
     """Read one source. Files and records are decoded when they are drawn, and arrays are resized once and cached."""
     if holds_records(path):
         return read_records(path)
-    if reader := finding.find(path):
-        if finding.holds_omniglot(path):
+    if reader := discovery.find(path):
+        if discovery.holds_omniglot(path):
             source = _decoded(path, size, channels, resize)
             return replace(_omniglot(source.classes), decoded=source.decoded)
-        found = reader(SPLITS) if resize is None else finding.read_by_classes(reader, SPLITS)
+        found = reader(SPLITS) if resize is None else discovery.read_by_classes(reader, SPLITS)
         if not isinstance(found.images, Mapping):
             return _decoded(path, size, channels, resize)
         return Source(found.images, found.split)
@@ -60,13 +60,13 @@ def read_source(path: Path, size: int, channels: int, resize: Resize | None = CO
     split = published_split("cifar-fs")
     if not assigned and named.keys() == {name for part in split.values() for name in part}:
         return Source(named, split)
-    return Source(classes, assigned or finding.split_of_classes(classes, path, resize is None) or {})
+    return Source(classes, assigned or discovery.split_of_classes(classes, path, resize is None) or {})
 
 
 def _is_class(folder: Path) -> bool:
     """Whether a folder holds images and no folders. A source may have a stray image beside its classes."""
     with os.scandir(folder) as scan:
-        return any(entry.name.lower().endswith(SUFFIXES) for entry in scan) and not finding.subfolders(folder)
+        return any(entry.name.lower().endswith(SUFFIXES) for entry in scan) and not discovery.subfolders(folder)
 
 
 def _decoded(path: Path, size: int, channels: int, resize: Resize | None) -> Source:

@@ -1,6 +1,6 @@
 """The GAP tables of docs/results.md. Every run resumes, so the script can be stopped and started again.
 
-    python benchmarks/rivals.py PART... --data SETS --out FOLDER [--seeds 0 1 2] [--jobs 2]
+    python benchmarks/gap_claims.py PART... --data SETS --out FOLDER [--seeds 0 1 2] [--jobs 2]
 
 SETS has the folders omniglot, cifar100, cub20 and gtsrb. Runs take one core each.
 """

@@ -19,7 +19,7 @@ class LostProcessError(FewstepError):
     """Another process has ended or cannot be reached, so the job cannot go on."""
 
 
-class Team:
+class ProcessGroup:
     """A process group. Every process calls the same methods in the same order. With one process nothing is sent.
 
     Each exchange starts with a barrier that carries an error flag. A process that has failed can therefore meet the
@@ -29,10 +29,10 @@ class Team:
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank = rank
         self.size = size
-        self.leads = rank == 0  # only the first process writes and prints
+        self.is_main = rank == 0  # only the first process writes and prints
         self._groups: dict[str, Any] = {}
         self.in_step = True  # no process is lost, and none was interrupted between two exchanges
-        self._depth = 0  # how many `telling` blocks are open
+        self._depth = 0  # how many `sharing_errors` blocks are open
         self._failed = False  # an error was raised, and the others know of it or cannot be told
 
     def share(self, count: int) -> range:
@@ -42,15 +42,15 @@ class Team:
         return range(start, start + each + (self.rank < spare))
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def synchronized(self) -> Iterator[None]:
         """Raise an exception from one process's block in all of them. No process leaves before all are done."""
-        with self.telling():
+        with self.sharing_errors():
             yield
-            self.anyone(False)
+            self.any(False)
 
     @contextlib.contextmanager
-    def telling(self) -> Iterator[None]:
-        """Like `together`, without the final barrier. After the block's last exchange, all must fail or none."""
+    def sharing_errors(self) -> Iterator[None]:
+        """Like `synchronized`, without the final barrier. After the block's last exchange, all must fail or none."""
         if self.size == 1:
             yield
             return
@@ -71,9 +71,9 @@ class Team:
 
     def attempt(self, work: Callable[[], T]) -> T | None:
         """Return the result of `work`, or None in every process if it raises in any."""
-        self.anyone(False)  # so that an earlier failure is not taken for one of `work`
+        self.any(False)  # so that an earlier failure is not taken for one of `work`
         try:
-            with self.together():
+            with self.synchronized():
                 return work()
         except LostProcessError:
             raise
@@ -81,7 +81,7 @@ class Team:
             self._failed = False
             return None
 
-    def anyone(self, flag: object) -> bool:
+    def any(self, flag: object) -> bool:
         """Whether `flag` is true in any process."""
         return bool(flag) if self.size == 1 else self._barrier(bool(flag))
 
@@ -92,12 +92,12 @@ class Team:
         self._barrier()
         return self._gather(value)
 
-    def from_leader(self, make: Callable[[], T]) -> T:
+    def from_main(self, make: Callable[[], T]) -> T:
         """Call `make` in the first process only, and return its result in all."""
         if self.size == 1:
             return make()
-        with self.together():
-            box: list[Any] = [make() if self.leads else None]
+        with self.synchronized():
+            box: list[Any] = [make() if self.is_main else None]
         with self._connected():
             dist.broadcast_object_list(box, 0, self._group("gloo"), torch.device("cpu"))
         return box[0]
@@ -113,16 +113,16 @@ class Team:
                         f"in process {rank}. {remedy}"
                     )
 
-    def total(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    def all_reduce(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """Sum the tensors over the processes, with one all-reduce for each dtype."""
         return self._exchange(tensors, dist.all_reduce)
 
-    def leaders(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    def broadcast(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """Return the values that these tensors have in the first process."""
         return self._exchange(tensors, functools.partial(dist.broadcast, src=0))
 
     def own_row(self, tensor: Tensor) -> Tensor:
-        """Put `tensor` in this process's row of zeros shaped (processes, ...), so that `total` gathers them."""
+        """Put `tensor` in this process's row of zeros shaped (processes, ...), so that `all_reduce` gathers them."""
         rows = tensor.new_zeros(self.size, *tensor.shape)
         rows[self.rank] = tensor
         return rows
@@ -196,4 +196,4 @@ class Team:
             ) from error
 
 
-ALONE = Team()
+SINGLE_PROCESS = ProcessGroup()

@@ -46,5 +46,5 @@ def with_torchopt(model: nn.Module, episodes: Sequence[fewstep.Episode], steps: 
 
 
 def installed() -> dict[str, Peer]:
-    peers = {"higher": with_higher, "learn2learn": with_learn2learn, "torchopt": with_torchopt}
-    return {name: peer for name, peer in peers.items() if importlib.util.find_spec(name)}
+    libraries = {"higher": with_higher, "learn2learn": with_learn2learn, "torchopt": with_torchopt}
+    return {name: peer for name, peer in libraries.items() if importlib.util.find_spec(name)}
