@@ -1,8 +1,10 @@
 """Models and runs that an earlier release saved. The files are never regenerated."""
 
 import json
+import shutil
 
 import pytest
+import saved_files
 from helpers import ROOT, machines, write_classes
 from torch.testing import assert_close
 
@@ -28,3 +30,15 @@ def test_runs_of_version_1_adapt_as_they_did(tmp_path):
     adapted = fewstep.adapt(FIXTURES / "pretrained-run-v1", write_classes(tmp_path, CLASSES, 5))
     saved = fewstep.load(FIXTURES / "models-v1" / "dinov2.fewstep")
     assert_close(adapted.extractor.body.state_dict(), saved.extractor.body.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", saved_files.CASES)
+def test_runs_and_models_of_version_2_give_the_same_numbers_and_resume(kind, tmp_path):
+    expected = json.loads((FIXTURES / "v2" / "expected.json").read_text())[kind]
+    run = shutil.copytree(FIXTURES / "v2" / kind, tmp_path / "run")
+    for model in (fewstep.load(FIXTURES / "v2" / f"{kind}.fewstep"), fewstep.adapt(run, saved_files.CASES[kind][1])):
+        assert saved_files.answer(kind, model) == pytest.approx(expected["answer"], abs=2e-3)
+    assert saved_files.train(kind, run).mean == pytest.approx(expected["mean"], rel=1e-3)
+    history = saved_files.train(kind, run, iterations=6).run.history()
+    assert history[-1]["iteration"] == 6
+    assert history[0] == json.loads((FIXTURES / "v2" / kind / "metrics.jsonl").read_text().splitlines()[0])
