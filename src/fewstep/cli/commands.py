@@ -12,7 +12,7 @@ from rich.console import Console
 
 from fewstep.cli import deploy_commands
 from fewstep.cli.arguments import parse, settings
-from fewstep.cli.processes import cooperating, current_team
+from fewstep.cli.processes import cooperating, current_process_group
 from fewstep.cli.progress import messages, watch_training
 from fewstep.cli.streams import checked_stdout
 from fewstep.cli.tables import aligned, comparison_text, diagnosis_text, result_text
@@ -73,7 +73,7 @@ def _explanation(error: Exception) -> str | None:
 def _train(parsed: argparse.Namespace, console: Console) -> None:
     from fewstep.report.table_sections import baselines_table  # it brings matplotlib, which most commands do without
 
-    earlier = None if parsed.estimate else current_team().from_main(lambda: earlier_config(parsed.out))
+    earlier = None if parsed.estimate else current_process_group().from_main(lambda: earlier_config(parsed.out))
     config = configure(parsed.recipe, settings(parsed), earlier)
     procedure = procedure_for(config)
     if parsed.estimate:
@@ -84,7 +84,7 @@ def _train(parsed: argparse.Namespace, console: Console) -> None:
     published = (recipe := RECIPES.get(str(parsed.recipe).lower())) and recipe.published
     on_estimate = (lambda seconds: console.print(_estimate_text(seconds))) if published else None
     with watch_training(console, config, parsed.out) as on_step:
-        result = procedure.train(config, parsed.out, on_step, current_team(), on_estimate)
+        result = procedure.train(config, parsed.out, on_step, current_process_group(), on_estimate)
     print(result_text(result))
     if result.baselines:
         print(f"\n{aligned(baselines_table(result.score, result.baselines))}\n")
@@ -103,7 +103,7 @@ def _evaluate(parsed: argparse.Namespace, console: Console) -> None:
     )
     with console.status("evaluating"):
         run = open_run(parsed.run).with_rule(parsed.rule)
-        result = procedure_for(run.config).evaluate(run, options, current_team())
+        result = procedure_for(run.config).evaluate(run, options, current_process_group())
     print(json.dumps(result.record()) if parsed.json else result_text(result))
 
 

@@ -11,14 +11,14 @@ from fewstep.training.distributed.process_group import SINGLE_PROCESS, LostProce
 from fewstep.training.distributed.startup import join, under_torchrun
 
 
-def current_team() -> ProcessGroup:
+def current_process_group() -> ProcessGroup:
     return join() if under_torchrun() else SINGLE_PROCESS
 
 
 @contextlib.contextmanager
 def cooperating(console: Console) -> Iterator[ProcessGroup]:
     """Silence all processes but the first, and keep them until it has spoken: torchrun ends all when one fails."""
-    processes = current_team()
+    processes = current_process_group()
     with contextlib.ExitStack() as silence:
         if not processes.is_main:
             console.quiet = True

@@ -223,8 +223,6 @@ def find_number_with_text(column: ColumnCells, numbered_names: bool) -> str | No
 
     Read as categories, such numbers would lose their order. "Type 1" to "Type 20" count as names, not numbers. With
     `numbered_names`, so does any word before a whole number, as in "Room 101".
-
-    Type 1 to Type 20 are names. With `numbered_names`, so is any word before a whole number, as in Room 101.
     """
     filled = [cell for cell in column.distinct if not cells.is_missing(cell)]
     short = (cell for cell in filled if isinstance(cell, str) and len(cell) <= 100)
