@@ -108,7 +108,7 @@ def test_a_missing_validation_folder_is_filled_from_training_classes(tmp_path):
 def test_split_folders_that_share_classes_are_split_afresh(tmp_path, caplog):
     write_classes(tmp_path / "train", NAMES, images=2), write_classes(tmp_path / "test", NAMES, images=1)
     images = ImageSet.read(tmp_path)
-    assert "split afresh" in caplog.text
+    assert "split anew" in caplog.text
     assert sorted(itertools.chain(*images.split.values())) == NAMES
     assert first(images.tasks("test", queries=2))[0].query_x.shape == (10, 3, 32, 32)
 

@@ -242,7 +242,7 @@ def test_the_report_stays_that_of_the_runs_own_test(fewstep_cli, tmp_path):
     before = summary()
     assert "2-shot test tasks" in fewstep_cli("diagnose", tmp_path, "--shots", 2)[1]
     assert summary() == before
-    assert "6 tasks" in fewstep_cli(*command, "--test-episodes", 6)[1]
+    assert "6 new sinusoids" in fewstep_cli(*command, "--test-episodes", 6)[1]
     assert "over 6 held-out tasks" in summary()
 
 

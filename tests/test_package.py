@@ -3,6 +3,7 @@ import importlib
 import re
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from helpers import ROOT
@@ -27,7 +28,9 @@ def test_version():
 
 
 def test_the_python_interface_loads_none_of_the_command_lines_libraries():
-    loaded = python("-c", "import sys, fewstep.testing; from fewstep import *; print(*sys.modules)").split()
+    """Only `train` and `compare` draw progress."""
+    names = ", ".join(name for name in fewstep.__all__ if name not in ("train", "compare", "ComparisonResult"))
+    loaded = python("-c", f"import sys, fewstep.testing; from fewstep import {names}; print(*sys.modules)").split()
     assert {"rich", "matplotlib", "jinja2", "pooch", "pytest", "gymnasium", "mujoco"}.isdisjoint(loaded)
 
 
@@ -58,6 +61,13 @@ def test_the_manuals_python_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(fewstep.Trainer, "fit", short_fit)
     monkeypatch.setitem(fewstep.Trainer.__init__.__kwdefaults__, "engine", "plain")
+    small = {"iterations": 3, "engine": "plain", "test_episodes": 3, "validation_episodes": 2}
+    for name in ("train", "compare"):
+        monkeypatch.setattr(
+            fewstep,
+            name,
+            partial(lambda call, *given, **options: call(*given, **options | small), getattr(fewstep, name)),
+        )
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)), names)
     assert names["predictions"].isfinite().all()

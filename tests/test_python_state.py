@@ -159,8 +159,8 @@ def flat(engine, episode):
 
 @pytest.fixture
 def eager_steps(monkeypatch):
-    seen, untraced = [], Engine._untraced
-    monkeypatch.setattr(Engine, "_untraced", lambda *given: seen.append(None) or untraced(*given))
+    seen, eager = [], Engine._eager
+    monkeypatch.setattr(Engine, "_eager", lambda *given: seen.append(None) or eager(*given))
     return seen
 
 

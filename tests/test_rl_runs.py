@@ -121,7 +121,7 @@ def test_each_recipe_builds_each_method(recipe):
     acts_on = {"maml": [], "cavia": ["body.0.bias"]}
     for method in (name for name, entry in METHODS.items() if entry.trains_policies):
         config = resolve(recipe, {"method": method})
-        settings = build_policy_trainer(config, small_tasks()).resume_settings
+        settings = build_policy_trainer(config, small_tasks())._settings
         assert settings["preconditioned"] == acts_on.get(method, ["body.2.weight"])
         assert config["inner_loss"] == ("log" if recipe.endswith("paper") else "ratio")
         assert settings["loss"] == ("loss" if recipe.endswith("paper") else "ratio_loss")
@@ -367,7 +367,7 @@ def test_no_file_makes_an_environments_code_run(fewstep_cli, tmp_path):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("train navigation --method protonet", "These can: maml, gap, approx-gap, cavia, modgrad"),
+        ("train navigation --method protonet", "These can: maml, gap, approx-gap, modgrad, cavia"),
         ("train navigation --backbone conv4", "A policy is an MLP"),
         ("train navigation --device cuda", "on the CPU"),
         ("train navigation --env worlds:doors", "built in"),

@@ -176,7 +176,7 @@ def test_one_test_task_gives_no_verdict_and_codes_are_classes(fewstep_cli, tmp_p
     out = fewstep_cli(
         "train", "--data", write_table(tmp_path / "a.csv", rows), *COLUMNS, *TINY, "--out", tmp_path / "r"
     )[1]
-    assert all(words in out for words in ("test accuracy", "3 episodes of 1 task", "one task is too few"))
+    assert all(words in out for words in ("test accuracy", "1 value of 'machine'", "one task is too few"))
     assert "better" not in out
 
 

@@ -18,6 +18,10 @@ def read(page):
     return (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
 
 
+def blocks(language, page):
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", read(page), re.DOTALL))
+
+
 def make_data(page):
     script, *arguments = re.search(r"^python (.*)", read(page), re.MULTILINE)[1].split()
     return subprocess.run([sys.executable, ROOT / script, *arguments], capture_output=True, text=True, check=False)
@@ -29,12 +33,12 @@ def follow(fewstep_cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(page):
-        for command in re.findall(r"^fewstep (.*)", read(page), re.MULTILINE):
+        for command in re.findall(r"^fewstep (.*)", blocks("sh", page), re.MULTILINE):
             less = TINY if command.startswith(("train", "compare")) else []
             status, _, err = fewstep_cli(*shlex.split(command), *less)
             assert status == 0, err
         names = {}
-        exec("\n".join(re.findall(r"```python\n(.*?)```", read(page), re.DOTALL)), names)
+        exec(blocks("python", page), names)
         return names
 
     return run

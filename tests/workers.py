@@ -116,9 +116,9 @@ class Noting(SinusoidTasks):
         super().__init__(split)
         self.drawn = []
 
-    def _task(self, index):
+    def task_at(self, index):
         self.drawn.append(index)
-        return fewstep.Episode(*(tensor.double() for tensor in super()._task(index)))
+        return fewstep.Episode(*(tensor.double() for tensor in super().task_at(index)))
 
 
 def waves(seed=0):

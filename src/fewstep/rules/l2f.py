@@ -20,7 +20,9 @@ class L2F(InnerRule):
 
     def build(self, weights: Tensors) -> None:
         size = len(weights)
-        self.attenuator = nn.Sequential(nn.Linear(size, size), nn.ReLU(), nn.Linear(size, size), nn.Sigmoid())
+        hidden = nn.Linear(size, size)
+        hidden.bias.detach().abs_()  # the inputs are near 0, so a unit with a negative bias would never be active
+        self.attenuator = nn.Sequential(hidden, nn.ReLU(), nn.Linear(size, size), nn.Sigmoid())
 
     def init(self, weights: Tensors, task: InnerTask) -> tuple[Tensors, State]:
         factors = self.attenuator(torch.stack([gradient.mean() for gradient in task.gradients(weights).values()]))
