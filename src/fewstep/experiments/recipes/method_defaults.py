@@ -6,6 +6,7 @@ from fewstep.experiments.recipes.recipe import Defaults, classical, heads, repti
 SINUSOID: Defaults = {
     "ridge": {"ridge_penalty": 0.01},
     "ridge-mixture": {"ridge_penalty": 0.1},
+    "l2f": {"preconditioner_lr": 1e-2},
     **reptile({"train_shots": 50, "queries": 10, "inner_lr": 0.01, "test_steps": 30}, wc=0.1),
 }
 
