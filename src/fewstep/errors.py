@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import logging
 import math
 import numbers
 from collections.abc import Collection, Iterator, Mapping
@@ -105,3 +106,14 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 def did_you_mean(value: object, choices: Collection[str]) -> str:
     close = difflib.get_close_matches(str(value).lower(), choices, n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+@contextlib.contextmanager
+def quiet_log() -> Iterator[None]:
+    """Drop the library's messages, while it repeats work that has given them once."""
+    log = logging.getLogger("fewstep")
+    log.addFilter(drop := lambda record: False)
+    try:
+        yield
+    finally:
+        log.removeFilter(drop)

@@ -34,6 +34,10 @@ class Head(nn.Module, abc.ABC):
     def forward(self, support_features: Tensor, support_y: Tensor, query_features: Tensor) -> Tensor:
         return self.fit(support_features, support_y)(query_features).values
 
+    def query_loss(self, support: Tensor, support_y: Tensor, queries: Tensor, query_y: Tensor) -> Tensor | None:
+        """The loss to train on, from both sets' features, if the head has one of its own."""
+        return None
+
     def require_regression(self) -> None:
         if not self.regresses:
             raise FewstepError(

@@ -14,6 +14,7 @@ from fewstep.errors import FewstepError, check_choice, option
 from fewstep.heads import balanced
 from fewstep.heads.base import Head
 from fewstep.heads.fitted import FittedHead, FittedLinear, LinearMap
+from fewstep.heads.gaussian_process.head import FittedGaussianProcess, GroupedGaussianProcess
 from fewstep.heads.gradient_steps import GradientSteps
 from fewstep.heads.prototypes import Prototypes
 from fewstep.heads.ridge import Ridge
@@ -21,7 +22,10 @@ from fewstep.heads.svm import SVM
 
 Fit = Callable[[Tensor, Tensor], FittedHead]  # from features and targets
 
-FITTED_HEADS: dict[str, type[FittedHead]] = {FittedLinear.name: FittedLinear}  # what a model's file may hold
+# What a model's file may hold.
+FITTED_HEADS: dict[str, type[FittedHead]] = {
+    head.name: head for head in (FittedLinear, FittedGaussianProcess, GroupedGaussianProcess)
+}
 
 FINE_TUNERS: dict[str, Callable[[], Head]] = {
     "svm": lambda: SVM(c=10.0, delta=0.1, normalize=True),

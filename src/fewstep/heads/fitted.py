@@ -35,6 +35,10 @@ class FittedHead(nn.Module, abc.ABC):
     @abc.abstractmethod
     def forward(self, features: Tensor) -> Output: ...
 
+    def interval(self, features: Tensor, probability: float) -> tuple[Tensor, Tensor, Tensor]:
+        """Return a lower bound, the values, and an upper bound, if the head knows its uncertainty."""
+        raise FewstepError(f"The head {self.name} gives no interval.")
+
     def to_record(self) -> dict[str, Any]:
         """Return the settings that are not tensors, as JSON values."""
         return {}

@@ -61,6 +61,8 @@ class HeadLearner(FittingLearner):
         else:
             with evaluating(batch_norms(self.model) if self.controls_batch_norm() else []):
                 support, query = self._run_both(tensors, support_x, query_x, extractor)
+        if (own := self.head.query_loss(support, support_y, query, query_y)) is not None:
+            return own
         return self.compute_loss(self.head(support, support_y, query), query_y)
 
     def count_classes(self, episode: Episode) -> int | None:

@@ -1,0 +1,1 @@
+"""A head that conditions a learned Gaussian process on the support set."""
