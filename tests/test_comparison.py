@@ -4,12 +4,12 @@ from scipy import stats
 
 from fewstep.analysis.comparison import CLOCKS, Comparison, Entry
 from fewstep.analysis.uncertainty import estimate
-from fewstep.training.intervals import student_975
+from fewstep.distributions import student_quantile
 
 
 @pytest.mark.parametrize("freedom", [1, 2, 2.7, 30, 5000])
 def test_students_t_is_scipys(freedom):
-    assert student_975(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), rel=1e-4)
+    assert student_quantile(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), rel=1e-4)
 
 
 def test_with_one_source_of_variation_the_interval_is_the_textbooks():

@@ -14,6 +14,7 @@ _DEFINED_IN = {
     "load": "deploy.loading",
     "Model": "deploy.model",
     "Prediction": "deploy.model",
+    "GroupedModel": "deploy.grouped",
     "Episode": "data.episode",
     "DivergenceError": "errors",
     "FewstepError": "errors",
@@ -63,6 +64,7 @@ if TYPE_CHECKING:
     from fewstep.api import compare as compare
     from fewstep.api import train as train
     from fewstep.data.episode import Episode as Episode
+    from fewstep.deploy.grouped import GroupedModel as GroupedModel
     from fewstep.deploy.loading import load as load
     from fewstep.deploy.model import Model as Model
     from fewstep.deploy.model import Prediction as Prediction

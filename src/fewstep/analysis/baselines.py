@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fewstep.analysis.mixed_model import MixedModel
 from fewstep.analysis.uncertainty import Estimate, estimate
 from fewstep.data.episode import Episode
 from fewstep.data.groups import Groups
@@ -21,6 +22,7 @@ from fewstep.heads.balanced import centred, ridge
 from fewstep.heads.fitted import LinearMap
 
 PENALTIES = tuple(10.0**power for power in range(-3, 6))
+_MOST_MIXED_INPUTS = 500
 Predict = Callable[[Episode], Tensor]
 
 
@@ -58,6 +60,8 @@ def baseline_scores(
         candidates["one pooled ridge model"] = [partial(_pooled, rule, False) for rule in pooled]
         if numeric:
             candidates["pooled, moved to the support mean"] = [partial(_pooled, rule, True) for rule in pooled]
+            if groups.values.shape[1] <= _MOST_MIXED_INPUTS:
+                candidates["linear mixed model"] = [partial(_mixed, model) for model in _mixed_models(groups)]
     best = min if numeric else max
     chosen = {
         name: best(each, key=lambda predict: sum(_score(predict, e) for e in tuning_episodes))
@@ -116,6 +120,24 @@ def _ridge_path(x: Tensor, y: Tensor) -> list[LinearMap]:
         bias = offset - centre @ weight
         rules.append(LinearMap(weight.to(x), (bias[0] if y.is_floating_point() else bias).to(x)))
     return rules
+
+
+def _mixed_models(table: Groups) -> list[MixedModel]:
+    """With a random intercept, with a random slope too, and with several. Slopes go to time, or to what varies most."""
+    assert isinstance(table, TableSet)
+    rows, schema = list(table.rows_of("train").values()), table.schema
+    x, y = _rows(table, np.concatenate(rows))
+    numbers = [column.name for column in schema.columns if column.kind != "category"]
+    within = torch.cat([part - part.mean(0) for part in x[:, : len(numbers)].split([len(each) for each in rows])])
+    varying = [at for at in range(len(numbers)) if within[:, at].std() > 0.1]
+    varying.sort(key=lambda at: (numbers[at] != schema.time, -abs(float(within[:, at] @ y))))
+    group = torch.repeat_interleave(torch.tensor([len(each) for each in rows]))
+    counts = sorted({min(count, len(varying)) for count in (0, 1, 5)})
+    return [MixedModel.fit(x, y, group, varying[:count]) for count in counts]
+
+
+def _mixed(model: MixedModel, episode: Episode) -> Tensor:
+    return model.predict(episode.support_x, episode.support_y, episode.query_x)
 
 
 def _pooled(rule: LinearMap, shifted: bool, episode: Episode) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fewstep.training.intervals import student_975
+from fewstep.distributions import student_quantile
 
 
 @dataclass(frozen=True)
@@ -37,4 +37,4 @@ def estimate(table: ArrayLike) -> Estimate:
         residual = ((scores - by_seed[:, None] - by_task + mean) ** 2).sum() / ((seeds - 1) * (tasks - 1))
         shared = max(0.0, parts[0][0] - residual / (seeds * tasks))
         parts = [(shared, tasks - 1), (by_seed.var(ddof=1) / seeds, seeds - 1)]
-    return Estimate(mean, math.sqrt(sum(student_975(degrees) ** 2 * variance for variance, degrees in parts)))
+    return Estimate(mean, math.sqrt(sum(student_quantile(degrees) ** 2 * variance for variance, degrees in parts)))

@@ -33,7 +33,7 @@ _TEST_FLAGS = {
 }
 
 _FIRST_TITLE = "What most runs need"
-_COMMON = ("data", "target", "task", "ways", "shots", "method", "backbone", "iterations", "seed", "device")
+_COMMON = ("data", "target", "task", "time", "ways", "shots", "method", "backbone", "iterations", "seed", "device")
 _METHOD_LIST = f"Methods: {', '.join(METHODS)}. Values of --dataset: {', '.join(DATASETS)}."
 
 
@@ -65,9 +65,11 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     first.add_argument("--estimate", action="store_true", help="print how long it would take, and stop")
 
     evaluate = commands.add_parser(
-        "evaluate", help="score a run on held-out tasks", description="Score a run. Defaults are the run's own."
+        "evaluate",
+        help="score a run on held-out tasks, or a table's model on labelled rows",
+        description="Score a run, with its own settings by default. Or score a table's model on the rows of --data.",
     )
-    evaluate.add_argument("run", type=Path, metavar="RUN", help="a folder made by `fewstep train`")
+    evaluate.add_argument("run", type=Path, metavar="RUN|MODEL", help="made by `fewstep train` or `fewstep adapt`")
     for option, (name, text) in _TEST_FLAGS.items():
         _add_field(evaluate, list(dict.fromkeys([option, flag(name)])), name, text)
     evaluate.add_argument("--split", choices=("test", "val"), default="test", help="tune on val, report on test")
@@ -152,7 +154,9 @@ def _add_shipping(commands: Any) -> None:
         description="Fit a model to labelled examples, estimate how good it is, and save it as one file.",
     )
     adapt.add_argument(
-        "source", metavar="SOURCE", help="a run, a backbone such as facebook/dinov2-small, or the word vectors"
+        "source",
+        metavar="SOURCE",
+        help="a run, a backbone such as facebook/dinov2-small, the word vectors, or a table's model to add rows to",
     )
     adapt.add_argument(
         "support",
@@ -193,6 +197,13 @@ def _add_shipping(commands: Any) -> None:
         "inputs", nargs="+", metavar="INPUT", help="images, folders, zips, manifests, tables, .npy or .npz"
     )
     predict.add_argument("--probabilities", action="store_true", help="add a column for each class")
+    predict.add_argument("--interval", type=float, metavar="P", help="add low and high, an interval such as 0.9")
+    predict.add_argument(
+        "--keep", nargs="+", action="extend", default=[], metavar="COLUMN", help="copy these columns of a table"
+    )
+    export.add_argument(
+        "--interval", type=float, metavar="P", help="of the outputs low and high; in ONNX 0.9 by default"
+    )
     predict.add_argument(
         "--verbatim", action="store_true", help="put no apostrophe before text that starts like a formula"
     )

@@ -85,9 +85,10 @@ def _train(parsed: argparse.Namespace, console: Console) -> None:
     on_estimate = (lambda seconds: console.print(_estimate_text(seconds))) if published else None
     with watch_training(console, config, parsed.out) as on_step:
         result = procedure.train(config, parsed.out, on_step, current_process_group(), on_estimate)
-    print(result_text(result))
+    text = result_text(result)
+    print(f"{text.rstrip()}\n" if result.baselines else text)
     if result.baselines:
-        print(f"\n{aligned(baselines_table(result.score, result.baselines))}\n")
+        print(aligned(baselines_table(result.score, result.baselines)) + "\n")
     print(f"report: {parsed.out / REPORT}")
 
 
@@ -98,6 +99,9 @@ def _estimate_text(seconds: float) -> str:
 
 
 def _evaluate(parsed: argparse.Namespace, console: Console) -> None:
+    if parsed.run.is_file():
+        deploy_commands.evaluate(parsed, console)
+        return
     options = TestOptions(
         settings(parsed), parsed.split, parsed.checkpoint, parsed.fine_tuner, parsed.without_preconditioner
     )

@@ -2,11 +2,13 @@
 
 import csv
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any, TextIO
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 
+from fewstep.analysis.group_errors import use_of
+from fewstep.data.tables.cells import text as cell_text
 from fewstep.data.tables.schema import digits
 from fewstep.deploy.model import Model, Prediction
 
@@ -15,8 +17,16 @@ _NUMBER = re.compile(r"[+-]?\d*\.?\d*")
 _MOST_SUSPECTS = 10
 
 
+class Columns(NamedTuple):
+    """The further columns that flags ask for."""
+
+    probabilities: bool
+    interval: bool
+    kept: Sequence[str]
+
+
 def write_csv(
-    model: Model, predictions: Iterable[Prediction], out: TextIO, every: bool, verbatim: bool
+    model: Model, predictions: Iterable[Prediction], out: TextIO, more: Columns, verbatim: bool
 ) -> tuple[int, int]:
     """Write predictions, and count those written and those that failed. The header waits until an input has opened."""
 
@@ -33,19 +43,22 @@ def write_csv(
     count = model.prediction_size
     header = ["input", *(f"prediction{place + 1 if count > 1 else ''}" for place in range(count))]
     if model.classes is not None:
-        header += ["probability", *(f"p({label})" for label in model.classes if every)]
+        header += ["probability", *(f"p({label})" for label in model.classes if more.probabilities)]
+    header += [*(["low", "high"] if more.interval else []), *map(text, more.kept)]
     precision = model.significant_digits
     written = failed = 0
     for each in predictions:
         if written + failed == 0:
             write(header)
+        kept = [text(cell_text(each.kept[name])) for name in more.kept] if each.kept else []
         if each.error is not None:
             failed += 1
         elif each.probabilities is None:
-            write([text(each.input), *(f"{value:.{precision}g}" for value in np.ravel(each.prediction))])
+            values = [*np.ravel(each.prediction), *([each.low, each.high] if more.interval else [])]
+            write([text(each.input), *(f"{value:.{precision}g}" for value in values), *kept])
         else:
-            shares = (max(each.probabilities), *(each.probabilities if every else ()))
-            write([text(each.input), text(each.prediction), *(f"{share:.4f}" for share in shares)])
+            shares = (max(each.probabilities), *(each.probabilities if more.probabilities else ()))
+            write([text(each.input), text(each.prediction), *(f"{share:.4f}" for share in shares), *kept])
         written += each.error is None
     if written + failed == 0:
         write(header)
@@ -58,7 +71,9 @@ def summary_text(summary: Mapping[str, Any]) -> str:
     examples, tested, classifying = summary["examples"], summary["tested"], summary["metric"] == "accuracy"
     of = f" of {summary['classes']} classes" if classifying else ""
     lines = [f"Adapted to {examples:,} example(s){of}, by {summary['method']} on {summary['backbone']}."]
-    if summary["mean"] is None:
+    if "errors" in summary:
+        lines = _groups_lines(summary)
+    elif summary["mean"] is None:
         lines.append(summary["no_estimate"])
         if classifying:
             lines.append("The probabilities are not calibrated.")
@@ -84,6 +99,19 @@ def summary_text(summary: Mapping[str, Any]) -> str:
     if (more := len(summary["suspects"]) - _MOST_SUSPECTS) > 0:
         lines.append(f"--json lists {more} more.")
     return "\n".join(lines)
+
+
+def _groups_lines(summary: Mapping[str, Any]) -> list[str]:
+    lines = [f"The model has {summary['examples']:,} row(s) of {summary['tasks']:,} group(s)."]
+    for each in summary["errors"]:
+        if "mse" in each:
+            score = f"RMSE for {use_of(each['in_order'])}: {each['mse'] ** 0.5:.3g} (MSE {each['mse']:.3g})"
+        else:
+            score = f"accuracy for {use_of(each['in_order'])}: {each['accuracy']:.0%} (log loss {each['log_loss']:.3f})"
+        most = each["most_rows"]
+        known = f"up to {most} known rows" if summary["examples"] > most * summary["tasks"] else "as many known rows"
+        lines.append(f"Estimated {score}, from {each['groups']:,} held-out groups of the run with {known}.")
+    return lines if summary["errors"] else [*lines, summary["no_estimate"]]
 
 
 def _policy_text(summary: Mapping[str, Any]) -> str:

@@ -6,11 +6,15 @@ from rich.cells import cell_len
 
 from fewstep.analysis.comparison import Comparison
 from fewstep.analysis.diagnosis import Diagnosis, run_names, side_by_side
+from fewstep.analysis.group_errors import errors_table
 from fewstep.experiments.result import Result
 
 
 def result_text(result: Result) -> str:
-    return f"{result}\n\n{aligned(result.sources.table())}\n" if result.sources else str(result)
+    table = result.sources.table() if result.sources else None
+    if result.errors:
+        table = errors_table(result.errors, result.run.config.inputs.shots)
+    return f"{result}\n\n{aligned(table)}\n" if table else str(result)
 
 
 def comparison_text(comparison: Comparison) -> str:

@@ -21,10 +21,11 @@ if TYPE_CHECKING:
 
 Exported = tuple[bytes, Callable[[Tensor], Tensor | Sequence[Tensor]]]  # the file, and what it computes
 MAX_ONNX_BYTES = 2**31 - 2**24  # of weights: protobuf's limit on a file, less room for the graph
+_TARGETS = ("prediction", "low", "high")
 _FREE_BATCH = ({0: torch.export.Dim.DYNAMIC},)
 
 
-def export(model: "Model", x: Tensor, path: Path) -> None:
+def export(model: "Model", x: Tensor, path: Path, interval: float | None) -> None:
     """Write the model in the format of the path's suffix. `x` is three valid inputs."""
     if (write := {".onnx": _onnx, ".pt2": _pt2}.get(path.suffix.lower())) is None:
         raise FewstepError(
@@ -36,17 +37,21 @@ def export(model: "Model", x: Tensor, path: Path) -> None:
             f"The model's weights take {size / 2**30:.1f} GiB, and one ONNX file holds under 2 GiB. End "
             f"{option('out', 'path')} in .pt2 to use torch.export."
         )
-    model = copy.deepcopy(model).cpu().eval()
+    reference = copy.deepcopy(model).cpu().eval()
+    model = reference.exportable()
+    model.exported_interval = interval
     with _quiet(), torch.no_grad():
-        expected = model.outputs(x)
+        expected = model.outputs(x, interval)
         if not all(output.isfinite().all() for output in expected.values()):
             raise FewstepError(f"The model's outputs are NaN or infinite, so {path} was not written. Adapt again.")
         about = {name: json.dumps(value) for name, value in model.describe().items()}
+        about |= {} if interval is None else {"interval": json.dumps(interval)}
         contents, run = write(model, x[:2], about, list(expected))
         for batch in (x, x[:1]):
             found = run(batch)
-            pairs = zip([found] if isinstance(found, Tensor) else found, model.outputs(batch).items(), strict=True)
-            if not all(_agree(got, own, model.offset if name == "prediction" else 0.0) for got, (name, own) in pairs):
+            wanted = reference.outputs(batch, interval)
+            pairs = zip([found] if isinstance(found, Tensor) else found, wanted.items(), strict=True)
+            if not all(_agree(got, own, model.offset if name in _TARGETS else 0.0) for got, (name, own) in pairs):
                 raise FewstepError(
                     f"The exported model gives other results, so {path} was not written. Try the other format."
                 )

@@ -25,12 +25,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fewstep.deploy.grouped import GroupedModel
 from fewstep.deploy.model import Model
 from fewstep.deploy.policy import Policy
 from fewstep.errors import FewstepError, advice
 from fewstep.heads.choices import FITTED_HEADS
 from fewstep.inputs.registry import FORMATS
 from fewstep.inputs.support import is_too_coarse
+from fewstep.inputs.tables.grouped_format import GroupedFormat
 from fewstep.models.actions import Spaces
 from fewstep.models.blueprint import Blueprint, strip_prefix
 from fewstep.models.policy_network import PolicyNetwork
@@ -93,7 +95,8 @@ def _model(record: Record, tensors: Groups) -> Model:
         extractor = blueprint.build(None, strip_prefix("body.", weights)) if blueprint else nn.Identity()
     extractor.load_state_dict(weights, assign=True)
     target = {**record["target"], "classes": _hashable(record["target"]["classes"])}
-    return Model(input_format, extractor, heads, summary=record["summary"], blueprint=blueprint, **target)
+    kind = GroupedModel if isinstance(input_format, GroupedFormat) else Model
+    return kind(input_format, extractor, heads, summary=record["summary"], blueprint=blueprint, **target)
 
 
 def _policy(record: Record, tensors: Groups) -> Policy:

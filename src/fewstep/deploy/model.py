@@ -5,6 +5,7 @@ import itertools
 import json
 import logging
 import math
+import numbers
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,11 +20,11 @@ from fewstep.data.tables.schema import digits, has_large_offset
 from fewstep.deploy import exporting
 from fewstep.deploy.overwriting import check_export_path, check_model_path
 from fewstep.devices import exact_cudnn, to_float64
-from fewstep.errors import FewstepError
+from fewstep.errors import FewstepError, option
 from fewstep.files import write_whole
 from fewstep.heads.choices import FITTED_HEADS
 from fewstep.heads.fitted import FittedHead
-from fewstep.inputs.format import InputFormat, Item
+from fewstep.inputs.format import InputFormat, Kept
 from fewstep.models.blueprint import Blueprint
 from fewstep.training import checkpoints
 from fewstep.version import __version__
@@ -43,6 +44,9 @@ class Prediction:
         prediction: a class, or a number in the target's own units.
         probability: of the predicted class.
         probabilities: of every class, in the order of the model's `classes`.
+        low, high: the bounds of the interval that was asked for.
+        known_rows: how many rows of its group a table's model has. With 0, the prediction is the population's.
+        kept: its cells in the columns that were named in `keep`.
         variance: of the predicted number, or of each class's logit, if the model's head gives one.
         novelty: how unlike the support set the input is, if a head measures that.
         error: why the input got no prediction. All other fields but `input` are then None.
@@ -52,6 +56,10 @@ class Prediction:
     prediction: Any = None
     probability: float | None = None
     probabilities: tuple[float, ...] | None = None
+    low: float | None = None
+    high: float | None = None
+    known_rows: int | None = None
+    kept: Mapping[str, Any] | None = None
     variance: Any = None
     novelty: float | None = None
     error: str | None = None
@@ -93,6 +101,7 @@ class Model(nn.Module):
         self._reads_float64 = format.dtype == torch.float64
         self.classes = None if classes is None else list(classes)
         self.scale, self.offset = float(scale), float(offset)
+        self.exported_interval: float | None = None  # set on the copy that an export traces
         self.requires_grad_(False).eval()
 
     @property
@@ -106,12 +115,30 @@ class Model(nn.Module):
         large = has_large_offset(self.offset, self.scale)
         return digits(self.offset, self.scale, _FLOAT32_DIGITS) if large else _FLOAT32_DIGITS
 
+    @property
+    def has_intervals(self) -> bool:
+        return False
+
+    def check_interval(self, interval: float | None) -> None:
+        if interval is None:
+            return
+        if not self.has_intervals:
+            kind = "predicts classes, with their probabilities" if self.classes else "has no intervals"
+            raise FewstepError(
+                f"This model {kind}. Leave out {option('interval')}, which is for numbers from a table's method gp."
+            )
+        if not isinstance(interval, numbers.Real) or not 0 < interval < 1:
+            raise FewstepError(
+                f"{option('interval')} is a probability above 0 and below 1, such as 0.9, not {interval!r}."
+            )
+
     def forward(self, x: Tensor) -> Tensor | tuple[Tensor, ...]:
-        first, *others = self.outputs(x).values()
+        first, *others = self.outputs(x, self.exported_interval).values()
         return (first, *others) if others else first
 
-    def outputs(self, x: Tensor) -> dict[str, Tensor]:
+    def outputs(self, x: Tensor, interval: float | None = None) -> dict[str, Tensor]:
         """Return what calling the model returns, by the names that the outputs have in an ONNX file."""
+        self.check_interval(interval)
         if self._reads_float64:
             if x.dtype != torch.float64:
                 raise FewstepError(f"A column of this model has an offset too large for {x.dtype}. Give float64.")
@@ -132,6 +159,9 @@ class Model(nn.Module):
             outputs["variance"] = self.scale**2 * (variances[0] if self.classes else variances[0][:, 0])
         if novelties := [result.novelty for result in results if result.novelty is not None]:
             outputs["novelty"] = novelties[0]
+        return self._where_valid(x, outputs)
+
+    def _where_valid(self, x: Tensor, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
         if self._validator is None:
             return outputs
         valid = self._validator(x)
@@ -140,7 +170,7 @@ class Model(nn.Module):
             for name, output in outputs.items()
         }
 
-    def predict(self, inputs: Any) -> list[Prediction]:
+    def predict(self, inputs: Any, *, interval: float | None = None, keep: Sequence[str] = ()) -> list[Prediction]:
         """Predict for one input or a list of them, in batches.
 
         An input that cannot be read, or that the model has no answer for, is logged and gets an `error`. The rest are
@@ -150,14 +180,35 @@ class Model(nn.Module):
             inputs: for images: files, folders, zips, manifests, PIL images, arrays (height, width[, channels]) or
                 tensors (channels, height, width), of bytes or of floats from 0 to 1. For a table: files, a pandas data
                 frame, or a dict for each row. For vectors: files, an array, a tensor, lists or a data frame.
+            interval: a probability such as 0.9, for `low` and `high` from a table's Gaussian process.
+            keep: columns of a table to copy to each prediction.
         """
-        return list(self.iter_predictions(inputs))
+        return list(self.iter_predictions(inputs, interval=interval, keep=keep))
 
-    def iter_predictions(self, inputs: Any) -> Iterator[Prediction]:
+    def iter_predictions(
+        self, inputs: Any, *, interval: float | None = None, keep: Sequence[str] = ()
+    ) -> Iterator[Prediction]:
         """Yield what `predict` returns, a batch at a time, so that the inputs need not fit in memory."""
-        items = self.format.read(inputs)
+        self.check_interval(interval)
+        keep = [keep] if isinstance(keep, str) else keep
+        items = self.format.read_keeping(inputs, keep)
         while batch := list(itertools.islice(items, self.format.batch_size)):
-            yield from self._predict_batch(batch)
+            yield from self._predict_batch(batch, interval, keep)
+
+    def predict_frame(self, frame: Any, *, interval: float | None = None) -> Any:
+        """Predict for a pandas data frame, and return one with the same index.
+
+        Its columns are those fields of `Prediction` that some row has. A row without a prediction has an `error`.
+        """
+        if getattr(frame, "ndim", 0) != 2 or not hasattr(frame, "iloc"):
+            raise FewstepError("`predict_frame` takes a pandas data frame. For other inputs, use `predict`.")
+        found = self.predict(frame, interval=interval)
+        names = [field.name for field in dataclasses.fields(Prediction) if field.name not in ("input", "probabilities")]
+        columns = {name: [getattr(each, name) for each in found] for name in names}
+        filled = {
+            name: each for name, each in columns.items() if name == "prediction" or any(v is not None for v in each)
+        }
+        return frame.iloc[:, :0].assign(**filled)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write one self-contained file, which `fewstep.load` opens. A label that JSON cannot hold becomes its text.
@@ -171,15 +222,24 @@ class Model(nn.Module):
         tensors |= {f"head{place}": head.state_dict() for place, head in enumerate(self.heads)}
         write_whole(Path(path), checkpoints.encode(tensors, {"fewstep_version": __version__, "model": self._record()}))
 
-    def export(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    def export(self, path: str | os.PathLike[str], *, interval: float | None = None, overwrite: bool = False) -> None:
         """Write a file that runs without fewstep. It is checked against the model first, and has `describe()` attached.
 
         Args:
             path: ends in `.onnx`, which needs the `export` extra and holds under 2 GiB, or in `.pt2` for torch.export.
+            interval: a probability, for the further outputs `low` and `high`. If the model has intervals, an ONNX file
+                has them at 0.9 by default. A `.pt2` file by default returns the predictions alone.
             overwrite: replace an earlier export there. No other kind of file is replaced.
         """
+        self.check_interval(interval)
         check_export_path(Path(path), overwrite)
-        exporting.export(self, self.format.example(3), Path(path))
+        if interval is None and self.has_intervals and Path(path).suffix.lower() == ".onnx":
+            interval = 0.9
+        exporting.export(self, self.format.example(3), Path(path), interval)
+
+    def exportable(self) -> Self:
+        """Return the model in a form that can be traced."""
+        return self
 
     def describe(self) -> dict[str, Any]:
         """Return the classes, and how to prepare the tensor that the model is called on, as JSON values."""
@@ -212,11 +272,13 @@ class Model(nn.Module):
 
     def _weight(self) -> Tensor:
         """Return a tensor that has the device and the precision in which the model computes."""
-        tensors = itertools.chain(self.parameters(), self.heads.buffers())
+        tensors = itertools.chain(self.extractor.parameters(), self.heads.parameters(), self.heads.buffers())
         return next(tensor for tensor in tensors if tensor.is_floating_point())
 
-    def _predict_batch(self, batch: Sequence[Item]) -> Iterator[Prediction]:
-        answers = iter(self._answers([values for _, values in batch if not isinstance(values, FewstepError)]))
+    def _predict_batch(
+        self, batch: Sequence[tuple[str, Kept | FewstepError]], interval: float | None, keep: Sequence[str]
+    ) -> Iterator[Prediction]:
+        answers = iter(self._answers([each[0] for _, each in batch if not isinstance(each, FewstepError)], interval))
         for name, values in batch:
             if isinstance(values, FewstepError) or (answer := next(answers)) is None:
                 error = str(values) if isinstance(values, FewstepError) else _NOT_FINITE.format(name)
@@ -224,6 +286,7 @@ class Model(nn.Module):
                 yield Prediction(input=name, error=error)
                 continue
             first = answer.pop(next(iter(answer)))
+            answer["kept"] = dict(zip(keep, values[1], strict=True)) if keep else None
             if self.classes is None:
                 yield Prediction(input=name, prediction=first, **answer)
             else:
@@ -231,16 +294,19 @@ class Model(nn.Module):
                 answer |= {"probability": probability, "probabilities": tuple(first)}
                 yield Prediction(input=name, prediction=best, **answer)
 
-    def _answers(self, inputs: Sequence[Any]) -> list[dict[str, Any] | None]:
+    def _answers(self, inputs: Sequence[Any], interval: float | None) -> list[dict[str, Any] | None]:
         """Return each input's outputs as Python values, or None where one of them is not finite."""
         if not inputs:
             return []
-        x = self.format.tensor(np.stack(inputs))
         with torch.no_grad(), exact_cudnn():
-            outputs = self.outputs(x if self._reads_float64 else x.to(self._weight()))
+            outputs = self.outputs(self._batch(inputs), interval)
         finite = torch.stack([y.isfinite().reshape(len(y), -1).all(1).cpu() for y in outputs.values()]).all(0)
         rows = zip(finite.tolist(), *(y.tolist() for y in outputs.values()), strict=True)
         return [dict(zip(outputs, row, strict=True)) if usable else None for usable, *row in rows]
+
+    def _batch(self, inputs: Sequence[Any]) -> Tensor:
+        x = self.format.tensor(np.stack(inputs))
+        return x if self._reads_float64 else x.to(self._weight())
 
     def _plain_classes(self) -> Any:
         return json.loads(json.dumps(self.classes, default=str))

@@ -13,7 +13,7 @@ from fewstep.files import check_free, first_bytes, is_foreign
 
 
 def check_model_path(path: Path, overwrite: bool) -> None:
-    _check(path, overwrite, _is_model, "an adapted model", (".fewstep",))
+    _check(path, overwrite, is_model, "an adapted model", (".fewstep",))
 
 
 def check_export_path(path: Path, overwrite: bool) -> None:
@@ -31,7 +31,7 @@ def _check(
     check_free(path, overwrite)
 
 
-def _is_model(path: Path) -> bool:
+def is_model(path: Path) -> bool:
     """Recognise a model by the start of its header alone, so that a damaged one can be replaced."""
     start = first_bytes(path)
     return start[8:].startswith(b'{"__metadata__":{"fewstep":') and rb"\"model\": {" in start

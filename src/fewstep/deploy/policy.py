@@ -33,7 +33,7 @@ class Policy(Model):
     def prediction_size(self) -> int:
         return self._spaces.actions.size
 
-    def outputs(self, x: Tensor) -> dict[str, Tensor]:
+    def outputs(self, x: Tensor, interval: float | None = None) -> dict[str, Tensor]:
         return {"action": self._actions(x, None)}
 
     def describe(self) -> dict[str, Any]:

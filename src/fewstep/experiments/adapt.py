@@ -11,16 +11,22 @@ from typing import Any
 import torch
 
 from fewstep.deploy.adapting import Source, adapt_source
+from fewstep.deploy.grouped import GroupedModel
+from fewstep.deploy.loading import load
 from fewstep.deploy.model import Model
+from fewstep.deploy.overwriting import is_model
 from fewstep.errors import FewstepError, advice, check_choice, did_you_mean, option
 from fewstep.experiments.build import build_learner
 from fewstep.experiments.leaks import seen_by
 from fewstep.experiments.methods import METHODS
+from fewstep.experiments.prior_runs import read_final
 from fewstep.experiments.reinforcement.adapt import adapt_policy
 from fewstep.experiments.reinforcement.tasks import OwnEnvironment
 from fewstep.experiments.run import CONFIG, Run, is_published_model, open_run
 from fewstep.heads.choices import ADAPT_HEADS
 from fewstep.inputs.registry import FORMATS, KINDS
+from fewstep.inputs.tables.format import TableFormat
+from fewstep.inputs.tables.grouped_format import GroupedFormat
 from fewstep.models.blueprint import Blueprint
 from fewstep.models.hub import is_hub_name
 from fewstep.training.trainer import usable_device
@@ -29,7 +35,7 @@ log = logging.getLogger("fewstep")
 
 
 def adapt(
-    source: str | os.PathLike[str],
+    source: str | os.PathLike[str] | Model,
     examples: Any,
     labels: Iterable[Any] | None = None,
     *,
@@ -52,8 +58,12 @@ def adapt(
     out. An estimate of accuracy, and calibration, need 10 examples that can be held out, from at least half of the
     classes. An estimate of the MSE needs 5.
 
+    A table's Gaussian process is different. It takes rows of any number of groups, and returns a `GroupedModel`, whose
+    estimate comes from the run's held-out groups.
+
     Args:
-        source: a run's folder, a pretrained backbone's hub name or folder, or "vectors" for ready-made features.
+        source: a run's folder, a pretrained backbone's hub name or folder, "vectors" for ready-made features, or a
+            `GroupedModel` or its file, to add rows to.
         examples: a path to class folders, a zip, a manifest, a table or an .npz file; or, in memory, what
             `Model.predict` takes. For a run of reinforcement learning it is one task, and the model is a `rl.Policy`.
         labels: any hashable values, or numbers. Without them, examples in memory are (example, label) pairs, such as a
@@ -70,7 +80,19 @@ def adapt(
         device: where to compute. The model is returned on the CPU.
         env: for a policy that was trained on the user's own environment: its name again, or its class.
     """
-    device, features = usable_device(device), _ready_made(source)
+    device = usable_device(device)
+    if isinstance(source, Model) or (Path(source).is_file() and is_model(Path(source))):
+        model = source if isinstance(source, Model) else load(source)
+        if not isinstance(model, GroupedModel):
+            raise FewstepError(
+                "Only a model of a table's method gp takes more examples. Adapt the run or the backbone to all of them."
+            )
+        if (method, steps, image_size, classify, env) != (None,) * 5:
+            raise FewstepError(
+                f"Rows are added to a model as they are. Of the options, only {option('target')} applies."
+            )
+        return model.add(examples, labels, target=target)
+    features = _ready_made(source)
     run = None if features else _run_at(source)
     if run is not None and (unfinished := run.unfinished()):
         log.warning("%s", unfinished)
@@ -88,6 +110,14 @@ def adapt(
         raise FewstepError(f"{source} is not a policy. Leave out {option('env')}.")
     if features and image_size is not None:
         raise FewstepError(f"Ready-made {source} have no image size. Leave out {option('image_size')}.")
+    if run is not None and run.config.fits_prior:
+        final = read_final(run)
+        if head is None and classify in (None, bool(final.schema.classes)):
+            if steps is not None:
+                log.warning("%s has no effect on a Gaussian process.", option("steps"))
+            population = GroupedModel.of_population(GroupedFormat(final.schema), final.ensemble, final.held_out)
+            return population.add(examples, labels, target=target)
+        features = Source(TableFormat(final.schema), seen=partial(seen_by, run))
     opened = features or (_open_backbone(source, image_size) if run is None else _open_run(run, image_size))
     return adapt_source(
         opened, examples, labels, head=head, steps=steps, target=target, classify=classify, device=device

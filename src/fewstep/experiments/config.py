@@ -21,6 +21,7 @@ SETTING_GROUPS: tuple[type, ...] = (
     TrpoSettings,
 )
 FIELDS = {name: field for owner in SETTING_GROUPS for name, field in settings_of(owner).items()}
+_NOT_FOR_A_PRIOR = ("queries", "train_shots", "batch_size", "validate_every", "engine")
 
 
 class Config:
@@ -62,6 +63,11 @@ class Config:
     def __reduce__(self) -> tuple[Any, ...]:
         return Config, (self.values,)
 
+    @property
+    def fits_prior(self) -> bool:
+        """Whether training fits a Gaussian process to a table's groups, with no backbone and no episodes."""
+        return self.method.has_prior and self.inputs.shares_target
+
     def updated(self, changes: Mapping[str, Any], objects: Mapping[str, Any] | None = None) -> "Config":
         kept = {name: each for name, each in self.objects.items() if changes.get(name, self[name]) == self[name]}
         return Config(self.values | dict(changes), kept | dict(objects or {}))
@@ -72,7 +78,9 @@ class Config:
         unused = self.inputs.unused_settings(self.method.family == "classical")
         if "preconditioner_lr" not in self.method.settings:
             unused.add("preconditioner_lr")
-        if self.inputs.reinforcement:
+        if self.fits_prior:
+            unused.update(settings_of(BackboneSettings), _NOT_FOR_A_PRIOR)
+        elif self.inputs.reinforcement:
             used.update(settings_of(self.trpo))
             unused.add("device")
             if "preconditioner_lr" not in self.method.settings:
@@ -104,6 +112,10 @@ class Config:
             raise FewstepError(
                 f"{name} has a fixed number of outputs, and {inputs.title}'s tasks differ in their ways. "
                 f"These methods take any number: {methods_that('any_ways')}."
+            )
+        if self.fits_prior and inputs.init:
+            raise FewstepError(
+                f"{name} has no backbone for {option('init')} to start. Set {option('method')} to ridge."
             )
         if inputs.train_ways == 1:
             raise FewstepError(f"{option('train_ways')} must be at least 2, or 0 for as many as {option('ways')}.")

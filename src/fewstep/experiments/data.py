@@ -35,9 +35,9 @@ class Data:
     def layout(self) -> Layout:
         return dataclasses.replace(self.base_layout, classes=len(self.groups.split["train"]) if self.groups else 0)
 
-    def tasks(self, split: Split, raw: bool = False) -> TaskStream:
-        """The tasks of a split. With `raw`, they hold the examples themselves and not a frozen trunk's outputs."""
-        return self.config.inputs.tasks(self.groups, self.layout, split, self._sampling(raw))
+    def tasks(self, split: Split, raw: bool = False, in_order: bool = False) -> TaskStream:
+        """The tasks of a split. The options are those of `Sampling`."""
+        return self.config.inputs.tasks(self.groups, self.layout, split, self._sampling(raw, in_order))
 
     def pool(self, split: Split) -> Pool:
         assert self.groups is not None
@@ -84,9 +84,17 @@ class Data:
                 {"the data's hash": digest}, f"Give every machine the same data with {option('data')}."
             )
 
-    def _sampling(self, raw: bool) -> Sampling:
+    def _sampling(self, raw: bool, in_order: bool = False) -> Sampling:
         method, training = self.config.method, self.config.training
-        return Sampling(training.seed, method.family == "classical", method.any_ways, training.device, raw)
+        return Sampling(
+            training.seed,
+            method.family == "classical",
+            method.any_ways,
+            training.device,
+            raw,
+            self.config.fits_prior,
+            in_order,
+        )
 
 
 def load_data(config: Config, layout: Layout | None = None, splits: Sequence[Split] = SPLITS) -> Data:

@@ -98,7 +98,7 @@ def diagnose(
     # The rest of the report stays that of the run's own test, whatever was changed for this one.
     own = open_for_testing(opened[0], {name: changes[name] for name in ("data", "device") if name in changes})
     (learner, iteration), data = learners[0], replace(sets[0], config=own.config)
-    result = result_with_baselines(own, iteration, data, test_scores(own, learner, data, [OWN])[OWN])
+    result = result_with_baselines(own, iteration, data, test_scores(own, learner, data, [OWN])[OWN], learner)
     write_report(report, learner, data, result, diagnosis_sections(diagnoses, cka, conditions))
     return Findings(diagnoses, cka, conditions, report, caveat, sets[0].left_out.get("test"))
 

@@ -44,8 +44,9 @@ def read_start(data: Data) -> tuple[Start, list[Seen]]:
 
 def _start_of_run(run: Run, config: Config) -> Start:
     inputs = run.config.inputs
-    if inputs.reinforcement:
-        raise FewstepError(f"{run.folder} is a policy, and cannot start a backbone. Give {option('init')} another run.")
+    if inputs.reinforcement or run.config.fits_prior:
+        kind = "a policy" if inputs.reinforcement else "a Gaussian process"
+        raise FewstepError(f"{run.folder} is {kind}, and cannot start a backbone. Give {option('init')} another run.")
     if inputs.pretrained:
         raise FewstepError(
             f"{run.folder} has the pretrained backbone {inputs.backbone}, and {option('init')} starts only a built-in "

@@ -10,7 +10,7 @@ from torch import nn
 from fewstep import measures
 from fewstep.errors import FewstepError, advice, check_choice, option
 from fewstep.experiments.settings import LearnerSettings
-from fewstep.heads import SVM, Prototypes, Ridge, RidgeMixture
+from fewstep.heads import SVM, GaussianProcess, Prototypes, Ridge, RidgeMixture
 from fewstep.heads.base import Head
 from fewstep.heads.choices import FINE_TUNERS
 from fewstep.inputs.kind import Problem
@@ -19,6 +19,7 @@ from fewstep.learners.classical import Classical
 from fewstep.learners.head_learner import HeadLearner
 from fewstep.learners.maml import MAML
 from fewstep.learners.maml_plus_plus import MAMLPlusPlus
+from fewstep.learners.prior_learner import PriorLearner
 from fewstep.learners.reptile import Reptile
 from fewstep.models.mlp import MLP
 from fewstep.rules.alfa import ALFA
@@ -57,6 +58,7 @@ class Method:
     trains_policies: bool = False
     learns_each_step: bool = False  # it has parameters for each inner step
     is_users: bool = False
+    has_prior: bool = False  # where tasks share their target, it is fitted to the data itself, by likelihood
 
     @property
     def takes_steps(self) -> bool:
@@ -184,8 +186,20 @@ def _ridge(settings: LearnerSettings, problem: Problem) -> Head:
 
 
 def _ridge_mixture(settings: LearnerSettings, problem: Problem) -> Head:
-    features = problem.model(1).get_parameter("head.weight").shape[1]
-    return RidgeMixture(features, settings.experts, penalty=settings.ridge_penalty, scale=settings.logit_scale)
+    return RidgeMixture(
+        _feature_count(problem), settings.experts, penalty=settings.ridge_penalty, scale=settings.logit_scale
+    )
+
+
+def _gaussian_process(settings: LearnerSettings, problem: Problem) -> Learner:
+    if problem.prior is not None:
+        return PriorLearner(problem.prior(), problem.loss)
+    head = GaussianProcess(_feature_count(problem))
+    return HeadLearner(problem.model(None), head, problem.loss, normalization=settings.normalization)
+
+
+def _feature_count(problem: Problem) -> int:
+    return problem.model(1).get_parameter("head.weight").shape[1]
 
 
 def _body_weights(model: nn.Module, dimensions: int) -> list[str]:
@@ -251,6 +265,7 @@ _ENTRIES = [
     _with_head("ridge", "R2-D2 (ridge head)", _ridge, ("ridge_penalty",), True),
     _with_head("ridge-mixture", "A mixture of ridge heads", _ridge_mixture, ("ridge_penalty", "experts"), True),
     _with_head("svm", "MetaOptNet (SVM head)", lambda s, _: SVM(s.svm_c, scale=s.logit_scale), ("svm_c",), False),
+    Method("gp", "A Gaussian process", "head", _gaussian_process, (), has_prior=True),
     _classical("classical", "Classical training"),
     _classical("classical-fc", "Classical training with R_FC", measures.quadruple_fc),
     _classical("classical-hv", "Classical training with R_HV", measures.quadruple_hv),

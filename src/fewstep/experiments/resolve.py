@@ -12,7 +12,7 @@ from fewstep.errors import FewstepError, check_choice, option
 from fewstep.experiments.config import FIELDS, Config, kind_of
 from fewstep.experiments.memory import check_memory
 from fewstep.experiments.methods import Method, find_method
-from fewstep.experiments.migrations import CHANGED_DEFAULTS
+from fewstep.experiments.migrations import CHANGED_DEFAULTS, FORMER_METHODS
 from fewstep.experiments.recipes import RECIPES
 from fewstep.experiments.recipes.recipe import Recipe, Settings
 from fewstep.experiments.recipes.standard import with_variant
@@ -55,6 +55,8 @@ def resolve(recipe: str | None, flags: Mapping[str, Any], quiet: bool = False, e
     if "dataset" in changes and kind_of(changes["dataset"]).reinforcement != kind.reinforcement:
         raise FewstepError(f"The recipe {name} does not suit {option('dataset')} {changes['dataset']}. Leave one out.")
     chosen = with_variant(RECIPES[name], kind.variant(changes, objects.get("data")))
+    if earlier and "method" not in changes and earlier.method.name in FORMER_METHODS.get(chosen.base()["method"], ()):
+        changes["method"] = flags["method"] = earlier.method.name
     method = _method(changes.get("method", chosen.base()["method"]))
     changes = _for_method(from_file, name, chosen, method) | flags
     config = Config(chosen.settings | chosen.for_method(method) | changes, objects)
@@ -66,8 +68,8 @@ def resolve(recipe: str | None, flags: Mapping[str, Any], quiet: bool = False, e
         with contextlib.suppress(FewstepError):  # loading the backbone says what is wrong with it
             config = config.updated({"image_size": own_image_size(config.inputs.backbone)})
     if guessed and config.inputs.data and not quiet:
-        text = "Using the recipe %s, which suits this data: %s on the backbone %s."
-        log.info(text, name, method.name, config.inputs.backbone)
+        how = method.name if config.fits_prior else f"{method.name} on the backbone {config.inputs.backbone}"
+        log.info("Using the recipe %s, which suits this data: %s.", name, how)
     return config
 
 

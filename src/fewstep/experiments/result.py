@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fewstep.analysis.baselines import Baseline
+from fewstep.analysis.group_errors import Errors
 from fewstep.analysis.sources import BySource
 from fewstep.data.seen import LeftOut
 from fewstep.data.stream import Split
@@ -22,6 +23,7 @@ class Result:
     Attributes:
         scores: each task's score. Where a table has a task column, there is one for each of its test values.
         iteration: of the checkpoint that was tested.
+        errors: for a table with a task column, the errors in the target's units. The first are of the scored tasks.
         baselines: what simple models score on the same tasks, for a table.
         caveat: what was left out of the test, and anything else that bears on the score.
     """
@@ -34,6 +36,7 @@ class Result:
     fine_tuner: str | None = None
     without_preconditioner: bool = False
     groups: int | None = None  # the patients or machines that the episodes are from
+    errors: Sequence[Errors] = ()
     baselines: Sequence[Baseline] = ()
     sources: BySource | None = None
     caveat: str | None = None
@@ -76,6 +79,7 @@ class Result:
             "split": self.split,
             "iteration": self.iteration,
             "engine": self.run.engine,
+            **({"errors": [each.record() for each in self.errors]} if self.errors else {}),
             **({"without_preconditioner": True} if self.without_preconditioner else {}),
             **({"caveat": self.caveat} if self.caveat else {}),
             **({"left_out": self.left_out.record()} if self.left_out else {}),
@@ -100,6 +104,8 @@ class Result:
             f"Measured on {config.inputs.describe_test(self.score.episodes, self.groups)}.",
             f"The model is {config.method.name} after {self.iteration:,} iterations{how}.",
         ]
+        if self.errors:
+            lines[0] += " Those were its first rows." if self.errors[0].in_order else " Those were drawn at random."
         if self.score.transductive:
             lines.append("The score is transductive: each prediction depended on the task's other queries.")
         return lines

@@ -8,8 +8,10 @@ import json
 from collections.abc import Sequence
 
 from fewstep.analysis.baselines import Baseline, against, baseline_scores
+from fewstep.analysis.group_errors import Errors, errors_on
 from fewstep.data.episode import Episode
 from fewstep.data.stream import Split
+from fewstep.data.tables.table_tasks import TableTasks
 from fewstep.experiments.data import Data
 from fewstep.experiments.leaks import caveats_of
 from fewstep.experiments.result import Result
@@ -48,8 +50,12 @@ def test_scores(
     return {name: kept[name] for name in ways_to_adapt}
 
 
-def make_result(run: Run, iteration: int, data: Data, scores: TaskScores, split: Split = "test") -> Result:
+def make_result(
+    run: Run, iteration: int, data: Data, scores: TaskScores, split: Split = "test", learner: Learner | None = None
+) -> Result:
+    """With the `learner` that made the scores, a table's result also has its errors in the target's units."""
     return Result(
+        errors=_errors(learner, data, split) if learner else [],
         run=run,
         score=data.summary(scores, split),
         scores=data.independent(scores.values, split),
@@ -62,9 +68,20 @@ def make_result(run: Run, iteration: int, data: Data, scores: TaskScores, split:
     )
 
 
-def result_with_baselines(run: Run, iteration: int, data: Data, scores: TaskScores) -> Result:
-    result = make_result(run, iteration, data, scores)
+def result_with_baselines(run: Run, iteration: int, data: Data, scores: TaskScores, learner: Learner) -> Result:
+    result = make_result(run, iteration, data, scores, learner=learner)
     return dataclasses.replace(result, baselines=_baselines(data, result))
+
+
+def _errors(learner: Learner, data: Data, split: Split) -> list[Errors]:
+    """The errors on the split's own tasks and, if those ignore the order of the rows, on each group's first rows."""
+    if not data.config.inputs.shares_target:
+        return []
+    streams = [data.tasks(split)]
+    if not data.layout.preparation.time:
+        streams.append(data.tasks(split, in_order=True))
+    settings = data.config.training.test_episodes, data.config.learner.test_steps, data.layout.preparation.target_scale
+    return [errors_on(learner, tasks, *settings) for tasks in streams if isinstance(tasks, TableTasks)]
 
 
 def _baselines(data: Data, result: Result) -> list[Baseline]:

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from fewstep.data.seen import Seen, seen_in
-from fewstep.data.stream import SPLITS
+from fewstep.data.stream import SPLITS, TaskStream
 from fewstep.engine.allocator import keep_freed_memory
 from fewstep.errors import DivergenceError, FewstepError, advice, option
+from fewstep.experiments import prior_runs
 from fewstep.experiments.build import build_learner, build_trainer, drop_preconditioner
 from fewstep.experiments.config import Config
 from fewstep.experiments.costs import estimated_seconds
@@ -36,6 +37,7 @@ from fewstep.models.hub import read_backbone
 from fewstep.training.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from fewstep.training.distributed.startup import align, claim_gpu
 from fewstep.training.evaluation import TaskScores, score_share, take_share
+from fewstep.training.trainer import Trainer
 
 log = logging.getLogger("fewstep")
 
@@ -58,7 +60,7 @@ def train(
 
 
 def estimate_seconds(config: Config) -> float:
-    return estimated_seconds(load_data(config))
+    return (prior_runs.estimated_seconds if config.fits_prior else estimated_seconds)(load_data(config))
 
 
 def evaluate(run: Run, options: TestOptions, processes: ProcessGroup = SINGLE_PROCESS) -> Result:
@@ -84,7 +86,7 @@ def evaluate(run: Run, options: TestOptions, processes: ProcessGroup = SINGLE_PR
     align(processes, learner)
     tasks = take_share(processes, data.tasks(options.split), config.training.test_episodes)
     scores = score_share(processes, learner, tasks, config.learner.test_steps, head)
-    result = make_result(run, iteration, data, scores, options.split)
+    result = make_result(run, iteration, data, scores, options.split, None if head else learner)
     result = dataclasses.replace(result, fine_tuner=fine_tuner, without_preconditioner=options.without_preconditioner)
     if "test_steps" in options.changes and result.steps is None:
         text = "%s has no effect on a head. For gradient steps on fixed features, set %s to steps."
@@ -139,6 +141,8 @@ def prepare(
         data = dataclasses.replace(loaded, config=config)
     else:
         data = load_data(config, layout)
+    if config.fits_prior:
+        prior_runs.check_enough(data)
 
     def read() -> tuple[Start | None, list[Seen], bool, bool, Any]:
         if resumed := run_to_resume(folder, config):
@@ -174,37 +178,49 @@ def _train(
         log.warning("%s", left_out)
     tasks = {split: data.tasks(split) for split in SPLITS}
     data.check_same_job(processes)
-    trainer = build_trainer(config, tasks["train"], data.layout, distributed=processes.size > 1)
-    trainer.checks_identity = False  # the run's settings and its record of the data stand for that
+    distributed = processes.size > 1
+    trainer = None if config.fits_prior else build_trainer(config, tasks["train"], data.layout, distributed)
     if on_estimate is not None:
         processes.from_main(lambda: _tell_estimate(folder, data, processes.size, on_estimate))
     with sole_writer(folder) if processes.is_main else contextlib.nullcontext():
-        progress = RunInProgress(folder, whole, processes, lambda: trainer.engine, on_step)
+        progress = RunInProgress(folder, whole, processes, lambda: trainer.engine if trainer else "plain", on_step)
         if seen is not None:
             progress.run = dataclasses.replace(
                 processes.from_main(lambda: write_record(progress.run, seen)), config=config
             )
         torch.manual_seed(config.training.seed)
-        try:
-            trainer.fit(
-                config.training.iterations,
-                validation=tasks["val"],
-                validate_every=config.training.validate_every,
-                validation_episodes=config.training.validation_episodes,
-                validation_steps=config.learner.test_steps,
-                out=folder,
-                callback=progress.after_step if processes.is_main else None,
-            )
-        except DivergenceError as error:
-            if not processes.is_main:
-                raise
-            settings = f"{option('inner_lr')}, {option('lr')} and {option('clip')}, with a new {option('out')}"
-            raise DivergenceError(f"{error} The settings are {settings}. {progress.kept()}") from None
-        run = progress.run
-        learner, best = run.learner("best", config.training.device) if processes.is_main else (trainer.learner, 0)
+        if trainer is None:
+            processes.from_main(lambda: prior_runs.train_prior(progress.run, data, progress.after_step))
+        else:
+            _fit(trainer, tasks["val"], progress, processes)
+        run, device = progress.run, config.training.device
+        if processes.is_main:
+            learner, best = run.learner("best", device)
+        else:
+            learner, best = trainer.learner if trainer else build_learner(config, data.layout).to(device), 0
         align(processes, learner)
         scores = test_scores(run, learner, data, [OWN], processes)[OWN]
         return processes.from_main(lambda: _conclude(progress, learner, best, data, scores))
+
+
+def _fit(trainer: Trainer, validation: TaskStream, progress: RunInProgress, processes: ProcessGroup) -> None:
+    config = progress.run.config
+    trainer.checks_identity = False  # the run's settings and its record of the data stand for that
+    try:
+        trainer.fit(
+            config.training.iterations,
+            validation=validation,
+            validate_every=config.training.validate_every,
+            validation_episodes=config.training.validation_episodes,
+            validation_steps=config.learner.test_steps,
+            out=progress.run.folder,
+            callback=progress.after_step if processes.is_main else None,
+        )
+    except DivergenceError as error:
+        if not processes.is_main:
+            raise
+        settings = f"{option('inner_lr')}, {option('lr')} and {option('clip')}, with a new {option('out')}"
+        raise DivergenceError(f"{error} The settings are {settings}. {progress.kept()}") from None
 
 
 def _tell_estimate(folder: Path, data: Data, process_count: int, tell: OnEstimate) -> None:
@@ -219,7 +235,7 @@ def _conclude(progress: RunInProgress, learner: Learner, iteration: int, data: D
     from fewstep.experiments.reports import write_report  # it brings matplotlib, which evaluating does without
 
     run, settings = progress.run, data.config.learner
-    result = result_with_baselines(run, iteration, data, scores)
+    result = result_with_baselines(run, iteration, data, scores, learner)
     if progress.needs_report:
         write_report(run.folder / REPORT, learner, data, result)
     if not math.isfinite(result.mean):

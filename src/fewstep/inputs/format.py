@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fewstep.data.seen import Seen
-from fewstep.errors import FewstepError
+from fewstep.errors import FewstepError, option
 
 if TYPE_CHECKING:
     from fewstep.inputs.support import Support
 
 Item = tuple[str, NDArray[Any] | FewstepError]  # an input's name, and its values or the reason that it has none
+Kept = tuple[NDArray[Any], Sequence[Any]]  # an input's values, and its cells in the columns that are copied through
+T = TypeVar("T")
 
 
 class InputFormat(abc.ABC):
@@ -37,6 +39,12 @@ class InputFormat(abc.ABC):
     @abc.abstractmethod
     def read(self, inputs: Any) -> Iterator[Item]:
         """Read inputs for prediction. One that cannot be read yields its error, and the rest follow."""
+
+    def read_keeping(self, inputs: Any, keep: Sequence[str]) -> Iterator[tuple[str, Kept | FewstepError]]:
+        """Read as `read` does, and also give each input's cells in the columns named in `keep`."""
+        if keep:
+            raise FewstepError(f"Only a model of a table copies columns. Leave out {option('keep')}.")
+        return ((name, each if isinstance(each, FewstepError) else (each, ())) for name, each in self.read(inputs))
 
     @abc.abstractmethod
     def read_support(
@@ -99,7 +107,9 @@ class InputFormat(abc.ABC):
         return cls(**record)
 
 
-def read_files(inputs: Any, read_rows: Callable[[Any], Iterator[Item]]) -> Iterator[Item]:
+def read_files(
+    inputs: Any, read_rows: Callable[[Any], Iterator[tuple[str, T | FewstepError]]]
+) -> Iterator[tuple[str, T | FewstepError]]:
     """Read the rows of one source, or of a list of files.
 
     Among several files, a row is named `file:number`, and a file that cannot be read is one failed item.

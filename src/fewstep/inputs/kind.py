@@ -13,6 +13,7 @@ from fewstep.data.class_tasks import Pool
 from fewstep.data.groups import Groups
 from fewstep.data.stream import SPLITS, Split, TaskStream
 from fewstep.errors import FewstepError, option
+from fewstep.heads import GaussianProcess
 from fewstep.inputs.format import InputFormat
 from fewstep.inputs.options import BackboneSettings, DataSettings, TaskSettings
 from fewstep.learners.base import Loss
@@ -41,6 +42,8 @@ class Sampling(NamedTuple):
     any_ways: bool = False  # the method makes an output layer for each task
     device: str = "cpu"
     raw: bool = False  # give the examples themselves, and not a frozen trunk's outputs
+    for_prior: bool = False  # the method has learned where the targets lie, so tasks are not centred
+    in_order: bool = False  # a support set is a group's first rows, although no column gives their time
 
 
 class PretrainedInput(NamedTuple):
@@ -60,6 +63,7 @@ class Problem:
     outputs: int  # for one task
     training_classes: int  # the outputs of a classifier over the whole training split
     preconditioned: Sequence[str] | None = None  # the weights to precondition, if not the rule's own choice
+    prior: Callable[[], GaussianProcess] | None = None  # a new head for the data itself, if tasks share their target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +115,11 @@ class InputKind(DataSettings, TaskSettings, BackboneSettings, abc.ABC):
 
     @property
     def regression(self) -> bool:
+        return False
+
+    @property
+    def shares_target(self) -> bool:
+        """Whether the tasks are groups of one population, which all have the same target."""
         return False
 
     @property

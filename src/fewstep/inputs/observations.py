@@ -1,14 +1,14 @@
 """The observations that an adapted policy reads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from fewstep.data.tables.schema import Column, Schema
+from fewstep.data.tables.table import Row, Table
 from fewstep.errors import FewstepError
-from fewstep.inputs.format import Item
 from fewstep.inputs.tables.format import TableFormat
 
 
@@ -23,7 +23,12 @@ class ObservationFormat(TableFormat):
     def of_size(cls, size: int) -> Self:
         return cls(Schema(tuple(Column(f"o{place + 1}", "number") for place in range(size)), target="action"))
 
-    def read(self, inputs: Any) -> Iterator[Item]:
-        for name, values in super().read(inputs):
-            whole = isinstance(values, FewstepError) or np.isfinite(values).all()
-            yield name, values if whole else FewstepError(f"Row {name} lacks a value. A policy needs all of them.")
+    def _row_reader(self, table: Table) -> Callable[[Row], list[float]]:
+        read = super()._row_reader(table)
+
+        def read_whole(row: Row) -> list[float]:
+            if not np.isfinite(values := read(row)).all():
+                raise FewstepError(f"Row {row.number} lacks a value. A policy needs all of them.")
+            return values
+
+        return read_whole

@@ -6,6 +6,7 @@ from fewstep.inputs.images.kind import Images
 from fewstep.inputs.images.meta_dataset import MetaDataset
 from fewstep.inputs.kind import InputKind
 from fewstep.inputs.sinusoids import Sinusoids
+from fewstep.inputs.tables.grouped_format import GroupedFormat
 from fewstep.inputs.tables.kind import Tables
 from fewstep.inputs.vectors import Vectors
 
@@ -14,3 +15,4 @@ KINDS: tuple[type[InputKind], ...] = (Environments, MetaDataset, Tables, Vectors
 
 DATASETS = {dataset: kind for kind in KINDS for dataset in kind.datasets}
 FORMATS: dict[str, type[InputFormat]] = {kind.format.name: kind.format for kind in KINDS if kind.format}
+FORMATS[GroupedFormat.name] = GroupedFormat

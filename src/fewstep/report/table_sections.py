@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from fewstep.analysis.baselines import Baseline
+from fewstep.analysis.group_errors import Errors, errors_table
 from fewstep.analysis.uncertainty import Estimate
 from fewstep.data.tables.cells import CLOCK
 from fewstep.data.tables.schema import Schema
@@ -39,6 +40,11 @@ def baselines_table(score: Score, baselines: Sequence[Baseline]) -> list[list[st
             for b in baselines
         ),
     ]
+
+
+def errors_section(errors: Sequence[Errors], shots: int) -> Section:
+    caption = "On the test groups, each of which counts equally. The first line is the test of the headline."
+    return Section("Errors", caption, table=errors_table(errors, shots))
 
 
 def baselines_section(score: Score, baselines: Sequence[Baseline], tasks: int | None) -> Section:

@@ -94,6 +94,7 @@ class Schema:
     target_unit: str = ""
     target_range: Range | None = None  # in training
     version: int = 1  # 1 was trained on numbers clipped at `REACH`, and kept the Unicode form of its groups' names
+    time: str = ""  # the one of `columns` that orders a task's rows
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Schema":
@@ -109,6 +110,11 @@ class Schema:
     @property
     def names(self) -> list[str]:
         return [column.name for column in self.columns]
+
+    @property
+    def target_centre(self) -> float:
+        """The middle of a numeric target's range."""
+        return sum(self.target_range or ()) / 2
 
     @property
     def dtype(self) -> torch.dtype:

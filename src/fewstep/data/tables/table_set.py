@@ -21,12 +21,14 @@ from fewstep.data.tables.cells import Cell
 from fewstep.data.tables.column_fitting import fit_columns, spread_or_one
 from fewstep.data.tables.column_identities import COLUMN, Columns, compare_tasks, identify_columns, to_record
 from fewstep.data.tables.columns import ColumnCells, InMemoryTable
+from fewstep.data.tables.linear_encoder import LinearEncoder
 from fewstep.data.tables.row_identities import find_rows, identify_rows, repeated_groups
 from fewstep.data.tables.schema import Encoder, Schema
 from fewstep.data.tables.table import Table
 from fewstep.data.tables.table_files import open_table
 from fewstep.data.tables.table_formats import Formats, Spelling
-from fewstep.data.tables.table_tasks import TableTasks
+from fewstep.data.tables.table_tasks import Form, TableTasks
+from fewstep.data.tables.time_order import has_later_rows, time_column
 from fewstep.errors import FewstepError, advice, option
 
 log = logging.getLogger("fewstep")
@@ -46,20 +48,28 @@ class Roles:
     ignore: Sequence[str] = ()
     categorical: Sequence[str] = ()
     classify: bool = False
+    time: str = ""
 
     def open(self, path: Path) -> Table:
-        return open_table(path, [name for name in (self.target, self.task, *self.ignore, *self.categorical) if name])
+        named = (self.target, self.task, self.time, *self.ignore, *self.categorical)
+        return open_table(path, [name for name in named if name])
 
 
 class TableSet(Groups):
     """A table's rows, grouped by task or by class. Without a `schema`, one is fitted to the training groups.
 
     `raw_values` holds each row as the columns' readers give it, `values` the same encoded, and `answers` its target.
+    `times` orders a task's rows: it is the schema's time column, or else each row's place in the table.
+
+    Args:
+        holds_out: if False, all groups are for training.
     """
 
     kind = "row"
 
-    def __init__(self, path: Path, roles: Roles, split_seed: int, ways: int, schema: Schema | None = None) -> None:
+    def __init__(
+        self, path: Path, roles: Roles, split_seed: int, ways: int, schema: Schema | None = None, holds_out: bool = True
+    ) -> None:
         table, numeric = roles.open(path), bool(roles.task) and not roles.classify
         index, formats = _target_index(table, roles), Formats(table, schema.spelling if schema else Spelling())
         loaded = InMemoryTable(table)
@@ -76,6 +86,8 @@ class TableSet(Groups):
                 f"need one each. Add tasks, or name another column with {option('task')}."
             )
         split = assign_splits(names, {}, split_seed, (1 if len(names) < 6 else 2) if roles.task else ways)
+        if not holds_out:
+            split = {"train": names, "val": [], "test": []}
         super().__init__(dict(zip(names, np.bincount(group).tolist(), strict=True)), split)
         order = np.argsort(group, kind="stable")
         members = {name: order[rows.start : rows.stop] for name, rows in self.rows.items()}  # views of `order`
@@ -83,7 +95,7 @@ class TableSet(Groups):
         if numeric:
             trained = (schema.target_unit, schema.target_range) if schema else (None, None)
             answers, unit = target_column.measurements(target, formats, *trained)
-        if schema is None:
+        if is_new := schema is None:
             training = [members[name] for name in split["train"] or names]
             schema = _fit_schema(loaded, formats, roles, np.isin(np.arange(len(group)), np.concatenate(training)))
             if numeric:
@@ -93,9 +105,12 @@ class TableSet(Groups):
                 schema = replace(schema, target_scale=scale, target_unit=unit, target_range=target_range)
             elif roles.task:
                 schema = replace(schema, classes=_shared_classes(target, target_column.shared_classes(target)))
+        assert schema is not None
         if schema.classes:
             answers = _class_numbers(target, schema)
         read = _read_features(loaded, formats, schema)
+        if is_new and roles.task:
+            schema = replace(schema, time=time_column(schema, table, roles.time, read, group))
         for name, rows in members.items():
             block = np.column_stack([read[rows], answers[rows]])
             ranks = np.lexsort(block.T)  # so that the order of the rows does not matter
@@ -103,8 +118,14 @@ class TableSet(Groups):
             self._hashes[name] = hashlib.sha256(block[ranks].tobytes()).hexdigest()[:16]
         self.schema, self.raw_values, self.answers = schema, read[order], answers[order]
         self.values = _encode(self.raw_values, schema)
+        self.times = self.raw_values[:, schema.names.index(schema.time)] if schema.time else order.astype(np.float64)
         self.by_task, self.header = bool(schema.task), [*schema.names, schema.target]
         self._warned: set[tuple[Split, int]] = set()
+
+    def linear_values(self) -> NDArray[np.float64]:
+        """The rows as `LinearEncoder` gives them, with 0 for NaN."""
+        read = torch.from_numpy(self.raw_values).to(self.schema.dtype)
+        return LinearEncoder(self.schema)(read).nan_to_num(0).numpy()
 
     def identities(self, name: str) -> Identities:
         return self._row_identities[self.rows[name].start : self.rows[name].stop]
@@ -155,30 +176,42 @@ class TableSet(Groups):
 
     def _reorder(self, order: NDArray[np.int64]) -> None:
         self.values, self.answers, self.raw_values = self.values[order], self.answers[order], self.raw_values[order]
+        self.times = self.times[order]
         if "_row_identities" in vars(self):
             self._row_identities = self._row_identities[order]
 
-    def tasks_by_group(self, split: Split, shots: int, queries: int, seed: int, renumber: bool) -> TableTasks:
+    def tasks_by_group(self, split: Split, shots: int, queries: int, seed: int, form: Form) -> TableTasks:
         """Return episodes that each come from one task. Tasks too small for a support set and a query are left out."""
-        rows = self.rows_of(split)
+        rows, times = self.rows_of(split), self.times if self.schema.time or form.in_order else None
         usable = {name: each for name, each in rows.items() if len(each) > shots}
+        if times is not None and usable:
+            usable = {
+                name: each for name, each in usable.items() if has_later_rows(times[each.start : each.stop], shots)
+            }
+            if not usable:
+                raise FewstepError(
+                    f"No {SPLIT_WORDS[split]} task has a row with a later {self.schema.time!r} than its first {shots}. "
+                    f"Lower {option('shots')}, or name another column with {option('time')}."
+                )
         if not usable:
             raise FewstepError(
                 f"An episode needs {shots + 1} rows of one task ({shots} shots and a query), but the largest "
                 f"{SPLIT_WORDS[split]} task has {max(map(len, rows.values()), default=0)}. "
                 f"Lower {option('shots')}, or add tasks."
             )
-        if (short := [name for name in rows if name not in usable]) and (split, shots) not in self._warned:
+        short = [] if form.for_prior and split == "train" else [name for name in rows if name not in usable]
+        if short and (split, shots) not in self._warned:
             self._warned.add((split, shots))
-            text = "Leaving out %d %s task(s) with no more than %d rows, such as %r. Lower %s to use them."
+            text = "Leaving out %d %s task(s) with no row after their first %d, such as %r. Lower %s to use them."
             log.warning(text, len(short), SPLIT_WORDS[split], shots, short[0], option("shots"))
-        for name, each in usable.items() if renumber else ():
+        for name, each in usable.items() if form.renumbered else ():
             if (classes := len(np.unique(self.answers[each.start : each.stop]))) > shots:
                 raise FewstepError(
                     f"The task {name!r} has {classes} classes, and a head needs a row of each. "
                     f"Raise {option('shots')} to that, or use {advice('--method maml', 'the method maml')}."
                 )
-        return TableTasks(self.values, self.answers, usable, self.schema, split, shots, queries, seed, renumber)
+        x = self.linear_values() if form.for_prior else self.values
+        return TableTasks(x, self.answers, times, usable, self.schema, form, split, shots, queries, seed)
 
 
 def holds_numbers(path: Path, roles: Roles) -> bool:
@@ -219,7 +252,12 @@ def _fit_schema(loaded: InMemoryTable, formats: Formats, roles: Roles, training:
 
 def _target_scale(name: str, answers: Sequence[NDArray[np.float64]]) -> float:
     """Return the standard deviation of the training `answers` about each task's mean."""
-    if len(distinct := np.unique(np.concatenate(answers))) <= 5:
+    if len(distinct := np.unique(np.concatenate(answers))) == 1:
+        raise FewstepError(
+            f"{name!r} is {distinct[0]:g} in every training row, so there is nothing to learn. Give rows in which it "
+            f"varies, or name another column with {option('target')}."
+        )
+    if len(distinct) <= 5:
         text = "%r has only %d values, and is predicted as a number. For classes, give %s."
         log.warning(text, name, len(distinct), option("classify", "classify=True"))
     spread = np.concatenate([each - each.mean() for each in map(np.sort, answers)]).std()

@@ -67,6 +67,7 @@ META_DATASET: Defaults = {
 _PLAIN_STEPS = {"steps": 3, "test_steps": 5, "engine": "plain"}
 
 TABLE: Defaults = {
+    "gp": {"iterations": 120},
     **heads({}, {}, {"ridge_penalty": 1.0}, {}),
     **dict.fromkeys(MAML_FAMILY, _PLAIN_STEPS),
     **classical({"train_ways": 32, "head": "ridge"}, fc=0.03, hv=0.1),

@@ -115,7 +115,7 @@ _META_DATASET = {
 
 _TABLE = {
     "dataset": "table",
-    "method": "ridge",
+    "method": "gp",
     "shots": 10,
     "queries": 30,
     "test_queries": 50,
@@ -131,7 +131,7 @@ _TABLE = {
     "validate_every": 200,
 }
 
-_SHARED_CLASSES = {"classify": True, "method": "maml", "inner_lr": 0.1}
+_SHARED_CLASSES = {"classify": True, "inner_lr": 0.1}
 _CLASSES_AS_TASKS = {
     "method": "protonet",
     "shots": 1,
@@ -187,4 +187,5 @@ def with_variant(recipe: Recipe, variant: str | None) -> Recipe:
         settings = _IMAGES | {name: recipe.base()[name] for name in tasks} | _PRETRAINED
         return replace(recipe, settings=settings, methods=method_defaults.PRETRAINED)
     changes = {None: {}, "shared classes": _SHARED_CLASSES, "classes as tasks": _CLASSES_AS_TASKS}[variant]
-    return replace(recipe, settings=recipe.settings | changes)
+    methods = recipe.methods | {"gp": {}} if variant == "classes as tasks" else recipe.methods  # it then has a backbone
+    return replace(recipe, settings=recipe.settings | changes, methods=methods)

@@ -22,8 +22,8 @@ from fewstep.data.tables.schema import Column, Encoder, Schema
 from fewstep.data.tables.table import Row, Table, from_frame, from_records
 from fewstep.data.tables.table_files import open_table
 from fewstep.data.tables.table_formats import Formats
-from fewstep.errors import FewstepError
-from fewstep.inputs.format import InputFormat, Item, read_files
+from fewstep.errors import FewstepError, option
+from fewstep.inputs.format import InputFormat, Item, Kept, read_files
 from fewstep.inputs.support import Support
 from fewstep.inputs.tables.support import is_blank, labelled_rows, named_task, new_levels, widened_limits
 
@@ -45,6 +45,7 @@ class TableFormat(InputFormat):
 
     name = "table"
     bounded: ClassVar[bool] = True  # whether values outside the columns' limits are refused
+    refuses_new_levels: ClassVar[bool] = True  # that neither training nor the support set had
 
     schema: Schema
     task: str = ""
@@ -139,7 +140,11 @@ class TableFormat(InputFormat):
         return from_records(records)
 
     def read(self, inputs: Any) -> Iterator[Item]:
-        return read_files(inputs, lambda given: self._rows(self.table(given)))
+        found = self.read_keeping(inputs, ())
+        return ((name, each if isinstance(each, FewstepError) else each[0]) for name, each in found)
+
+    def read_keeping(self, inputs: Any, keep: Sequence[str]) -> Iterator[tuple[str, Kept | FewstepError]]:
+        return read_files(inputs, lambda given: self._rows(self.table(given), keep))
 
     def reader(self, formats: Formats) -> Callable[[Row], list[float]]:
         """Return a function from a row to its numbers, which refuses a value that the model knows nothing of."""
@@ -184,7 +189,7 @@ class TableFormat(InputFormat):
                 return found
             if any(cells.same_name(cell, name) for name in new):
                 return OTHER
-            if not column.others:
+            if not column.others and self.refuses_new_levels:
                 listed = ", ".join(map(repr, column.levels[:10])) + (", …" if column.levels[10:] else "")
                 raise FewstepError(
                     f"{cells.text(cell)[:60]!r} was rare or absent in training, and is not in the support set. "
@@ -200,18 +205,27 @@ class TableFormat(InputFormat):
 
         return level
 
-    def _rows(self, table: Table) -> Iterator[Item]:
-        read, task = self.reader(Formats(table, self.schema.spelling)), self._task_column(table)
+    def _rows(self, table: Table, keep: Sequence[str]) -> Iterator[tuple[str, Kept | FewstepError]]:
+        read, kept = self._row_reader(table), [table.require(name, f"Check {option('keep')}.") for name in keep]
         for row in table.rows():
             try:
                 table.check(row)
-                if task is not None:
-                    self._check_task(table, row, task)
                 if all(map(math.isnan, values := read(row))):
                     raise FewstepError(f"{table.where(row)} has no value to predict from. Fill it in, or remove it.")
-                yield str(row.number), np.array(values)
+                yield str(row.number), (np.array(values), [row.values[place] for place in kept])
             except FewstepError as error:
                 yield str(row.number), error
+
+    def _row_reader(self, table: Table) -> Callable[[Row], list[float]]:
+        """Return `reader`'s function, which here also refuses the rows of other tasks."""
+        read, task = self.reader(Formats(table, self.schema.spelling)), self._task_column(table)
+
+        def read_row(row: Row) -> list[float]:
+            if task is not None:
+                self._check_task(table, row, task)
+            return read(row)
+
+        return read_row
 
     def _task_column(self, table: Table) -> int | None:
         """Find the column to check each row's task by. A model whose task has no name takes one task at a time."""

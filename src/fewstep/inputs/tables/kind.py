@@ -15,9 +15,12 @@ from fewstep.data.tables.schema import Schema
 from fewstep.data.tables.table import Table, from_frame
 from fewstep.data.tables.table_files import is_table
 from fewstep.data.tables.table_set import Roles, TableSet, holds_numbers
-from fewstep.data.tables.table_tasks import TableTasks
+from fewstep.data.tables.table_tasks import Form, TableTasks
+from fewstep.errors import FewstepError, option, quiet_log
+from fewstep.heads import GaussianProcess
 from fewstep.inputs.kind import InputKind, Layout, Problem, Sampling
 from fewstep.inputs.tables.format import TableFormat
+from fewstep.inputs.tables.prior import new_ensemble
 from fewstep.models.blueprint import Blueprint
 from fewstep.settings import checked, setting, settings_of
 from fewstep.training.evaluation import ScaledMSE
@@ -28,6 +31,11 @@ class TableSettings:
     """Tables"""
 
     task: str = setting("", "the column that names each row's patient, shop or machine", placeholder="COLUMN")
+    time: str = setting(
+        "",
+        "the column that orders a task's rows, to predict later ones; by default a date column",
+        placeholder="COLUMN",
+    )
     ignore: tuple[str, ...] = setting((), "columns to leave out", placeholder="COLUMN")
     categorical: tuple[str, ...] = setting(
         (), "columns whose numbers are names, as postcodes are", placeholder="COLUMN"
@@ -42,6 +50,13 @@ class Tables(InputKind, TableSettings):
     noun = "row"
     preparation_key = "schema"
     has_baselines = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.time and not self.task and self.data:
+            raise FewstepError(
+                f"{option('time')} orders the rows of each task. Name their column with {option('task')}."
+            )
 
     @classmethod
     def recognize(cls, data: Any, settings: Mapping[str, Any]) -> str | None:
@@ -73,7 +88,7 @@ class Tables(InputKind, TableSettings):
 
     @property
     def roles(self) -> Roles:
-        columns = self.target, self.task, self.ignore, self.categorical, self.classify
+        columns = self.target, self.task, self.ignore, self.categorical, self.classify, self.time
         return Roles(*columns) if self.in_memory is None else _FrameRoles(*columns, frame=self.in_memory)
 
     @property
@@ -83,6 +98,10 @@ class Tables(InputKind, TableSettings):
     @property
     def regression(self) -> bool:
         return bool(self.task) and not self.classify
+
+    @property
+    def shares_target(self) -> bool:
+        return bool(self.task)
 
     @property
     def episode_ways(self) -> int | None:
@@ -96,9 +115,8 @@ class Tables(InputKind, TableSettings):
         if groups is None:
             return super().describe_test(episodes, groups)
         return (
-            f"{groups:,} value{'s' if groups > 1 else ''} of {self.task!r} that training never saw. The model learned "
-            f"from {self.shots} random row{'s' if self.shots > 1 else ''} of one and predicted its other rows, "
-            f"{episodes:,} times in all"
+            f"{groups:,} value{'s' if groups > 1 else ''} of {self.task!r} that training never saw, with {self.shots} "
+            f"known row{'s' if self.shots > 1 else ''} of each"
         )
 
     def open(self, layout: Layout | None = None, splits: Sequence[Split] = SPLITS) -> tuple[TableSet, Layout]:
@@ -106,12 +124,20 @@ class Tables(InputKind, TableSettings):
         table = TableSet(path, self.roles, self.split_seed, self.ways, schema)
         return table, Layout(preparation=table.schema)
 
+    def open_whole(self) -> TableSet:
+        """Read the table again, with a schema that is fitted to all its groups. What there is to say has been said."""
+        with quiet_log():
+            return TableSet(Path(self.data), self.roles, self.split_seed, self.ways, holds_out=False)
+
     def tasks(self, groups: Groups | None, layout: Layout, split: Split, sampling: Sampling) -> TaskStream:
         if not self.task:
             return super().tasks(groups, layout, split, sampling)
         assert isinstance(groups, TableSet)
         _, shots, queries, seed = self._sizes(split, sampling)
-        return groups.tasks_by_group(split, shots, queries, seed, self.classify and sampling.any_ways)
+        renumbered = self.classify and sampling.any_ways and not sampling.for_prior
+        return groups.tasks_by_group(
+            split, shots, queries, seed, Form(renumbered, sampling.for_prior, sampling.in_order)
+        )
 
     def count_groups(self, tasks: Callable[[], TaskStream]) -> int | None:
         return len(stream.names) if self.task and isinstance(stream := tasks(), TableTasks) else None
@@ -121,6 +147,10 @@ class Tables(InputKind, TableSettings):
 
     def problem(self, layout: Layout) -> Problem:
         problem, schema = super().problem(layout), layout.preparation
+        if schema and self.task:
+            problem = dataclasses.replace(
+                problem, prior=lambda: GaussianProcess.of(new_ensemble(schema), len(schema.classes))
+            )
         if schema and schema.target_scale is not None:
             return dataclasses.replace(problem, loss=ScaledMSE(schema.target_scale))
         return dataclasses.replace(problem, outputs=len(schema.classes)) if schema and schema.classes else problem
