@@ -53,11 +53,12 @@ def compare(case: Case, data: Split, seeds: list[int]) -> float:
     own, y = [loss(case, data, run.prediction.to_numpy()) for run in runs], data.asked[case.target]
     low, high = np.mean([ratio_interval(case, data, run.prediction.to_numpy(), peers[best]) for run in runs], 0)
     text = f"{case.source}: {np.mean(own):.4g} (estimated {np.mean([run.estimate.iloc[0] for run in runs]):.4g}), "
-    text += f"ratio {np.mean(own) / theirs[best]:.3f} ({low:.3f} to {high:.3f}; by seed {np.round(np.divide(own, theirs[best]), 2)})"
+    ratios = np.divide(own, theirs[best])
+    text += f"ratio {ratios.mean():.3f} ({low:.3f} to {high:.3f}; by seed {ratios.round(2)})"
     if not case.classify:
         text += f", coverage {np.mean([y.between(run.low, run.high).mean() for run in runs]):.1%}"
     print(f"{text}. Peers: {', '.join(f'{name} {value:.4g}' for name, value in theirs.items())}", flush=True)
-    return np.mean(own) / theirs[best]
+    return ratios.mean()
 
 
 def sleepstudy() -> None:

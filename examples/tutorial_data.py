@@ -61,11 +61,12 @@ def tables() -> None:
     write("machines.csv", [row for machine in range(60) for row in readings(machine, int(random.integers(20, 60)))])
     write("new-machine.csv", readings(60, 10))
     write("planned.csv", [row[:-1] for row in readings(60, 3)])
+    write("later.csv", readings(60, 30))
 
 
 TUTORIALS = {
     "photos": (photos, ["photos", "unsorted"]),
-    "tables": (tables, ["machines.csv", "new-machine.csv", "planned.csv"]),
+    "tables": (tables, ["machines.csv", "new-machine.csv", "planned.csv", "later.csv"]),
 }
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("tutorial", choices=TUTORIALS)

@@ -37,6 +37,11 @@ CASES = {
         frame(machines(1, first=99))[:10],
         frame(machines(1, first=99))[10:11],
     ),
+    "gp": (
+        {"data": frame(machines(6)), "task": "machine", "target": "power", "shots": 5},
+        frame(machines(1, first=99))[:10],
+        frame(machines(1, first=99))[10:11],
+    ),
     "images": (
         {"data": pairs((16, 16), 6), "image_size": 16, "channels": 1, "method": "gap", **_TWO_WAY},
         pairs((16, 16), 2, first=6),

@@ -27,6 +27,7 @@ def table(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(table):
     flags = ["--iterations", 60, "--batch-size", 4, "--test-episodes", 12, "--validation-episodes", 8]
+    flags += ["--method", "ridge"]
     assert main(list(map(str, ["train", "--data", table, *COLUMNS, *flags, "--out", table.parent / "run"]))) == 0
     return table.parent / "run"
 

@@ -13,7 +13,7 @@ import torch
 from helpers import ROOT, machines, read_csv, write_table
 
 import fewstep
-from fewstep.cli.predictions import write_csv
+from fewstep.cli.predictions import Columns, write_csv
 from fewstep.data.tables.schema import Column, Schema
 from fewstep.data.tables.table_set import Roles, TableSet
 from fewstep.deploy import exporting
@@ -197,7 +197,7 @@ def test_large_offsets_survive_the_file_the_csv_and_both_exports(model, tmp_path
     rows = [moved(dict(zip(HEADER, row, strict=True))).values() for row in machines()[1:]]
     fewstep.adapt(run_on([HEADER, *rows], tmp_path), list(map(moved, ROWS[:10]))).save(tmp_path / "model")
     large, expected = fewstep.load(tmp_path / "model"), pytest.approx(1e10 + answer(model), abs=1e-3, rel=0)
-    write_csv(large, large.predict(moved(ROW)), out := io.StringIO(), False, False)
+    write_csv(large, large.predict(moved(ROW)), out := io.StringIO(), Columns(False, False, ()), False)
     assert float(read_csv(out.getvalue())[0]["prediction"]) == expected
     x, about = torch.tensor([[19793, moved(ROW)["load"], ROW["noise"], 0]], dtype=torch.float64), {"dtype": ""}
     for name in ("m.onnx", "m.pt2"):

@@ -17,6 +17,7 @@ from fewstep.data.tables import cells
 from fewstep.data.tables import table as tables
 from fewstep.data.tables.table_files import open_table
 from fewstep.data.tables.table_set import Roles, TableSet
+from fewstep.data.tables.table_tasks import Form
 
 ROLES = Roles("power", "machine")
 ROWS = machines()
@@ -90,7 +91,7 @@ def test_scaling_is_fitted_on_the_training_tasks(tmp_path):
 
 def test_episodes_keep_to_one_task_and_share_no_row(tmp_path, caplog):
     table = TableSet(write_table(tmp_path / "a.csv", machines(20, sizes=(8, 20))), ROLES, 0, 2)
-    tasks = table.tasks_by_group("train", 10, 30, 0, renumber=False)
+    tasks = table.tasks_by_group("train", 10, 30, 0, Form())
     assert "Leaving out" in caplog.text
     for index, episode in zip(range(20), tasks, strict=False):
         support, query = map(set, tasks.rows(index))

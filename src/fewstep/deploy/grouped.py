@@ -37,7 +37,7 @@ class GroupedModel(Model):
             torch.zeros(0).long() if schema.classes else torch.zeros(0, 1).double(),
         )
         head = GroupedGaussianProcess(ensemble, x, y, torch.zeros(1).long(), len(schema.classes))
-        target = {
+        target: dict[str, Any] = {
             "classes": schema.classes or None,
             "scale": schema.target_scale or 1.0,
             "offset": schema.target_centre,

@@ -1,6 +1,7 @@
 """The recipes for everyday use, sized for a CPU."""
 
 from dataclasses import replace
+from typing import Any
 
 from fewstep.experiments.recipes import method_defaults
 from fewstep.experiments.recipes.recipe import Recipe
@@ -186,6 +187,10 @@ def with_variant(recipe: Recipe, variant: str | None) -> Recipe:
         tasks = ("dataset", "ways", "shots", "max_ways", "max_support", "max_queries")
         settings = _IMAGES | {name: recipe.base()[name] for name in tasks} | _PRETRAINED
         return replace(recipe, settings=settings, methods=method_defaults.PRETRAINED)
-    changes = {None: {}, "shared classes": _SHARED_CLASSES, "classes as tasks": _CLASSES_AS_TASKS}[variant]
+    changes: dict[str | None, Any] = {
+        None: {},
+        "shared classes": _SHARED_CLASSES,
+        "classes as tasks": _CLASSES_AS_TASKS,
+    }
     methods = recipe.methods | {"gp": {}} if variant == "classes as tasks" else recipe.methods  # it then has a backbone
-    return replace(recipe, settings=recipe.settings | changes, methods=methods)
+    return replace(recipe, settings=recipe.settings | changes[variant], methods=methods)

@@ -23,7 +23,7 @@ _JITTER = 1e-10
 
 
 class Posterior(NamedTuple):
-    """With k the covariance of a new row with the `anchors`, its mean moves by k·weights and its variance by |root k|²."""
+    """With k a new row's covariance with the `anchors`, its mean moves by k·weights and its variance by |root k|²."""
 
     anchors: Terms
     weights: Tensor  # (members, tasks, outputs, anchors)

@@ -126,7 +126,9 @@ class GroupedFormat(TableFormat):
                     found = by_number.get(cell, OTHER)
                     found = found if found != OTHER and cells.same_name(cell, self.groups[found]) else OTHER
                 if found != OTHER and (cased := letter_case.cased_names((name, self.groups[found]))):
-                    raise letter_case.unclear(f"With the model's rows, {self.schema.task!r}", *cased.values())
+                    raise letter_case.unclear(
+                        f"With the model's rows, {self.schema.task!r}", next(iter(cased.values()))
+                    )
                 known[cell] = found
             return known[cell]
 
@@ -181,7 +183,7 @@ def _note_unknown(task: str, name: str, noted: set[str], most: int = 10) -> None
 
 
 class _WithGroup(nn.Module):
-    """Encodes the columns, and passes on the group as a last feature. A group with no rows is numbered after the rest."""
+    """Encodes the columns, and passes on the group as a last feature. A group with no rows is numbered last."""
 
     def __init__(self, encoder: LinearEncoder, columns: int, groups: int) -> None:
         super().__init__()

@@ -24,7 +24,12 @@ class Family(NamedTuple):
     credit: float = 1.0  # its weight, where all predict equally well
 
 
-FAMILIES = (Family(intercept_only=True), Family(), Family(network=True), Family(network=True, logarithm=True, credit=0.5))
+FAMILIES = (
+    Family(intercept_only=True),
+    Family(),
+    Family(network=True),
+    Family(network=True, logarithm=True, credit=0.5),
+)
 
 
 def member_count(positive_target: bool) -> int:
@@ -39,7 +44,7 @@ def initialize(ensemble: Ensemble, rows: GroupedRows) -> None:
     ensemble.squares.copy_(torch.stack([squares * ~is_level, squares * is_level], 1))
     constant = rows.within(rows.x).square().mean(0) <= 0.05 * rows.x.var(0)
     if rows.classes:
-        prior.log_effects -= 0.5
+        prior.log_effects.sub_(0.5)
     for members, family in zip(torch.arange(len(ensemble.weights)).split(FOLDS), FAMILIES, strict=False):
         if not family.network:
             prior.uses_network[members] = 0

@@ -61,7 +61,8 @@ class Fitting:
         if self._trend_values is not None:
             prior.mean_size.copy_(self._trend_values[..., :1].std(1, keepdim=True).clamp(min=1))
         weights = {name: each for name, each in prior.named_parameters() if name != "linear" or not self._solves_trend}
-        start, trained = {name: each.detach().clone() for name, each in weights.items()}, list(weights.values())
+        start = {name: each.detach().clone() for name, each in weights.items()}
+        trained: list[Tensor] = list(weights.values())
         first, second = ([torch.zeros_like(each) for each in trained] for _ in range(2))
         counts = [torch.zeros((), dtype=torch.float32) for _ in trained]
         trials, checks = self._validation_trials(), {math.ceil(share * steps) for share in _CHECKS}

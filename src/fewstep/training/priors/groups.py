@@ -15,7 +15,7 @@ Integers = NDArray[np.int64]
 class Padded(NamedTuple):
     """Rows of several groups, as (…, groups, rows). Padding comes last, and has the index 0."""
 
-    index: Tensor
+    rows: Tensor
     present: Tensor
 
     @classmethod

@@ -40,7 +40,7 @@ class Trials(NamedTuple):
         groups = np.stack(
             [np.resize(some if len(some) else fold, count) for some, fold in zip(able, folds, strict=True)]
         )
-        splits = zip(*(rows.split(group, known, queries, in_order, random) for group in groups.flat), strict=True)
+        splits = zip(*(rows.split(int(group), known, queries, in_order, random) for group in groups.flat), strict=True)
         support, asked = (
             Padded(*(part.unflatten(0, groups.shape) for part in Padded.of(each, width)))
             for each, width in zip(splits, (max(known, 1), 1), strict=True)
@@ -64,8 +64,8 @@ class HeldOut:
         self._families = len(ensemble.weights) // len(trials.groups)
         self._belief = Belief(*(torch.cat(parts, 1) for parts in zip(*self._beliefs(rows), strict=True)))
         self._weights = trials.weights[:, :, None]
-        self._y = rows.y.flatten()[trials.queries.index][:, :, None]
-        self._outliers = outliers[trials.queries.index][:, :, None]
+        self._y = rows.y.flatten()[trials.queries.rows][:, :, None]
+        self._outliers = outliers[trials.queries.rows][:, :, None]
         self._each = self._by_family((ensemble.probabilities if rows.classes else ensemble.means)(self._belief))
 
     @property
@@ -98,9 +98,7 @@ class HeldOut:
         sizes, order = self._deviations(weights).abs().flatten().sort()
         covered, levels = self._weights.flatten()[order].cumsum(0), np.array([0.5, 0.7, 0.9, 0.97])
         found = sizes[torch.searchsorted(covered, torch.from_numpy(levels)).clamp(max=len(sizes) - 1)].numpy() + 1e-3
-        ratios = {
-            freedom: found / [student_quantile(freedom, each) for each in levels] for freedom in freedoms
-        }
+        ratios = {freedom: found / [student_quantile(freedom, each) for each in levels] for freedom in freedoms}
         freedom = min(ratios, key=lambda each: np.log(ratios[each]).std())
         return torch.tensor([ratios[freedom][2], freedom], dtype=torch.float64)
 
@@ -115,10 +113,10 @@ class HeldOut:
 
     def _beliefs(self, rows: GroupedRows) -> Iterator[Belief]:
         ensemble, (support, queries, groups) = self._ensemble, self._trials
-        known, outputs = support.index.shape[-1], ensemble.prior.linear.shape[-1]
+        known, outputs = support.rows.shape[-1], ensemble.prior.linear.shape[-1]
         size = len(ensemble.weights) * (known + _QUERIES) * (outputs * known + rows.x.shape[1] + 32)
         for some in torch.arange(groups.shape[1]).split(max(1, _ELEMENTS // size)):
-            index, present, asked = (part[:, some].repeat(self._families, 1, 1) for part in (*support, queries.index))
+            index, present, asked = (part[:, some].repeat(self._families, 1, 1) for part in (*support, queries.rows))
             posterior, _ = ensemble.condition(rows.x[index], rows.y[index], present, rows.classes)
             yield ensemble.believe(posterior, rows.x[asked], rows.classes)
 

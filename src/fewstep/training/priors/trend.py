@@ -18,12 +18,14 @@ _WIDE = 1e6  # the prior variance of the intercept
 
 
 class Trend:
-    """The basis of the trend. Its terms are 1, the features, and those of the curves. `parts` gives each term's part."""
+    """The trend's basis. Its terms are 1, the features, and those of the curves. `parts` gives each term's part."""
 
     def __init__(self, prior: Prior, rows: GroupedRows) -> None:
         features, curves = rows.x.shape[1], len(prior.knots)
         self._prior = prior
-        self._curves: list[tuple[int, Tensor, Tensor, Tensor]] = []  # a feature, its knots, and its terms' lines and bends
+        self._curves: list[
+            tuple[int, Tensor, Tensor, Tensor]
+        ] = []  # a feature, its knots, and its terms' lines and bends
         parts, varies = [0, *(1 + rows.columns).tolist()], rows.within(rows.x[:, :curves]).square().mean(0) > 0.05
         self._smooth: dict[int, tuple[int, float]] = {}  # by feature: its part, and that part's variance per length
         sample = rows.x[:: 1 + len(rows.x) // _MOST_ROWS]
