@@ -28,7 +28,7 @@ from fewstep.inputs.registry import FORMATS, KINDS
 from fewstep.inputs.tables.format import TableFormat
 from fewstep.inputs.tables.grouped_format import GroupedFormat
 from fewstep.models.blueprint import Blueprint
-from fewstep.models.hub import is_hub_name
+from fewstep.models.hub_files import is_hub_name
 from fewstep.training.trainer import usable_device
 
 log = logging.getLogger("fewstep")

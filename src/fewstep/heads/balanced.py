@@ -15,7 +15,7 @@ _MAX_BALANCED = 300  # rows, for the solvers whose time grows fast
 @torch.no_grad()
 def centred(head: LinearHead, x: Tensor, y: Tensor) -> LinearMap:
     """Fit the head to the features less their mean, repeating the examples of the smaller classes."""
-    centre, rows = _weights(y) @ x / len(x), balanced_indices(y)
+    centre, rows = example_weights(y) @ x / len(x), balanced_indices(y)
     offset = y.mean(0) if y.is_floating_point() else 0
     fitted = head.solve(x[rows] - centre, y[rows] - offset)
     return LinearMap(fitted.weight, fitted.bias + offset - (centre @ fitted.weight).view_as(fitted.bias))
@@ -30,7 +30,7 @@ def ridge(penalty: float, x: Tensor, y: Tensor, balanced: bool = True) -> Linear
     targets = head.log_scale.exp() * F.one_hot(y).to(x)
     if not balanced:
         return centred(head, x, targets)
-    weights = _weights(y)
+    weights = example_weights(y)
     centre, offset, roots = weights @ x / len(x), weights @ targets / len(x), weights.sqrt()[:, None]
     fitted = head.solve(roots * (x - centre), roots * (targets - offset))
     return LinearMap(fitted.weight, offset - centre @ fitted.weight)
@@ -65,7 +65,7 @@ def balanced_indices(y: Tensor) -> Tensor:
     return rows.repeat_interleave((size / sizes[y]).round().long().clamp_min(1))
 
 
-def _weights(y: Tensor) -> Tensor:
+def example_weights(y: Tensor) -> Tensor:
     """Weigh each example by the inverse of its class's size. The weights have a mean of 1."""
     if y.is_floating_point():
         return y.new_ones(len(y))

@@ -13,6 +13,7 @@ from fewstep.models.r2d2 import R2D2
 from fewstep.models.resnet12 import ResNet12
 from fewstep.models.resnet18 import ResNet18
 from fewstep.models.scaling import Scaling
+from fewstep.models.sentence_encoder import SentenceEncoder
 
 _CONVOLUTIONAL = {"conv4": Conv4, "r2d2": R2D2, "resnet12": ResNet12, "resnet18": ResNet18}
 BUILT_IN = ("mlp", *_CONVOLUTIONAL)
@@ -37,6 +38,8 @@ class Blueprint:
 
     def build(self, outputs: int | None, body: Mapping[str, Tensor] | None = None, blocks: int = 0) -> nn.Module:
         """Build the backbone. A pretrained one needs the weights of its `body`, and a built-in one may take some."""
+        if self.architecture is not None and self.architecture.family == SentenceEncoder.family:
+            return SentenceEncoder(self.architecture.sizes, body or {}, outputs, blocks)
         if self.architecture is not None:
             return Pretrained(self.architecture, body or {}, outputs, blocks)
         model: nn.Module

@@ -1,20 +1,16 @@
-"""Reading a published model from the Hugging Face hub, or from a folder of its files. No code in them runs."""
+"""Reading a published image model from the Hugging Face hub, or from a folder of its files. No code in them runs."""
 
-import contextlib
-import json
 import os
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 from torch import Tensor, nn
 
-from fewstep.errors import FewstepError, check_count, missing_extra, option
+from fewstep.errors import FewstepError, check_count, option
 from fewstep.models import preprocessing
 from fewstep.models.blueprint import Start
+from fewstep.models.hub_files import CONFIG, read_json, read_weights, reporting_damage
 from fewstep.models.preprocessing import Preprocessing, read_preprocessing
 from fewstep.models.pretrained_net import FAMILIES, Architecture, Pretrained
 from fewstep.models.scaling import Scaling
@@ -22,7 +18,6 @@ from fewstep.resizing import Resize
 
 IMAGE_SIZE = preprocessing.IMAGE_SIZE
 MAX_IMAGE_SIZE = 1024
-_CONFIG, _WEIGHTS, _SHARDS = "config.json", "model.safetensors", "model.safetensors.index.json"
 _FAMILY_OF = {"dinov2": "vit", "vit": "vit", "resnet": "resnet"}
 # A configuration may leave out what equals the default of its class in transformers.
 _TRANSFORMER = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12}
@@ -73,20 +68,15 @@ def pretrained(
     return model
 
 
-def is_hub_name(name: str) -> bool:
-    """Whether this looks like facebook/dinov2-small, optionally with @ and a branch, a tag or a commit."""
-    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", name) is not None
-
-
 def own_image_size(name: str) -> int:
     """Return the image size that the model's files state."""
-    with _reporting_damage(name):
+    with reporting_damage(name):
         return _preprocessing(name, _config(name)).size
 
 
 def read_backbone(name: str, image_size: int | None = None) -> Backbone:
     """Read a model's architecture and weights, by default for its own image size."""
-    with _reporting_damage(name):
+    with reporting_damage(name):
         config = _config(name)
         family = _FAMILY_OF[config["model_type"]]
         stated = _preprocessing(name, config)
@@ -95,7 +85,7 @@ def read_backbone(name: str, image_size: int | None = None) -> Backbone:
         if size > MAX_IMAGE_SIZE:
             raise FewstepError(f"The image size may be at most {MAX_IMAGE_SIZE:,}, not {size:,}. Choose a smaller one.")
         prefix = f"{config['model_type']}."
-        published = {key.removeprefix(prefix): tensor.float() for key, tensor in _weights(name).items()}
+        published = {key.removeprefix(prefix): tensor.float() for key, tensor in read_weights(name).items()}
         architecture = Architecture(family, FAMILIES[family].sizes(config), size, stated.mean, stated.std)
         backbone = Backbone(architecture, FAMILIES[family].weights(published, config, size), stated.at(size).resize)
         Pretrained(architecture, backbone.weights, None, 0)  # raises if the weights do not fit
@@ -104,42 +94,21 @@ def read_backbone(name: str, image_size: int | None = None) -> Backbone:
 
 def read_timm_resnet18(name: str) -> Start:
     """Read one of timm's ResNet-18s as the body of `ResNet18`. All of them were trained on ImageNet."""
-    with _reporting_damage(name):
-        config = _json(name, _CONFIG)
+    with reporting_damage(name):
+        config = read_json(name, CONFIG)
         if config.get("architecture") != "resnet18":
             raise FewstepError(
                 f"{name} is neither a run nor timm's ResNet-18. Give {option('init')} a run or "
                 f"timm/resnet18.a1_in1k. Other published models go in {option('backbone')}."
             )
         scaling = Scaling(config["pretrained_cfg"]["mean"], config["pretrained_cfg"]["std"])
-        weights = _weights(name)
+        weights = read_weights(name)
     return Start(scaling, True, {key: tensor for key, tensor in weights.items() if not key.startswith("fc.")})
-
-
-@contextlib.contextmanager
-def _reporting_damage(name: str) -> Iterator[None]:
-    try:
-        yield
-    except FewstepError:
-        raise
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        ArithmeticError,
-        RuntimeError,
-        safetensors.SafetensorError,
-    ) as error:
-        cause = f"{type(error).__name__}: {str(error).strip()[:120]}"
-        raise FewstepError(
-            f"The files of {name} are damaged or do not fit each other ({cause}). Fetch them again."
-        ) from None
 
 
 def _config(name: str) -> dict[str, Any]:
     """Read the configuration, check that it is supported, and fill in its defaults."""
-    config = _json(name, _CONFIG)
+    config = read_json(name, CONFIG)
     family = _FAMILY_OF.get(config.get("model_type", ""))
     assumed = _ASSUMED | {"hidden_act": "relu" if family == "resnet" else "gelu"}
     unsupported = (
@@ -148,7 +117,8 @@ def _config(name: str) -> dict[str, Any]:
     if unsupported:
         raise FewstepError(
             f"{name} has {unsupported[0]} = {config.get(unsupported[0])!r}, which is not supported. Give a DINOv2, "
-            "ViT or ResNet, such as facebook/dinov2-small. In Python, a learner takes any module."
+            "ViT or ResNet, such as facebook/dinov2-small, or a sentence encoder. In Python, a learner takes any "
+            "module."
         )
     return _DEFAULTS[config["model_type"]] | config
 
@@ -159,51 +129,4 @@ def _preprocessing(name: str, config: dict[str, Any]) -> Preprocessing:
             f"{name} has no {preprocessing.FILE}, so its normalisation is not known. Copy that file from the model "
             "that it was made from, or write one with its image_mean and image_std."
         )
-    return read_preprocessing(name, _json(name, preprocessing.FILE), config["model_type"])
-
-
-def _weights(name: str) -> dict[str, Tensor]:
-    """Read the weights from one file, or from the shards that an index lists."""
-    try:
-        return safetensors.torch.load_file(_file(name, _WEIGHTS))
-    except FewstepError as absent:
-        try:
-            shards = sorted(set(_json(name, _SHARDS)["weight_map"].values()))
-        except FewstepError:
-            raise absent from None
-    if any(Path(shard).name != shard for shard in shards):
-        raise ValueError(f"{_SHARDS} names a file in another folder")
-    return {key: tensor for shard in shards for key, tensor in safetensors.torch.load_file(_file(name, shard)).items()}
-
-
-def _json(name: str, file: str) -> dict[str, Any]:
-    return dict(json.loads(_file(name, file).read_bytes()))
-
-
-def _file(name: str, file: str) -> Path:
-    needed = f"a folder with {_CONFIG}, {preprocessing.FILE} and {_WEIGHTS} or its shards"
-    if Path(name).is_dir():
-        if not (Path(name) / file).is_file():
-            raise FewstepError(f"{name} has no {file}. Give {needed}; pickles are not read.")
-        return Path(name) / file
-    if not is_hub_name(name):
-        raise FewstepError(f"{name} is not a folder, or a hub name such as facebook/dinov2-small.")
-    with missing_extra("pretrained", f"There is no folder {name}, and fetching it from the hub"):
-        import huggingface_hub
-        from huggingface_hub import errors
-    repository, _, revision = name.partition("@")
-    pinned: dict[str, Any] = {"revision": revision} if revision else {}
-    try:
-        return Path(huggingface_hub.hf_hub_download(repository, file, **pinned))
-    except errors.GatedRepoError as error:
-        raise FewstepError(
-            f"{repository} is a gated model. Ask for access on its page, and set HF_TOKEN. The hub says: "
-            f"{' '.join(str(error).split())}"
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise FewstepError(f"{repository} has no revision {revision}. Give a branch, a tag or a commit.") from error
-    except Exception as error:  # the client and its HTTP library raise many different errors
-        raise FewstepError(
-            f"There is no folder {name}, and its {file} could not be fetched from the Hugging Face hub "
-            f"({type(error).__name__}). Check the name and the connection, or give {needed}."
-        ) from error
+    return read_preprocessing(name, read_json(name, preprocessing.FILE), config["model_type"])
