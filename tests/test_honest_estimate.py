@@ -151,7 +151,7 @@ def test_a_mistyped_run_is_not_sent_to_the_hub(run, tmp_path, monkeypatch):
     def asked(name, *arguments):
         raise LookupError(name)
 
-    monkeypatch.setattr("fewstep.models.hub._file", asked)
+    monkeypatch.setattr("fewstep.models.hub_files.find_file", asked)
     monkeypatch.chdir(tmp_path)
     shutil.copytree(run, "runs/omniglot")
     with pytest.raises(FewstepError, match=r"^The folder runs has no run 'omniglto'. Did you mean 'omniglot'\?$"):

@@ -46,7 +46,10 @@ _DEFINED_IN = {
     "linear_decay": "training.schedules",
     "step_decay": "training.schedules",
     "Trainer": "training.trainer",
-    "adapt": "experiments.adapt",
+    "adapt": "api",
+    "Classifier": "deploy.classifier",
+    "Assessment": "analysis.assessment",
+    "FewShotClassifier": "estimator",
     "load_learner": "experiments.run",
     "Result": "experiments.result",
     "train": "api",
@@ -60,16 +63,19 @@ if TYPE_CHECKING:
     from fewstep import measures as measures
     from fewstep import models as models
     from fewstep import rl as rl
+    from fewstep.analysis.assessment import Assessment as Assessment
     from fewstep.api import ComparisonResult as ComparisonResult
     from fewstep.api import compare as compare
     from fewstep.api import train as train
     from fewstep.data.episode import Episode as Episode
+    from fewstep.deploy.classifier import Classifier as Classifier
     from fewstep.deploy.grouped import GroupedModel as GroupedModel
     from fewstep.deploy.loading import load as load
     from fewstep.deploy.model import Model as Model
     from fewstep.deploy.model import Prediction as Prediction
     from fewstep.errors import DivergenceError as DivergenceError
     from fewstep.errors import FewstepError as FewstepError
+    from fewstep.estimator import FewShotClassifier as FewShotClassifier
     from fewstep.experiments.adapt import adapt as adapt
     from fewstep.experiments.result import Result as Result
     from fewstep.experiments.run import load_learner as load_learner

@@ -1,4 +1,4 @@
-"""`fewstep.train` and `fewstep.compare`: what the commands do, from Python."""
+"""`fewstep.train`, `fewstep.compare` and `fewstep.adapt`: what the commands do, from Python."""
 
 import contextlib
 import functools
@@ -12,10 +12,11 @@ import torch
 from rich.console import Console
 
 from fewstep.analysis.comparison import Comparison, Floats
-from fewstep.cli.progress import messages, watch_training
+from fewstep.cli.progress import messages, progress_bars, watch_training
 from fewstep.cli.tables import comparison_text
 from fewstep.errors import FewstepError, keyword_settings
 from fewstep.experiments import compare as comparing
+from fewstep.experiments.adapt import adapt as adapt_quietly
 from fewstep.experiments.config import FIELDS
 from fewstep.experiments.procedure import procedure_for
 from fewstep.experiments.resolve import configure
@@ -123,6 +124,13 @@ def compare(
         planned = comparing.plan(_recipe_name(recipe), _given(settings), methods, seeds, folder)
         watch = functools.partial(watch_training, console)
         return ComparisonResult(comparing.compare(planned, folder, fine_tuner, watch), folder)
+
+
+@functools.wraps(adapt_quietly)
+def adapt(*arguments: Any, **options: Any) -> Any:
+    console = Console(stderr=True)
+    with progress_bars(console, "adapting") if console.is_terminal or console.is_jupyter else contextlib.nullcontext():
+        return adapt_quietly(*arguments, **options)
 
 
 @contextlib.contextmanager

@@ -16,6 +16,10 @@ class DivergenceError(FewstepError):
     """A loss or a gradient stopped being finite."""
 
 
+class MissingExtraError(FewstepError):
+    """An optional library is not installed."""
+
+
 class WriteError(FewstepError):
     """A file could not be written."""
 
@@ -73,7 +77,7 @@ def missing_extra(extra: str, what: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise FewstepError(f"{what} needs {error.name}. Install it with: pip install 'fewstep[{extra}]'") from None
+        raise MissingExtraError(f"{what} needs {error.name}. Install it with: pip install 'fewstep[{extra}]'") from None
 
 
 def check_count(name: str, value: object, minimum: int = 1) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 FOLDS = 5
 FEWEST_LABELS, FEWEST_VALUES = 10, 5  # held-out groups, for an estimate
 FITTED_ONLY = -1
+_MOST_OUTPUTS, _AMPLE = 2_000_000, 2000  # with many classes, only a sample of at least 2,000 rows is held out
 
 Predict = Callable[[Tensor, Tensor], Tensor]  # the rows to fit to and the rows to predict → logits or values
 
@@ -37,8 +38,14 @@ def folds(y: Tensor, groups: Tensor) -> Tensor:
     """Return each example's fold, or −1 if it is never held out: in `FITTED_ONLY`, or in its class's only group.
 
     Every fold takes a run of neighbouring groups from each class. Groups of numbers go in turn to twice as many folds.
+    Examples with several labels, as booleans (examples, labels), are sorted by those and go to the folds in turn.
     """
     numeric, fold = y.is_floating_point(), torch.full((len(y),), -1)
+    if y.dtype == torch.bool:
+        free = (groups != FITTED_ONLY).nonzero()[:, 0]
+        sets = y[free].unique(dim=0, return_inverse=True)[1] if len(free) else free
+        fold[free] = (sets * len(y) + groups[free]).unique(return_inverse=True)[1] % FOLDS
+        return fold
     for rows in [torch.arange(len(y))] if numeric else y.argsort(stable=True).split(y.bincount().tolist()):
         if len(groups[rows].unique()) > 1:
             free = rows[groups[rows] != FITTED_ONLY]
@@ -52,32 +59,57 @@ def can_estimate(y: Tensor, groups: Tensor) -> bool:
     tested = folds(y, groups) >= 0
     if y.is_floating_point():
         return len(groups[tested].unique()) >= FEWEST_VALUES
-    return len(groups[tested].unique()) >= FEWEST_LABELS and 2 * len(y[tested].unique()) >= len(y.unique())
+    return len(groups[tested].unique()) >= FEWEST_LABELS and 2 * count_classes(y[tested]) >= count_classes(y)
 
 
-def held_out(predict: Predict, y: Tensor, groups: Tensor, among: Tensor | None = None) -> HeldOut | None:
+def count_classes(y: Tensor) -> int:
+    return int(y.any(0).sum()) if y.dtype == torch.bool else len(y.unique())
+
+
+def splits(y: Tensor, groups: Tensor, enough: int | None = None) -> list[tuple[Tensor, Tensor]]:
+    """Return the rows to fit to and the rows to predict, for as many folds as it takes to predict `enough`."""
+    if not can_estimate(y, groups):
+        return []
+    fold, parts = folds(y, groups), list[tuple[Tensor, Tensor]]()
+    most = max(_AMPLE, _MOST_OUTPUTS // (1 if y.is_floating_point() else count_classes(y)))
+    for number in fold[fold >= 0].unique():
+        if sum(len(tested) for _, tested in parts) < min(enough or most, most):
+            fitted, tested = (fold != number).nonzero()[:, 0], (fold == number).nonzero()[:, 0]
+            parts.append((fitted, tested[:: len(tested) // most or 1]))
+    return parts
+
+
+def held_out(
+    predict: Predict, y: Tensor, groups: Tensor, among: Tensor | None = None, enough: int | None = None
+) -> HeldOut | None:
     """Cross-validate on the rows `among`, by default all. None if too few of them can be held out."""
     among = torch.arange(len(y)) if among is None else among
-    if not can_estimate(y[among], groups[among]):
+    if not (parts := [(among[fitted], among[tested]) for fitted, tested in splits(y[among], groups[among], enough)]):
         return None
-    fold = folds(y[among], groups[among])
-    parts = [(among[fold != number], among[fold == number]) for number in fold[fold >= 0].unique()]
     rows = torch.cat([tested for _, tested in parts])
     return HeldOut(rows, torch.cat([predict(*part) for part in parts]).double(), y[rows], groups[rows])
 
 
-def choose(candidates: Mapping[str, Predict], y: Tensor, groups: Tensor, among: Tensor | None = None) -> str:
+def choose(
+    candidates: Mapping[str, Predict], y: Tensor, groups: Tensor, among: Tensor | None = None, enough: int | None = None
+) -> str:
     """Choose the first candidate, unless another makes fewer mistakes and its loss is lower by two standard errors."""
     first, *others = candidates
-    if not others or (default := held_out(candidates[first], y, groups, among)) is None:
+    if not others or (default := held_out(candidates[first], y, groups, among, enough)) is None:
         return first
     margins = {first: 0.0}
     for name in others:
-        held = held_out(candidates[name], y, groups, among)
+        held = held_out(candidates[name], y, groups, among, enough)
         if held is not None and (y.is_floating_point() or accuracy(held) > accuracy(default) + 1e-9):
-            gains = held.by_group(_losses(default) - _losses(held))
-            margins[name] = float(gains.mean() - 2 * gains.std() / len(gains) ** 0.5)
+            mean, error = gain(default, held)
+            margins[name] = mean - 2 * error
     return max(margins, key=margins.__getitem__)
+
+
+def gain(default: HeldOut, other: HeldOut) -> tuple[float, float]:
+    """Return how much lower the loss of `other` is on the same rows, and the standard error of that."""
+    gains = other.by_group(_losses(default) - _losses(other))
+    return float(gains.mean()), float(gains.std() / len(gains) ** 0.5)
 
 
 def accuracy(held: HeldOut) -> float:
@@ -140,7 +172,8 @@ def suspects(held: HeldOut) -> list[tuple[int, float]]:
         best, guesses = shares.max(1)
         badness = best / shares.gather(1, held.y[:, None])[:, 0]
         flagged = (badness > 10) & (best > 0.5)
-    return [(int(held.rows[at]), guesses[at].item()) for at in badness.argsort(descending=True) if flagged[at]]
+    order = badness.argsort(descending=True)
+    return [(int(held.rows[at]), guesses[at].item()) for at in order[flagged[order]]]
 
 
 def _losses(held: HeldOut) -> Tensor:

@@ -66,8 +66,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
     evaluate = commands.add_parser(
         "evaluate",
-        help="score a run on held-out tasks, or a table's model on labelled rows",
-        description="Score a run, with its own settings by default. Or score a table's model on the rows of --data.",
+        help="score a run on held-out tasks, or an adapted model on labelled examples",
+        description="Score a run, with its own settings by default. Or score a model on the examples of --data.",
     )
     evaluate.add_argument("run", type=Path, metavar="RUN|MODEL", help="made by `fewstep train` or `fewstep adapt`")
     for option, (name, text) in _TEST_FLAGS.items():
@@ -75,6 +75,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     evaluate.add_argument("--split", choices=("test", "val"), default="test", help="tune on val, report on test")
     evaluate.add_argument("--checkpoint", choices=("best", "latest"), default="best", help="default: best")
     evaluate.add_argument("--without-preconditioner", action="store_true", help="adapt by plain gradient steps")
+    evaluate.add_argument("--out", type=Path, metavar="FILE.html", help="for a classifier: a page of its mistakes")
 
     diagnose = commands.add_parser(
         "diagnose",
@@ -123,6 +124,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
     parsed, unknown = parser.parse_known_args(arguments)
     command = commands.choices[parsed.command]
+    while parsed.command == "predict" and unknown and not re.match("-.", unknown[0]):  # inputs that follow a flag
+        parsed.inputs.append(unknown.pop(0))
     if unknown:
         hint = did_you_mean(unknown[0].partition("=")[0], command._option_string_actions)  # noqa: SLF001
         raise FewstepError(f"Unknown argument {unknown[0]!r}.{hint} See `{command.prog} --help`.")
@@ -156,12 +159,12 @@ def _add_shipping(commands: Any) -> None:
     adapt.add_argument(
         "source",
         metavar="SOURCE",
-        help="a run, a backbone such as facebook/dinov2-small, the word vectors, or a table's model to add rows to",
+        help="a run, a backbone such as facebook/dinov2-small, the word vectors, or a model to add examples to",
     )
     adapt.add_argument(
         "support",
         metavar="SUPPORT",
-        help="class folders, a zip, a manifest, a table or an .npz; for a policy, a task as JSON",
+        help="class folders, a zip, a manifest, a table, JSON Lines or an .npz; for a policy, a task as JSON",
     )
     adapt._negative_number_matcher = re.compile(r"-\.?\d")  # the goal -0.3,0.2 is not a flag  # noqa: SLF001
     adapt.add_argument("--env", metavar="NAME", help=_TEST_FLAGS["--env"][1])
@@ -172,6 +175,9 @@ def _add_shipping(commands: Any) -> None:
         help="a head, or a run's own rule again; by default a run's method, or else auto",
     )
     adapt.add_argument("--steps", type=int, metavar="N", help="gradient steps; by default the run's --test-steps")
+    adapt.add_argument("--tune", action=argparse.BooleanOptionalAction, help="tune a sentence encoder, as by default")
+    adapt.add_argument("--text", default="", metavar="COLUMN", help="the column of texts, if it is not the usual one")
+    adapt.add_argument("--separator", metavar="MARK", help="what stands between an example's several labels")
     adapt.add_argument("--image-size", type=int, metavar="N", help="for a backbone; by default the model's own")
     adapt.add_argument(
         "--target", default="", metavar="COLUMN", help="the column of answers, if it is not the usual one"
@@ -194,9 +200,16 @@ def _add_shipping(commands: Any) -> None:
     for command in (predict, export):
         command.add_argument("model", type=Path, metavar="MODEL", help="a file made by `fewstep adapt`")
     predict.add_argument(
-        "inputs", nargs="+", metavar="INPUT", help="images, folders, zips, manifests, tables, .npy or .npz"
+        "inputs", nargs="*", metavar="INPUT", help="images, folders, zips, tables, arrays or lines of text; - for stdin"
     )
     predict.add_argument("--probabilities", action="store_true", help="add a column for each class")
+    predict.add_argument("--top", type=int, metavar="K", help="give the K likeliest classes")
+    predict.add_argument(
+        "--reject", type=float, metavar="RATE", help="leave out strangers, and about this share of true members"
+    )
+    export.add_argument(
+        "--familiarity", action=argparse.BooleanOptionalAction, help="add that output, as ONNX for text or vectors does"
+    )
     predict.add_argument("--interval", type=float, metavar="P", help="add low and high, an interval such as 0.9")
     predict.add_argument(
         "--keep", nargs="+", action="extend", default=[], metavar="COLUMN", help="copy these columns of a table"

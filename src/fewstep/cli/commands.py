@@ -102,6 +102,8 @@ def _evaluate(parsed: argparse.Namespace, console: Console) -> None:
     if parsed.run.is_file():
         deploy_commands.evaluate(parsed, console)
         return
+    if parsed.out is not None:
+        raise FewstepError("A run has its own report.html. Leave out --out, which is for an adapted classifier.")
     options = TestOptions(
         settings(parsed), parsed.split, parsed.checkpoint, parsed.fine_tuner, parsed.without_preconditioner
     )

@@ -1,8 +1,9 @@
 """Writing predictions as CSV, and an adapted model's summary as text."""
 
 import csv
+import heapq
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TextIO
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from fewstep.analysis.group_errors import use_of
 from fewstep.data.tables.cells import text as cell_text
 from fewstep.data.tables.schema import digits
+from fewstep.deploy.classifier import Classifier
 from fewstep.deploy.model import Model, Prediction
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
@@ -23,6 +25,8 @@ class Columns(NamedTuple):
     probabilities: bool
     interval: bool
     kept: Sequence[str]
+    familiarity: bool = False
+    top: int = 1
 
 
 def write_csv(
@@ -43,7 +47,9 @@ def write_csv(
     count = model.prediction_size
     header = ["input", *(f"prediction{place + 1 if count > 1 else ''}" for place in range(count))]
     if model.classes is not None:
-        header += ["probability", *(f"p({label})" for label in model.classes if more.probabilities)]
+        ranks = range(2, min(more.top, len(model.classes)) + 1)
+        header += ["probability", *(f"{name}{rank}" for rank in ranks for name in ("prediction", "probability"))]
+        header += ["familiarity"] * more.familiarity + [f"p({label})" for label in model.classes if more.probabilities]
     header += [*(["low", "high"] if more.interval else []), *map(text, more.kept)]
     precision = model.significant_digits
     written = failed = 0
@@ -57,12 +63,24 @@ def write_csv(
             values = [*np.ravel(each.prediction), *([each.low, each.high] if more.interval else [])]
             write([text(each.input), *(f"{value:.{precision}g}" for value in values), *kept])
         else:
-            shares = (max(each.probabilities), *(each.probabilities if more.probabilities else ()))
-            write([text(each.input), text(each.prediction), *(f"{share:.4f}" for share in shares), *kept])
+            write([text(each.input), *_class_cells(model, each, more, text), *kept])
         written += each.error is None
     if written + failed == 0:
         write(header)
     return written, failed
+
+
+def _class_cells(model: Model, found: Prediction, more: Columns, text: Callable[[object], str]) -> list[str]:
+    assert model.classes is not None and found.probabilities is not None
+    label = found.prediction
+    if isinstance(model, Classifier) and model.label_sets and label is not None:
+        label = model.label_sets["separator"].join(map(str, label))
+    likeliest = heapq.nlargest(more.top, zip(model.classes, found.probabilities, strict=True), key=lambda pair: pair[1])
+    cells = []
+    for name, share in [(label, found.probability), *likeliest[1:]]:
+        cells += ["", ""] if found.probability is None else [text(name), f"{share:.4f}"]
+    shares = [found.familiarity] * more.familiarity + list(found.probabilities if more.probabilities else ())
+    return cells + [f"{share:.4f}" for share in shares]
 
 
 def summary_text(summary: Mapping[str, Any]) -> str:
@@ -75,13 +93,17 @@ def summary_text(summary: Mapping[str, Any]) -> str:
         lines = _groups_lines(summary)
     elif summary["mean"] is None:
         lines.append(summary["no_estimate"])
-        if classifying:
+        if classifying and not summary["calibrated"]:
             lines.append("The probabilities are not calibrated.")
     elif classifying:
         lines.append(
             f"Estimated accuracy: {summary['mean']:.0%} (95% interval {summary['low']:.0%} to {summary['high']:.0%}), "
             f"by cross-validation on {tested:,} examples. Guessing one class would get {summary['baseline']:.0%}."
         )
+        if "f1" in summary:
+            lines.append(
+                f"An example counts as right if all its labels are. F1 over the labels is {summary['f1']:.0%}."
+            )
         lines.append("The probabilities are calibrated on the same folds.")
     else:
         lines.append(

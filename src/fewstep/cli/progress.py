@@ -3,9 +3,11 @@
 import contextlib
 import datetime
 import logging
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
@@ -14,10 +16,14 @@ from fewstep.cli.streams import forgiving_stderr
 from fewstep.errors import advice
 from fewstep.experiments.config import Config
 from fewstep.experiments.resuming import OnStep
+from fewstep.progress import Advance, listening, progress
 from fewstep.training.evaluation import Score
 
 _REDRAW_SECONDS = 0.25
 _LINE_SECONDS = 30.0  # between lines, where stderr is a file and has no bar
+_FIRST_LINE_SECONDS = 5.0
+
+T = TypeVar("T")
 
 
 class _Messages(logging.Handler):
@@ -42,6 +48,53 @@ def messages() -> Iterator[Console]:
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
+
+
+@contextlib.contextmanager
+def progress_bars(console: Console, doing: str) -> Iterator[None]:
+    """Show what the library reports of its work, with the time left. Where stderr is a file, slow work gets lines."""
+    columns = SpinnerColumn(), BarColumn(24), TextColumn("{task.description}", markup=False)
+    draws = console.is_terminal or console.is_jupyter
+    options = {"transient": True, "redirect_stdout": False, "disable": not draws}
+    with Progress(*columns, console=console, refresh_per_second=4, **options) as bar:  # type: ignore[arg-type]
+        task = bar.add_task(doing, total=None)
+
+        @contextlib.contextmanager
+        def listen(what: str, total: float | None) -> Iterator[Advance]:
+            done, started = 0.0, time.monotonic()
+            next_line = started + _FIRST_LINE_SECONDS
+
+            def advance(amount: float) -> None:
+                nonlocal done, next_line
+                done, now = done + amount, time.monotonic()
+                status = f"{what}: {done:,.0f} done"
+                if total:
+                    left = datetime.timedelta(seconds=round((now - started) * max(0, total / done - 1)))
+                    status = f"{what}: {done / total:.0%}, about {left} left"
+                bar.update(task, total=total and total * 1.001, completed=done, description=status)
+                if not draws and now > next_line:
+                    console.print(status)
+                    next_line = now + _LINE_SECONDS
+
+            yield advance
+            bar.update(task, description=doing)
+
+        with listening(listen):
+            yield
+
+
+@contextlib.contextmanager
+def counted(console: Console, items: Iterable[T], doing: str) -> Iterator[Iterable[T]]:
+    """Count items as they are taken, unless they go to the terminal themselves."""
+
+    def counting() -> Iterator[T]:
+        with progress(doing, None) as advance:
+            for item in items:
+                advance(1)
+                yield item
+
+    with contextlib.nullcontext() if sys.stdout.isatty() else progress_bars(console, doing):
+        yield counting()
 
 
 @contextlib.contextmanager

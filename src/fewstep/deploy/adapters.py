@@ -1,14 +1,16 @@
-"""The ways to fit a support set: a head on fixed features, or a learner's own gradient steps."""
+"""The ways to fit a support set: a head on fixed features, a head after tuning, or a learner's own gradient steps."""
 
 import abc
 import copy
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fewstep.analysis.cross_validation import splits
 from fewstep.errors import DivergenceError, FewstepError, advice
 from fewstep.heads.balanced import balanced_indices
 from fewstep.heads.base import Head
@@ -20,16 +22,35 @@ from fewstep.learners.predictor import HeadPredictor, Predictor
 from fewstep.learners.reptile import Reptile
 from fewstep.learners.stepping import SteppingLearner
 from fewstep.models.pretrained_net import Pretrained
+from fewstep.models.sentence_encoder import SentenceEncoder, stack_windows
+from fewstep.progress import Advance, progress
+from fewstep.training.support_tuning import Tuning
 
 MAX_STEPPING_EXAMPLES = 2000
 _LOSS_GROWTH, _OUTPUT_GROWTH = 2, 1000  # factors, past which steps have diverged
 _MAX_EXAMPLES_FOR_STATISTICS = 512
+_TEXTS_AT_ONCE = 256
+_EMBEDDING_COST = 0.2  # of a text, against a step of tuning on it
 
 
 class Adapter(abc.ABC):
+    """One way to fit a support set.
+
+    Attributes:
+        changes_extractor: whether fitting trains the extractor on the examples.
+        enough: how many held-out examples will do, if each fold is so slow that not all are worth running.
+    """
+
+    changes_extractor = False
+    enough: int | None = None
+
     @abc.abstractmethod
     def predict(self, fitted: Tensor, tested: Tensor) -> Tensor:
         """Fit to the rows `fitted`, and return the outputs for the rows `tested`."""
+
+    @abc.abstractmethod
+    def features(self, fitted: Tensor | None = None) -> Tensor:
+        """Return the features of all rows, under the extractor that is fitted to these, by default to all."""
 
     @abc.abstractmethod
     def fit(self) -> tuple[nn.Module, FittedHead]:
@@ -40,24 +61,90 @@ class HeadAdapter(Adapter):
     """Fits a head to fixed features.
 
     With `centred`, the targets have a mean of 0, as in training. Each fold is centred again on its own rows, since a
-    held-out row must not be part of the mean.
+    held-out row must not be part of the mean. `names` are the features of one more example of each class.
     """
 
-    def __init__(self, extractor: nn.Module, features: Tensor, y: Tensor, fit: Fit, centred: bool = False) -> None:
-        self._extractor, self._features, self._y, self._fit, self._centred = extractor, features, y, fit, centred
+    def __init__(
+        self,
+        extractor: nn.Module,
+        features: Tensor,
+        y: Tensor,
+        fit: Fit,
+        centred: bool = False,
+        names: Tensor | None = None,
+    ) -> None:
+        self._extractor, self._features, self._y, self._centred = extractor, features, y, centred
+        self._fit = fit if names is None else lambda x, y: fit(torch.cat([x, names]), _with_names(y, len(names)))
 
     @torch.no_grad()
     def predict(self, fitted: Tensor, tested: Tensor) -> Tensor:
-        offset = self._y[fitted].mean() if self._centred else 0
-        return self._fit(self._features[fitted], self._y[fitted] - offset)(self._features[tested]).values + offset
+        x, y = self._features[fitted], self._y[fitted]
+        if not self._centred:
+            return self._fit(x, y)(self._features[tested]).values
+        return self._fit(x, y - y.mean())(self._features[tested]).values + y.mean()
+
+    def features(self, fitted: Tensor | None = None) -> Tensor:
+        return self._features
 
     @torch.no_grad()
     def fit(self) -> tuple[nn.Module, FittedHead]:
         return self._extractor, self._fit(self._features, self._y)
 
 
+class TuningAdapter(Adapter):
+    """Tunes a sentence encoder, and fits a head to its features. Each fold tunes a copy of its own.
+
+    Args:
+        texts, features: the token ids and the untuned features of the examples, followed by those of any class names.
+    """
+
+    changes_extractor = True
+    enough = 300
+
+    def __init__(
+        self, encoder: SentenceEncoder, texts: Sequence[Tensor], features: Tensor, y: Tensor, fit: Fit, advance: Advance
+    ) -> None:
+        self._encoder, self._texts, self._untuned, self._y, self._fit = encoder, texts, features, y, fit
+        self._names, self._advance = torch.arange(len(y), len(texts)), advance
+        every = _with_names(y, len(self._names)) if len(self._names) else y
+        self._members, self._tuned = every if y.ndim == 2 else F.one_hot(every).bool(), dict[bytes, HeadAdapter]()
+
+    @classmethod
+    def work(cls, y: Tensor, groups: Tensor, names: int) -> float:
+        """How much the folds and the final fit will report to `advance`."""
+        sizes = [len(y), *(len(fitted) for fitted, _ in splits(y, groups, cls.enough))]
+        return sum(Tuning().work(size + names) + _EMBEDDING_COST * (len(y) + names) for size in sizes)
+
+    def predict(self, fitted: Tensor, tested: Tensor) -> Tensor:
+        return self._after_tuning(fitted).predict(fitted, tested)
+
+    def features(self, fitted: Tensor | None = None) -> Tensor:
+        return self._after_tuning(fitted).features()
+
+    def fit(self) -> tuple[nn.Module, FittedHead]:
+        return self._after_tuning(None).fit()
+
+    @torch.no_grad()
+    def _after_tuning(self, fitted: Tensor | None) -> HeadAdapter:
+        count, key = len(self._y), b"" if fitted is None else fitted.numpy().tobytes()
+        if key not in self._tuned:
+            rows = torch.cat([torch.arange(count) if fitted is None else fitted, self._names])
+            texts = [self._texts[row] for row in rows.tolist()]
+            encoder = Tuning().tuned(self._encoder, texts, self._untuned[rows], self._members[rows], self._advance)
+            parts, device = [], next(encoder.parameters()).device
+            for start in range(0, len(self._texts), _TEXTS_AT_ONCE):
+                parts.append(encoder(stack_windows(self._texts[start : start + _TEXTS_AT_ONCE]).to(device)).cpu())
+                self._advance(_EMBEDDING_COST * len(parts[-1]))
+            features, kept = torch.cat(parts), encoder if fitted is None else nn.Identity()
+            names = features[count:] if len(self._names) else None
+            self._tuned[key] = HeadAdapter(kept, features[:count], self._y, self._fit, names=names)
+        return self._tuned[key]
+
+
 class StepsAdapter(Adapter):
     """Takes a learner's gradient steps. With `balanced`, every class counts about equally in the inner loss."""
+
+    changes_extractor = True
 
     def __init__(self, learner: SteppingLearner, support: Support, y: Tensor, steps: int, balanced: bool) -> None:
         if len(y) > MAX_STEPPING_EXAMPLES:
@@ -66,20 +153,37 @@ class StepsAdapter(Adapter):
                 f"Adapting by steps takes up to {MAX_STEPPING_EXAMPLES:,} examples, not {len(y):,}. {remedy}"
             )
         self._device = next(learner.parameters()).device
-        trunk = learner.model.trunk if isinstance(learner.model, Pretrained) else nn.Identity()
-        self._learner, self._x, self._y = learner, extract_features(trunk, support, self._device), y
+        self._learner, self._y, self._fits = learner, y, dict[bytes, tuple[Tensor, Tensor]]()
+        if isinstance(learner.model, Pretrained):
+            self._x = extract_features(learner.model.trunk, support, self._device)
+        else:
+            self._x = support.encoded(range(len(y)))
         self._steps, self._balanced, self._centred = steps, balanced, support.centred
         self._batch_size = support.format.batch_size
         if balanced and isinstance(learner, Reptile):
             learner.inner_batch = max(learner.inner_batch, int(y.max()) + 1)
 
-    @torch.no_grad()
     def predict(self, fitted: Tensor, tested: Tensor) -> Tensor:
-        extractor, head = self._adapted(fitted)
-        return head(extractor(self._x[tested].to(self._device))).values.cpu()
+        return self._features_and_outputs(fitted)[1][tested]
+
+    def features(self, fitted: Tensor | None = None) -> Tensor:
+        return self._features_and_outputs(fitted)[0]
 
     def fit(self) -> tuple[nn.Module, FittedHead]:
+        return self._final
+
+    @functools.cached_property
+    def _final(self) -> tuple[nn.Module, FittedHead]:
         return self._adapted(torch.arange(len(self._y)))
+
+    def _features_and_outputs(self, fitted: Tensor | None) -> tuple[Tensor, Tensor]:
+        if (key := b"" if fitted is None else fitted.numpy().tobytes()) not in self._fits:
+            extractor, head = self._final if fitted is None else self._adapted(fitted)
+            with torch.no_grad():
+                device = head.get_buffer("weight").device
+                features = torch.cat([extractor(part.to(device)) for part in self._x.split(self._batch_size)])
+                self._fits[key] = features.cpu(), head(features).values.cpu()
+        return self._fits[key]
 
     def _adapted(self, rows: Tensor) -> tuple[nn.Module, FittedHead]:
         rows = rows[balanced_indices(self._y[rows])] if self._balanced else rows
@@ -116,6 +220,21 @@ class StepsAdapter(Adapter):
         return float(loss), float(outputs.abs().max())
 
 
+def head_adapters(
+    extractor: nn.Module,
+    features: Tensor,
+    y: Tensor,
+    fits: Mapping[str, Fit],
+    centred: bool = False,
+    names: Tensor | None = None,
+) -> dict[str, Adapter]:
+    return {name: HeadAdapter(extractor, features, y, fit, centred, names) for name, fit in fits.items()}
+
+
+def _with_names(y: Tensor, classes: int) -> Tensor:
+    return torch.cat([y, torch.eye(classes, dtype=torch.bool) if y.ndim == 2 else torch.arange(classes)])
+
+
 def trained_fit(head: Head) -> Fit:
     """Fit a learner's own head, on the CPU, with the smaller classes repeated."""
     head = copy.deepcopy(head).cpu()
@@ -140,7 +259,12 @@ def extractor_of(learner: Learner, support: Support, y: Tensor) -> nn.Module:
 
 @torch.no_grad()
 def extract_features(function: Callable[[Tensor], Tensor], support: Support, device: torch.device) -> Tensor:
-    features = torch.cat([function(x.to(device)).cpu() for x in support.batches()])
+    parts = []
+    with progress("embedding", len(support)) as advance:
+        for x in support.batches():
+            parts.append(function(x.to(device)).cpu())
+            advance(len(x))
+    features = torch.cat(parts)
     if spoilt := (~features.isfinite()).flatten(1).any(1).nonzero()[:1, 0].tolist():
         raise DivergenceError(
             f"The backbone gives NaN or infinite features for {support.names[spoilt[0]]}. Check that example, or give "

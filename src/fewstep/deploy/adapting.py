@@ -1,21 +1,35 @@
-"""Adapting a source of features to labelled examples: choosing how to fit them, and calibrating the result."""
+"""Adapting a source of features to labelled examples."""
 
+import contextlib
+import copy
 import logging
-import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fewstep.analysis import cross_validation
 from fewstep.data.seen import Seen
-from fewstep.deploy.adapters import Adapter, HeadAdapter, StepsAdapter, extract_features, extractor_of, trained_fit
-from fewstep.deploy.estimate import Grouping, estimate
+from fewstep.deploy.adapters import (
+    Adapter,
+    StepsAdapter,
+    TuningAdapter,
+    extract_features,
+    extractor_of,
+    head_adapters,
+    trained_fit,
+)
+from fewstep.deploy.classifier import NAMES_NOTE, Classifier
+from fewstep.deploy.estimate import Grouping
+from fewstep.deploy.known_examples import KnownExamples, can_save
+from fewstep.deploy.labelling import one_class_each, read_with_label_sets
 from fewstep.deploy.model import Model
+from fewstep.deploy.selection import names_help, select
 from fewstep.devices import exact_cudnn
-from fewstep.errors import DivergenceError, FewstepError, advice, check_count, option
+from fewstep.errors import FewstepError, advice, check_count, option
+from fewstep.heads import Head
 from fewstep.heads.choices import candidates
 from fewstep.inputs.format import InputFormat
 from fewstep.inputs.support import Support
@@ -23,6 +37,8 @@ from fewstep.learners.base import Learner
 from fewstep.learners.fitting import FittingLearner
 from fewstep.learners.stepping import SteppingLearner
 from fewstep.models.blueprint import Blueprint
+from fewstep.models.sentence_encoder import SentenceEncoder
+from fewstep.progress import progress
 
 log = logging.getLogger("fewstep")
 
@@ -58,6 +74,15 @@ class Source:
         return self.blueprint.backbone if self.blueprint else self.format.name
 
 
+class _Ways(NamedTuple):
+    """The ways to fit a support set, by their descriptions. The first is the default."""
+
+    adapters: Mapping[str, Adapter]
+    names: Tensor | None = None  # the features of the class names, under the source's extractor
+    uses_names: bool = False
+    trained_head: Head | None = None
+
+
 @exact_cudnn()
 def adapt_source(
     source: Source,
@@ -66,39 +91,75 @@ def adapt_source(
     *,
     head: str | None = None,
     steps: int | None = None,
+    tune: bool | None = None,
     target: str = "",
+    separator: str | None = None,
     classify: bool | None = None,
     device: torch.device | str = "cpu",
 ) -> Model:
     """Fit a model to labelled examples. `head` is one of `ADAPT_HEADS`, and the rest is as for `fewstep.adapt`."""
     if steps is not None:
         check_count(option("steps"), steps, minimum=0)
-    if isinstance(examples, str | os.PathLike) and labels is not None:
-        raise FewstepError(
-            f"{examples} holds its own labels. Leave out `labels`, or give a list of examples with them."
-        )
-    support = source.format.read_support(examples, labels, target, classify)
+    if tune and not source.format.tunes:
+        raise FewstepError(f"Only a sentence encoder is tuned on the examples. Leave out {option('tune')}.")
+    read = partial(source.format.read_support, target=target, classify=classify)
+    support = read_with_label_sets(read, examples, labels, separator)
     if classify is not None and classify != (support.target_scale is None):
         predicted = "numbers" if classify else "classes"
         raise FewstepError(f"This run or backbone predicts {predicted}. Leave out {option('classify')}.")
     head = head or source.head
+    if tune is None:
+        tune = source.format.tunes and not (head is None and isinstance(source.learner, SteppingLearner))
+    head = head or ("auto" if tune or support.several else None)
     keeps_outputs = head is None and source.with_outputs is not None
     classes, y = support.targets(source.format.shared_classes if keeps_outputs else ())
-    adapters = _adapters(source, support, y, classes, head, steps, torch.device(device))
-    return _best_model(source, adapters, support, y, classes)
+    copies = support.format.near_copies(support, one_class_each(y))
+    trained_on = support.format.find_seen(support, [part for part in source.seen() if part.split == "train"])
+    grouping = Grouping(y, copies.groups, torch.from_numpy(trained_on), support.format.noun)
+    with contextlib.ExitStack() as work:
+        ways = _ways(source, support, grouping, classes, head, steps, work if tune else None, torch.device(device))
+        found = select(ways.adapters, grouping, classes, support.target_scale or 1.0)
+    summary, offset = {"backbone": source.name, **found.summary}, support.target_offset
+    options: dict[str, Any] = {"summary": summary, "blueprint": source.blueprint, "scale": found.scale}
+    if classes is None:
+        summary["suspects"] = found.suspects(support.names, support.labels, lambda guess: offset + found.scale * guess)
+        return Model(support.format, found.extractor.cpu(), [found.head.cpu()], offset=offset, **options)
+    summary["suspects"] = found.suspects(support.names, support.labels, lambda guess: classes[int(guess)])
+    summary["notes"] += [NAMES_NOTE] if ways.uses_names else []
+    summary["tuned"] = tuned = found.adapter.changes_extractor
+    names, trained_head = ways.names, ways.trained_head if ways.trained_head and can_save(ways.trained_head) else None
+    if tuned and (named := support.format.class_names(classes)):
+        names = extract_features(found.extractor, named, torch.device(device))
+    known = KnownExamples(
+        found.adapter.features().flatten(1),
+        y,
+        torch.from_numpy(support.format.digests(support)),
+        copies.groups,
+        grouping.trained_on | tuned,
+        names,
+        source.method if trained_head else head or "auto",
+        steps,
+        trained_head and copy.deepcopy(trained_head).cpu(),
+        copies.scale,
+    )
+    options |= {"known": known, "familiarity": found.familiarity(grouping), "classes": classes}
+    if support.several:
+        options["label_sets"] = {"separator": separator or ";", "at_least_one": bool(y.any(1).all())}
+    return Classifier(support.format, found.extractor.cpu(), [found.head.cpu()], **options)
 
 
-def _adapters(
+def _ways(
     source: Source,
     support: Support,
-    y: Tensor,
+    grouping: Grouping,
     classes: Sequence[Hashable] | None,
     head: str | None,
     steps: int | None,
+    tuning: contextlib.ExitStack | None,
     device: torch.device,
-) -> Mapping[str, Adapter]:
-    """Return the ways to fit the support set, by their descriptions. The first is the default."""
-    learner = source.learner and source.learner.to(device)
+) -> _Ways:
+    """With `tuning`, which holds its progress bar, the default is to tune the extractor."""
+    learner, y = source.learner and source.learner.to(device), grouping.y
     if learner is not None and learner.normalization == "transductive":
         learner.normalization = "support"  # a prediction must not depend on the rest of its batch
     if head is None and isinstance(learner, SteppingLearner):
@@ -107,21 +168,34 @@ def _adapters(
             learner = _with_outputs(learner, source.with_outputs, len(classes)).to(device)
         steps = source.steps if steps is None else steps
         adapter = StepsAdapter(learner, support, y, steps, balanced=classes is not None and not shared)
-        return {f"{source.method} with {steps} steps": adapter}
+        return _Ways({f"{source.method} with {steps} steps": adapter})
     if steps is not None and head != "steps":
         text = "%s has no effect on this head. For gradient steps on fixed features, add %s."
         log.warning(text, option("steps"), advice("--method steps", 'method="steps"'))
-    if head is None:
-        assert isinstance(learner, FittingLearner)
-        fits = {source.method: trained_fit(learner.head)}
-    else:
-        fits = candidates(head, y, steps)
+    if head is not None:
+        candidates(head, y)  # refuses a head that does not suit the labels, before the slow work
     if learner is not None:
-        extractor = extractor_of(learner, support, y)
+        extractor = extractor_of(learner, support, one_class_each(y))
     else:
         extractor = source.blueprint.build(None, source.weights).to(device) if source.blueprint else nn.Identity()
-    features, centred = extract_features(extractor, support, device), head is None and support.centred
-    return {name: HeadAdapter(extractor, features, y, fit, centred) for name, fit in fits.items()}
+    features, trained_head = extract_features(extractor, support, device), None
+    if head is None:
+        assert isinstance(learner, FittingLearner)
+        fits, trained_head = {source.method: trained_fit(learner.head)}, learner.head
+    else:
+        fits = candidates(head, y, steps, support.format.first_head, features[0].numel())
+    (default, fit), named = next(iter(fits.items())), support.format.class_names(classes or ())
+    names = extract_features(extractor, named, device) if named else None
+    used = names if names is not None and names_help(features, names, grouping, fit) else None
+    adapters = head_adapters(extractor, features, y, fits, head is None and support.centred, used)
+    if tuning is not None:
+        assert isinstance(extractor, SentenceEncoder) and named is not None
+        texts = [*support.values[support.indices], *(() if used is None else named.values)]
+        advance = tuning.enter_context(progress("tuning", TuningAdapter.work(y, grouping.groups, len(texts) - len(y))))
+        untuned = features if used is None else torch.cat([features, used])
+        tuner = TuningAdapter(extractor, list(map(torch.from_numpy, texts)), untuned, y, fit, advance)
+        adapters = {f"tuning and {default}": tuner, default: adapters[default]}
+    return _Ways(adapters, names, used is not None, trained_head)
 
 
 def _with_outputs(learner: SteppingLearner, build: Callable[[int], Learner], count: int) -> SteppingLearner:
@@ -145,47 +219,3 @@ def _resized(tensor: Tensor, shape: torch.Size) -> Tensor:
         off_diagonal = (tensor.sum() - tensor.trace()) / (tensor.numel() - len(tensor))
         return off_diagonal + (tensor.diagonal().mean() - off_diagonal) * torch.eye(shape[0]).to(tensor)
     return tensor.mean(changed, keepdim=True).expand(shape)
-
-
-def _best_model(
-    source: Source, adapters: Mapping[str, Adapter], support: Support, y: Tensor, classes: Sequence[Hashable] | None
-) -> Model:
-    """Choose an adapter by cross-validation, fit it to all examples, estimate its score, and calibrate it."""
-    grouping = Grouping.of(support, y, source.seen())
-    predictors, groups = {name: adapter.predict for name, adapter in adapters.items()}, grouping.groups
-    chosen = cross_validation.choose(predictors, y, groups)
-    (extractor, head), held = adapters[chosen].fit(), cross_validation.held_out(predictors[chosen], y, groups)
-    _check_finite(chosen, *extractor.state_dict().values(), *head.state_dict().values())
-    summary: dict[str, Any] = {
-        "backbone": source.name,
-        "method": chosen,
-        "examples": len(y),
-        "classes": classes and len(classes),
-        "metric": "mse" if classes is None else "accuracy",
-        "tested": 0 if held is None else len(held.rows),
-        "groups": 0 if held is None else len(held.groups.unique()),
-    }
-    summary |= {"mean": None, "low": None, "high": None, "baseline": None, "calibrated": False, "suspects": []}
-    summary |= {"no_estimate": grouping.why_no_estimate(), "notes": grouping.notes()}
-    offset, scale = support.target_offset, support.target_scale or 1.0
-    if held is not None:
-        _check_finite(chosen, held.outputs)
-        nested = cross_validation.nested(predictors, y, groups) if len(predictors) > 1 else None
-        summary |= estimate(nested or held, y, groups, scale)
-        summary["suspects"] = [
-            {
-                "input": support.names[row],
-                "label": support.labels[row],
-                "expected": offset + scale * guess if classes is None else classes[int(guess)],
-            }
-            for row, guess in cross_validation.suspects(held)
-        ]
-        if classes is not None:
-            scale, summary["calibrated"] = cross_validation.inverse_temperature(held), True
-    target: dict[str, Any] = {"classes": classes, "scale": scale, "offset": offset}
-    return Model(support.format, extractor.cpu(), [head.cpu()], summary=summary, blueprint=source.blueprint, **target)
-
-
-def _check_finite(method: str, *tensors: Tensor) -> None:
-    if not all(torch.isfinite(tensor).all() for tensor in tensors):
-        raise DivergenceError(f"Adapting by {method} diverged on these examples. Use another {option('method')}.")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fewstep.errors import FewstepError, missing_extra, option
 from fewstep.files import write_whole
@@ -22,11 +22,10 @@ if TYPE_CHECKING:
 Exported = tuple[bytes, Callable[[Tensor], Tensor | Sequence[Tensor]]]  # the file, and what it computes
 MAX_ONNX_BYTES = 2**31 - 2**24  # of weights: protobuf's limit on a file, less room for the graph
 _TARGETS = ("prediction", "low", "high")
-_FREE_BATCH = ({0: torch.export.Dim.DYNAMIC},)
 
 
-def export(model: "Model", x: Tensor, path: Path, interval: float | None) -> None:
-    """Write the model in the format of the path's suffix. `x` is three valid inputs."""
+def export(model: "Model", x: Tensor, path: Path, options: dict[str, Any]) -> None:
+    """Write the format that the path's suffix names. `x` is three valid inputs, and `options` go to `outputs`."""
     if (write := {".onnx": _onnx, ".pt2": _pt2}.get(path.suffix.lower())) is None:
         raise FewstepError(
             f"The format of {path} is not known. End {option('out', 'path')} in .onnx, or in .pt2 for torch.export."
@@ -39,17 +38,17 @@ def export(model: "Model", x: Tensor, path: Path, interval: float | None) -> Non
         )
     reference = copy.deepcopy(model).cpu().eval()
     model = reference.exportable()
-    model.exported_interval = interval
+    model.exported = options
     with _quiet(), torch.no_grad():
-        expected = model.outputs(x, interval)
+        expected = model.outputs(x, **options)
         if not all(output.isfinite().all() for output in expected.values()):
             raise FewstepError(f"The model's outputs are NaN or infinite, so {path} was not written. Adapt again.")
         about = {name: json.dumps(value) for name, value in model.describe().items()}
-        about |= {} if interval is None else {"interval": json.dumps(interval)}
+        about |= {"interval": json.dumps(options["interval"])} if options.get("interval") else {}
         contents, run = write(model, x[:2], about, list(expected))
         for batch in (x, x[:1]):
             found = run(batch)
-            wanted = reference.outputs(batch, interval)
+            wanted = reference.outputs(batch, **options)
             pairs = zip([found] if isinstance(found, Tensor) else found, wanted.items(), strict=True)
             if not all(_agree(got, own, model.offset if name in _TARGETS else 0.0) for got, (name, own) in pairs):
                 raise FewstepError(
@@ -65,8 +64,9 @@ def _agree(found: Tensor, expected: Tensor, offset: float) -> bool:
     return torch.allclose(found - offset, expected, atol=1e-3 * expected.abs().max().item() + rounding)
 
 
-def _pt2(model: nn.Module, x: Tensor, about: dict[str, str], outputs: list[str]) -> Exported:
-    program, file = torch.export.export(model, (x,), dynamic_shapes=_FREE_BATCH), io.BytesIO()
+def _pt2(model: "Model", x: Tensor, about: dict[str, str], outputs: list[str]) -> Exported:
+    free = dict.fromkeys(range(len(model.format.free_dimensions)), torch.export.Dim.DYNAMIC)
+    program, file = torch.export.export(model, (x,), dynamic_shapes=(free,)), io.BytesIO()
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds the paths of this machine
     program.example_inputs = None  # they would be stored as a pickle
@@ -74,13 +74,14 @@ def _pt2(model: nn.Module, x: Tensor, about: dict[str, str], outputs: list[str])
     return file.getvalue(), torch.export.load(io.BytesIO(file.getvalue())).module()
 
 
-def _onnx(model: nn.Module, x: Tensor, about: dict[str, str], outputs: list[str]) -> Exported:
+def _onnx(model: "Model", x: Tensor, about: dict[str, str], outputs: list[str]) -> Exported:
     with missing_extra("export", "Exporting to ONNX"):
         import onnxruntime
         import onnxscript  # noqa: F401 - torch imports it
 
     names: dict[str, Any] = {"input_names": ["input"], "output_names": outputs}
-    program = torch.onnx.export(model, (x,), dynamic_shapes=({0: "batch"},), dynamo=True, verbose=False, **names)
+    free = dict(enumerate(model.format.free_dimensions))
+    program = torch.onnx.export(model, (x,), dynamic_shapes=(free,), dynamo=True, verbose=False, **names)
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # they hold the paths of this machine

@@ -44,17 +44,17 @@ class GroupedModel(Model):
         }
         return cls(format, nn.Identity(), [head], summary={"held_out": list(held_out)}, **target)
 
-    def add(self, rows: Any, labels: Iterable[Any] | None = None, *, target: str = "") -> Self:
+    def add(self, examples: Any, labels: Iterable[Any] | None = None, *, target: str = "") -> Self:
         """Return a new model that also knows these rows, of old groups or new ones. This one is unchanged.
 
         Rows that the model already has are not counted twice.
 
         Args:
-            rows: a table's path, a data frame, or a dict for each row.
+            examples: a table's path, a data frame, or a dict for each row.
             labels: the rows' targets, if they are not a column.
             target: that column, if it has another name than in training.
         """
-        support, head = self.format.read_support(rows, labels, target), self._head
+        support, head = self.format.read_support(examples, labels, target), self._head
         assert isinstance(support.format, GroupedFormat)
         x, y, new = self._unknown_rows(support)
         old_group = torch.repeat_interleave(head.sizes)
@@ -74,12 +74,12 @@ class GroupedModel(Model):
         model._summarize(support, new.nonzero()[odd[odd >= 0], 0].tolist(), int((~new).sum()))  # noqa: SLF001
         return model
 
-    def evaluate(self, rows: Any, labels: Iterable[Any] | None = None, *, target: str = "") -> Errors:
+    def evaluate(self, examples: Any, labels: Iterable[Any] | None = None, *, target: str = "") -> Errors:
         """Score the model on labelled rows, leaving out any that it was adapted to. The arguments are as for `add`.
 
         Each group counts equally, as in a run's test.
         """
-        support = self.format.read_support(rows, labels, target)
+        support = self.format.read_support(examples, labels, target)
         assert isinstance(support.format, GroupedFormat)
         x, y, new = self._unknown_rows(support)
         if not new.any():

@@ -6,14 +6,16 @@ tensors are:
     format      {name, record} of an `InputFormat`
     extractor   a `Blueprint`, or null where the inputs are the features        tensors extractor/…
     heads       a list of {name, record}, each a `FittedHead`                   tensors head0/…, head1/…
-    target      {classes, scale, offset}
+    target      {classes, scale, offset}, and label_sets for several labels
+    support     of a classifier's `KnownExamples`                               tensors support/…
+    familiarity of a classifier's `Familiarity`                                 tensors familiarity/…
     summary     what `fewstep adapt --json` printed
 
 A policy has the records `policy` and `summary`, and the tensors extractor/….
 
 The format grows without a new version. Whatever changes predictions comes as a new name of a format or a head, or as a
 new key in one of the first four records, and a release that does not know it refuses the file. Other records and groups
-of tensors are ignored. The group support/… is reserved for the examples' features, and format/… for a format's assets.
+of tensors are ignored.
 """
 
 import os
@@ -25,17 +27,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fewstep.deploy.classifier import Classifier
 from fewstep.deploy.grouped import GroupedModel
+from fewstep.deploy.known_examples import KnownExamples
 from fewstep.deploy.model import Model
 from fewstep.deploy.policy import Policy
-from fewstep.errors import FewstepError, advice
+from fewstep.errors import FewstepError, MissingExtraError, advice
 from fewstep.heads.choices import FITTED_HEADS
+from fewstep.heads.familiarity import Familiarity
 from fewstep.inputs.registry import FORMATS
 from fewstep.inputs.support import is_too_coarse
 from fewstep.inputs.tables.grouped_format import GroupedFormat
 from fewstep.models.actions import Spaces
 from fewstep.models.blueprint import Blueprint, strip_prefix
 from fewstep.models.policy_network import PolicyNetwork
+from fewstep.models.sentence_encoder import SentenceEncoder
 from fewstep.training import checkpoints
 from fewstep.version import __version__
 
@@ -45,7 +51,9 @@ Groups = Mapping[str, Mapping[str, Tensor]]
 
 
 def load(path: str | os.PathLike[str]) -> Model:
-    """Open an adapted model, on the CPU. This needs no run, no network and no extra, and runs no code from the file.
+    """Open an adapted model, on the CPU. This needs no run and no network, and runs no code from the file.
+
+    Only a model of text needs an extra, `text`.
 
     Args:
         path: a file written by `fewstep adapt` or `Model.save`, of this release or an earlier one.
@@ -67,6 +75,8 @@ def load(path: str | os.PathLike[str]) -> Model:
         return _policy(record, tensors) if "policy" in record else _model(record, tensors)
     except _UnusableError as error:
         raise FewstepError(f"{path} {error}") from None
+    except MissingExtraError:
+        raise
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         remedy = "Restore a copy"
         if saved.state["format_version"] > 1 and (writer := saved.state.get("fewstep_version")) not in (
@@ -93,9 +103,16 @@ def _model(record: Record, tensors: Groups) -> Model:
     )
     with torch.device("meta"):  # so no size in the header can ask for more memory than the file's own tensors
         extractor = blueprint.build(None, strip_prefix("body.", weights)) if blueprint else nn.Identity()
-    extractor.load_state_dict(weights, assign=True)
+    if not isinstance(extractor, SentenceEncoder):  # transformers has loaded that, under its own names of today
+        extractor.load_state_dict(weights, assign=True)
     target = {**record["target"], "classes": _hashable(record["target"]["classes"])}
     kind = GroupedModel if isinstance(input_format, GroupedFormat) else Model
+    if kind is Model and target["classes"] is not None:
+        kind = Classifier
+        if "support" in record:
+            target["known"] = KnownExamples.from_record(record["support"], tensors["support"])
+        if "familiarity" in record:
+            target["familiarity"] = Familiarity(**tensors["familiarity"], groups=record["familiarity"]["groups"])
     return kind(input_format, extractor, heads, summary=record["summary"], blueprint=blueprint, **target)
 
 

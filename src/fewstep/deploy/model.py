@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -41,9 +40,10 @@ class Prediction:
 
     Attributes:
         input: a file's path, or the number from 1 of a row or of an input in memory.
-        prediction: a class, or a number in the target's own units.
-        probability: of the predicted class.
+        prediction: a class, a list of labels, or a number in the target's own units. None if the input was rejected.
+        probability: of the predicted class, or that all the labels are right.
         probabilities: of every class, in the order of the model's `classes`.
+        familiarity: the share of held-out examples that were farther from every class than this input.
         low, high: the bounds of the interval that was asked for.
         known_rows: how many rows of its group a table's model has. With 0, the prediction is the population's.
         kept: its cells in the columns that were named in `keep`.
@@ -56,6 +56,7 @@ class Prediction:
     prediction: Any = None
     probability: float | None = None
     probabilities: tuple[float, ...] | None = None
+    familiarity: float | None = None
     low: float | None = None
     high: float | None = None
     known_rows: int | None = None
@@ -69,8 +70,8 @@ class Model(nn.Module):
     """A model that is adapted to one task. `fewstep.adapt` makes it, and `fewstep.load` opens it.
 
     Called on a tensor, it computes what its exports compute: probabilities (batch, classes), or numbers (batch,). The
-    tensor holds images from 0 to 1, or rows of numbers. A row that `predict` would refuse gives NaN. If the heads also
-    give a variance or a novelty score, the call returns a tuple, in that order.
+    tensor holds images from 0 to 1, token ids, or rows of numbers. A row that `predict` would refuse gives NaN. If the
+    heads also give a variance or a novelty score, the call returns a tuple, in that order.
 
     Attributes:
         classes: the labels as they were given, or None for regression.
@@ -101,7 +102,7 @@ class Model(nn.Module):
         self._reads_float64 = format.dtype == torch.float64
         self.classes = None if classes is None else list(classes)
         self.scale, self.offset = float(scale), float(offset)
-        self.exported_interval: float | None = None  # set on the copy that an export traces
+        self.exported: dict[str, Any] = {}  # options of `outputs`, set on the copy that an export traces
         self.requires_grad_(False).eval()
 
     @property
@@ -132,25 +133,47 @@ class Model(nn.Module):
                 f"{option('interval')} is a probability above 0 and below 1, such as 0.9, not {interval!r}."
             )
 
+    def check_reject(self, rate: float | None) -> None:
+        if rate is not None:
+            raise FewstepError(
+                f"Only a classifier of photos, texts, vectors or single rows rejects. Leave out {option('reject')}."
+            )
+
+    def add(self, examples: Any, labels: Iterable[Any] | None = None, *, target: str = "") -> Self:
+        """Return a new model that also has these examples. See `Classifier` and `GroupedModel`, which can."""
+        raise FewstepError("Only a classifier, or a table's method gp, takes more examples. Adapt the source to all.")
+
+    def evaluate(self, examples: Any, labels: Iterable[Any] | None = None, *, target: str = "") -> Any:
+        """Score the model on labelled examples. See `Classifier` and `GroupedModel`, which can."""
+        raise FewstepError("Only a classifier, or a model of a table's method gp, can be scored. Give one, or a run.")
+
     def forward(self, x: Tensor) -> Tensor | tuple[Tensor, ...]:
-        first, *others = self.outputs(x, self.exported_interval).values()
+        first, *others = self.outputs(x, **self.exported).values()
         return (first, *others) if others else first
 
     def outputs(self, x: Tensor, interval: float | None = None) -> dict[str, Tensor]:
         """Return what calling the model returns, by the names that the outputs have in an ONNX file."""
         self.check_interval(interval)
+        return self._where_valid(x, self._head_outputs(self._features(x)))
+
+    def _features(self, x: Tensor) -> Tensor:
         if self._reads_float64:
             if x.dtype != torch.float64:
                 raise FewstepError(f"A column of this model has an offset too large for {x.dtype}. Give float64.")
             x = _moved(x, torch.device("cpu"))
         encoded = self.encoder(x)
-        features = self.extractor(_moved(encoded, self._weight().device) if self._reads_float64 else encoded)
+        return self.extractor(_moved(encoded, self._weight().device) if self._reads_float64 else encoded)
+
+    def _probabilities(self, logits: Tensor) -> Tensor:
+        return logits.softmax(1)
+
+    def _head_outputs(self, features: Tensor) -> dict[str, Tensor]:
         results = [head(features) for head in self.heads]
         values = self.scale * results[0].values
         if values.shape[1] != len(self.classes or [None]):
             raise FewstepError(f"The model's head has {values.shape[1]} outputs, which is not one for each class.")
         if self.classes is not None:
-            outputs = {"probabilities": values.softmax(1)}
+            outputs = {"probabilities": self._probabilities(values)}
         elif has_large_offset(self.offset, self.scale):  # ONNX would round a plain number to float32
             outputs = {"prediction": to_float64(values[:, 0]) + torch.tensor(self.offset, dtype=torch.float64)}
         else:
@@ -159,7 +182,7 @@ class Model(nn.Module):
             outputs["variance"] = self.scale**2 * (variances[0] if self.classes else variances[0][:, 0])
         if novelties := [result.novelty for result in results if result.novelty is not None]:
             outputs["novelty"] = novelties[0]
-        return self._where_valid(x, outputs)
+        return outputs
 
     def _where_valid(self, x: Tensor, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
         if self._validator is None:
@@ -170,7 +193,9 @@ class Model(nn.Module):
             for name, output in outputs.items()
         }
 
-    def predict(self, inputs: Any, *, interval: float | None = None, keep: Sequence[str] = ()) -> list[Prediction]:
+    def predict(
+        self, inputs: Any, *, interval: float | None = None, reject: float | None = None, keep: Sequence[str] = ()
+    ) -> list[Prediction]:
         """Predict for one input or a list of them, in batches.
 
         An input that cannot be read, or that the model has no answer for, is logged and gets an `error`. The rest are
@@ -179,30 +204,36 @@ class Model(nn.Module):
         Args:
             inputs: for images: files, folders, zips, manifests, PIL images, arrays (height, width[, channels]) or
                 tensors (channels, height, width), of bytes or of floats from 0 to 1. For a table: files, a pandas data
-                frame, or a dict for each row. For vectors: files, an array, a tensor, lists or a data frame.
+                frame, or a dict for each row. For vectors: files, an array, a tensor, lists or a data frame. For text:
+                strings, a data frame, or files and folders as `pathlib.Path`. A string is never opened as a file.
             interval: a probability such as 0.9, for `low` and `high` from a table's Gaussian process.
+            reject: a share such as 0.05. An input whose `familiarity` is lower gets the prediction None, which also
+                happens to about this share of true members.
             keep: columns of a table to copy to each prediction.
         """
-        return list(self.iter_predictions(inputs, interval=interval, keep=keep))
+        return list(self.iter_predictions(inputs, interval=interval, reject=reject, keep=keep))
 
     def iter_predictions(
-        self, inputs: Any, *, interval: float | None = None, keep: Sequence[str] = ()
+        self, inputs: Any, *, interval: float | None = None, reject: float | None = None, keep: Sequence[str] = ()
     ) -> Iterator[Prediction]:
         """Yield what `predict` returns, a batch at a time, so that the inputs need not fit in memory."""
         self.check_interval(interval)
+        self.check_reject(reject)
         keep = [keep] if isinstance(keep, str) else keep
         items = self.format.read_keeping(inputs, keep)
         while batch := list(itertools.islice(items, self.format.batch_size)):
-            yield from self._predict_batch(batch, interval, keep)
+            for each in self._predict_batch(batch, interval, keep):
+                is_stranger = reject is not None and each.familiarity is not None and each.familiarity < reject
+                yield dataclasses.replace(each, prediction=None, probability=None) if is_stranger else each
 
-    def predict_frame(self, frame: Any, *, interval: float | None = None) -> Any:
+    def predict_frame(self, frame: Any, *, interval: float | None = None, reject: float | None = None) -> Any:
         """Predict for a pandas data frame, and return one with the same index.
 
         Its columns are those fields of `Prediction` that some row has. A row without a prediction has an `error`.
         """
         if getattr(frame, "ndim", 0) != 2 or not hasattr(frame, "iloc"):
             raise FewstepError("`predict_frame` takes a pandas data frame. For other inputs, use `predict`.")
-        found = self.predict(frame, interval=interval)
+        found = self.predict(frame, interval=interval, reject=reject)
         names = [field.name for field in dataclasses.fields(Prediction) if field.name not in ("input", "probabilities")]
         columns = {name: [getattr(each, name) for each in found] for name in names}
         filled = {
@@ -218,24 +249,30 @@ class Model(nn.Module):
             overwrite: replace an earlier model there. No other kind of file is replaced.
         """
         check_model_path(Path(path), overwrite)
-        tensors = {"extractor": self.extractor.state_dict()}
-        tensors |= {f"head{place}": head.state_dict() for place, head in enumerate(self.heads)}
-        write_whole(Path(path), checkpoints.encode(tensors, {"fewstep_version": __version__, "model": self._record()}))
+        record, tensors = self._parts()
+        write_whole(Path(path), checkpoints.encode(tensors, {"fewstep_version": __version__, "model": record}))
 
-    def export(self, path: str | os.PathLike[str], *, interval: float | None = None, overwrite: bool = False) -> None:
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        interval: float | None = None,
+        familiarity: bool | None = None,
+        overwrite: bool = False,
+    ) -> None:
         """Write a file that runs without fewstep. It is checked against the model first, and has `describe()` attached.
 
         Args:
             path: ends in `.onnx`, which needs the `export` extra and holds under 2 GiB, or in `.pt2` for torch.export.
             interval: a probability, for the further outputs `low` and `high`. If the model has intervals, an ONNX file
                 has them at 0.9 by default. A `.pt2` file by default returns the predictions alone.
+            familiarity: whether a classifier has that further output. By default only ONNX for text or vectors does.
             overwrite: replace an earlier export there. No other kind of file is replaced.
         """
         self.check_interval(interval)
         check_export_path(Path(path), overwrite)
-        if interval is None and self.has_intervals and Path(path).suffix.lower() == ".onnx":
-            interval = 0.9
-        exporting.export(self, self.format.example(3), Path(path), interval)
+        options = self._export_options(Path(path).suffix.lower() == ".onnx", interval, familiarity)
+        exporting.export(self, self.format.example(3), Path(path), options)
 
     def exportable(self) -> Self:
         """Return the model in a form that can be traced."""
@@ -244,6 +281,16 @@ class Model(nn.Module):
     def describe(self) -> dict[str, Any]:
         """Return the classes, and how to prepare the tensor that the model is called on, as JSON values."""
         return {"classes": self._plain_classes(), **self.format.describe()}
+
+    def _export_options(self, onnx: bool, interval: float | None, familiarity: bool | None) -> dict[str, Any]:
+        if familiarity:
+            raise FewstepError(f"This model has no familiarity. Leave out {option('familiarity')}.")
+        return {"interval": 0.9 if interval is None and self.has_intervals and onnx else interval}
+
+    def _parts(self) -> tuple[dict[str, Any], dict[str, Mapping[str, Tensor]]]:
+        """Return what the model's file holds: a record, and groups of tensors."""
+        heads = {f"head{place}": head.state_dict() for place, head in enumerate(self.heads)}
+        return self._record(), {"extractor": self.extractor.state_dict(), **heads}
 
     def _record(self) -> dict[str, Any]:
         """Return the model's part of its file's header, which `deploy.loading` describes."""
@@ -266,8 +313,9 @@ class Model(nn.Module):
         """Move or cast the model. An encoder of float64 stays on the CPU, since some devices have no float64."""
         if not self._reads_float64:
             return super()._apply(fn, recurse)
-        for part in (self.extractor, self.heads):
-            part._apply(fn, recurse)  # noqa: SLF001
+        for part in self.children():
+            if part not in (self.encoder, self._validator):
+                part._apply(fn, recurse)  # noqa: SLF001
         return self
 
     def _weight(self) -> Tensor:
@@ -290,23 +338,30 @@ class Model(nn.Module):
             if self.classes is None:
                 yield Prediction(input=name, prediction=first, **answer)
             else:
-                best = self.classes[first.index(probability := max(first))]
+                best, probability = self._choose(first)
                 answer |= {"probability": probability, "probabilities": tuple(first)}
                 yield Prediction(input=name, prediction=best, **answer)
+
+    def _choose(self, probabilities: list[float]) -> tuple[Any, float]:
+        assert self.classes is not None
+        return self.classes[probabilities.index(max(probabilities))], max(probabilities)
+
+    def _all_outputs(self, x: Tensor, interval: float | None) -> dict[str, Tensor]:
+        return self.outputs(x, interval)
 
     def _answers(self, inputs: Sequence[Any], interval: float | None) -> list[dict[str, Any] | None]:
         """Return each input's outputs as Python values, or None where one of them is not finite."""
         if not inputs:
             return []
         with torch.no_grad(), exact_cudnn():
-            outputs = self.outputs(self._batch(inputs), interval)
+            outputs = self._all_outputs(self._batch(inputs), interval)
         finite = torch.stack([y.isfinite().reshape(len(y), -1).all(1).cpu() for y in outputs.values()]).all(0)
         rows = zip(finite.tolist(), *(y.tolist() for y in outputs.values()), strict=True)
         return [dict(zip(outputs, row, strict=True)) if usable else None for usable, *row in rows]
 
     def _batch(self, inputs: Sequence[Any]) -> Tensor:
-        x = self.format.tensor(np.stack(inputs))
-        return x if self._reads_float64 else x.to(self._weight())
+        x, weight = self.format.tensor(self.format.stack(inputs)), self._weight()
+        return x if self._reads_float64 else x.to(weight if x.is_floating_point() else weight.device)
 
     def _plain_classes(self) -> Any:
         return json.loads(json.dumps(self.classes, default=str))

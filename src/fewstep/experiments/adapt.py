@@ -1,5 +1,6 @@
 """`fewstep.adapt`: opens a run or a pretrained backbone, and hands it to `deploy.adapting`."""
 
+import copy
 import dataclasses
 import logging
 import os
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from fewstep.deploy.adapting import Source, adapt_source
+from fewstep.deploy.classifier import Classifier
 from fewstep.deploy.grouped import GroupedModel
 from fewstep.deploy.loading import load
 from fewstep.deploy.model import Model
@@ -41,40 +43,46 @@ def adapt(
     *,
     method: Any = None,
     steps: int | None = None,
+    tune: bool | None = None,
     image_size: int | None = None,
+    text: str = "",
     target: str = "",
+    separator: str | None = None,
     classify: bool | None = None,
     device: torch.device | str = "cpu",
     env: OwnEnvironment = None,
 ) -> Model:
     """Fit a model to labelled examples, in any number per class, and cross-validate it on them.
 
-    The head "auto" starts from a discriminant with shrinkage 1. It also tries shrinkages 0.3 and 3, ridge with three
-    penalties, prototypes and, with up to 100 examples, an SVM with two costs. For regression it tries ridge alone. It
-    switches only for fewer mistakes and a loss that is lower by two standard errors.
+    The head "auto" starts from a discriminant, or for text and vectors from logistic regression, each with three
+    settings. It also tries ridge, prototypes and, with up to 100 examples, an SVM. For regression it tries ridge alone.
+    It switches only for fewer mistakes and a loss that is lower by two standard errors. A sentence encoder is tuned
+    first, and that same rule decides between the tuned encoder and the frozen one.
 
     The estimate in `Model.summary` comes from five folds, or ten for regression, and each fold chooses its own head.
     Near copies are held out together and count as one example. Examples that the run was trained on are never held
-    out. An estimate of accuracy, and calibration, need 10 examples that can be held out, from at least half of the
-    classes. An estimate of the MSE needs 5.
+    out. Tuning is repeated for each fold, until 300 examples have been held out. An estimate of accuracy, and
+    calibration, need 10 examples that can be held out, from at least half of the classes. One of the MSE needs 5.
 
     A table's Gaussian process is different. It takes rows of any number of groups, and returns a `GroupedModel`, whose
     estimate comes from the run's held-out groups.
 
     Args:
-        source: a run's folder, a pretrained backbone's hub name or folder, "vectors" for ready-made features, or a
-            `GroupedModel` or its file, to add rows to.
-        examples: a path to class folders, a zip, a manifest, a table or an .npz file; or, in memory, what
+        source: a run's folder, a pretrained backbone's hub name or folder, "vectors" for ready-made features, or an
+            adapted model or its file, to add examples to.
+        examples: a path to class folders, a zip, a manifest, a table, JSON Lines or an .npz file; or, in memory, what
             `Model.predict` takes. For a run of reinforcement learning it is one task, and the model is a `rl.Policy`.
-        labels: any hashable values, or numbers. Without them, examples in memory are (example, label) pairs, such as a
-            `Dataset`'s, or rows that hold the target.
-        method: "auto", "discriminant", "ridge", "prototypes", "svm" or "steps", for that head on fixed features.
-            By default a run adapts as it was trained to, and any other source uses "auto". A run of your own rule
-            needs that rule again here: its class, or "FILE.py:CLASS".
+        labels: any hashable values, numbers, or a list of labels for each example. Without them, examples in memory
+            are (example, label) pairs, such as a `Dataset`'s, or rows that hold the target.
+        method: "auto", "discriminant", "logistic", "ridge", "prototypes", "svm" or "steps", for that head. By default
+            a run adapts as it was trained to, and any other source uses "auto". A run of your own rule needs that
+            rule again here: its class, or "FILE.py:CLASS".
         steps: how many gradient steps. By default the run's own number for testing. MAML and Reptile take up to 2,000
             examples.
+        tune: False keeps a sentence encoder frozen. By default it is tuned, unless its run adapts by gradient steps.
         image_size: for a backbone, by default its own. A run keeps the size that it was trained at.
-        target: the column of labels in a manifest or a table, if it is not the one expected.
+        text, target: the columns of texts and of labels, if they are not the ones expected.
+        separator: what stands between the labels of one example, such as ";". With "", every label is one class.
         classify: for vectors, whether labels that are numbers are classes (True) or a quantity to predict (False). It
             is needed only where they could be either.
         device: where to compute. The model is returned on the CPU.
@@ -83,14 +91,14 @@ def adapt(
     device = usable_device(device)
     if isinstance(source, Model) or (Path(source).is_file() and is_model(Path(source))):
         model = source if isinstance(source, Model) else load(source)
-        if not isinstance(model, GroupedModel):
+        if (method, steps, tune or None, image_size, text or None, env) != (None,) * 6 or classify is False:
             raise FewstepError(
-                "Only a model of a table's method gp takes more examples. Adapt the run or the backbone to all of them."
+                f"Examples are added to a model as it is. Of the options, only {option('target')} and "
+                f"{option('separator')} apply."
             )
-        if (method, steps, image_size, classify, env) != (None,) * 5:
-            raise FewstepError(
-                f"Rows are added to a model as they are. Of the options, only {option('target')} applies."
-            )
+        if isinstance(model, Classifier):
+            placed = model if device.type == "cpu" else copy.deepcopy(model).to(device)
+            return placed.add(examples, labels, target=target, separator=separator)
         return model.add(examples, labels, target=target)
     features = _ready_made(source)
     run = None if features else _run_at(source)
@@ -112,16 +120,16 @@ def adapt(
         raise FewstepError(f"Ready-made {source} have no image size. Leave out {option('image_size')}.")
     if run is not None and run.config.fits_prior:
         final = read_final(run)
-        if head is None and classify in (None, bool(final.schema.classes)):
+        if head is None and not (tune or text or separator) and classify in (None, bool(final.schema.classes)):
             if steps is not None:
                 log.warning("%s has no effect on a Gaussian process.", option("steps"))
             population = GroupedModel.of_population(GroupedFormat(final.schema), final.ensemble, final.held_out)
             return population.add(examples, labels, target=target)
         features = Source(TableFormat(final.schema), seen=partial(seen_by, run))
     opened = features or (_open_backbone(source, image_size) if run is None else _open_run(run, image_size))
-    return adapt_source(
-        opened, examples, labels, head=head, steps=steps, target=target, classify=classify, device=device
-    )
+    opened = dataclasses.replace(opened, format=opened.format.with_text_column(text)) if text else opened
+    options: dict[str, Any] = {"tune": tune, "target": target, "separator": separator, "classify": classify}
+    return adapt_source(opened, examples, labels, head=head, steps=steps, device=device, **options)
 
 
 def _head(method: str | None, run: Run | None) -> str | None:

@@ -8,6 +8,7 @@ _VERSION_1_SETTINGS: dict[str, Any] = {
     "target": "",
     "task": "",
     "time": "",
+    "text": "",
     "ignore": (),
     "categorical": (),
     "classify": False,

@@ -12,6 +12,7 @@ from fewstep.analysis.group_errors import COVERAGE
 from fewstep.data.groups import Groups
 from fewstep.data.tables.table_set import TableSet
 from fewstep.data.tables.table_tasks import TableTasks
+from fewstep.data.texts import TextSet
 from fewstep.experiments.data import Data
 from fewstep.experiments.prior_runs import read_final
 from fewstep.experiments.result import Result
@@ -75,6 +76,11 @@ def _(groups: TableSet, learner: Learner, data: Data, steps: int | None) -> list
             fitted.append((f"{schema.task} {name}", true, predicted))
     shown = [table_sections.fitted_section(schema.target, fitted)] if fitted else []
     return [*shown, table_sections.columns_section(schema)]
+
+
+@_examples.register
+def _(groups: TextSet, learner: Learner, data: Data, steps: int | None) -> list[Section]:
+    return []
 
 
 def _prior_sections(learner: PriorLearner, data: Data, run: Run) -> list[Section]:

@@ -64,7 +64,7 @@ def resolve(recipe: str | None, flags: Mapping[str, Any], quiet: bool = False, e
     if earlier and all(earlier[key] == config[key] for key in ("dataset", "backbone", "channels")):
         kept = CHANGED_DEFAULTS - changes.keys() - (set() if config.inputs.pretrained else {"image_size"})
         config = config.updated({key: earlier[key] for key in kept})
-    elif config.inputs.pretrained and "image_size" not in changes:
+    elif config.inputs.pretrained and "image_size" in config.in_effect().keys() - changes.keys():
         with contextlib.suppress(FewstepError):  # loading the backbone says what is wrong with it
             config = config.updated({"image_size": own_image_size(config.inputs.backbone)})
     if guessed and config.inputs.data and not quiet:

@@ -33,7 +33,6 @@ from fewstep.heads.choices import FINE_TUNERS, check_fine_tuner
 from fewstep.learners.base import Learner
 from fewstep.learners.wrapping import warn_without_statistics
 from fewstep.models.blueprint import Start
-from fewstep.models.hub import read_backbone
 from fewstep.training.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from fewstep.training.distributed.startup import align, claim_gpu
 from fewstep.training.evaluation import TaskScores, score_share, take_share
@@ -254,6 +253,6 @@ def _shared_data(config: Config, existing: Run | None) -> Data:
         return load_data(config)
     layout = existing.layout()
     if layout.backbone is not None:  # that run has trained its own copy of the weights
-        weights = read_backbone(config.inputs.backbone, layout.backbone.architecture.image_size).weights
+        weights = config.inputs.published_weights(layout)
         layout = dataclasses.replace(layout, backbone=dataclasses.replace(layout.backbone, weights=weights))
     return load_data(config, layout)

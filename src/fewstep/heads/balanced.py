@@ -45,14 +45,25 @@ def discriminant(shrinkage: float, x: Tensor, y: Tensor) -> LinearMap:
     S⁻¹ discounts the directions in which examples vary within a class.
     R holds each example less its class's mean, and λ is `shrinkage` times their mean squared norm.
     """
-    wide, members = x.double(), F.one_hot(y).double()
-    means = members.T @ wide / members.sum(0)[:, None]
+    means = class_means(wide := x.double(), y)[0]
     centre, residuals = means.mean(0), wide - means[y]
     offsets = (means - centre).T
+    if len(x) > x.shape[1]:  # the fit depends on R only through RᵀR, so a square matrix can stand for it
+        variances, axes = torch.linalg.eigh(residuals.T @ residuals)
+        residuals, shrinkage = (axes * variances.clamp_min(0).sqrt()).T, shrinkage * x.shape[1] / len(x)
     weight = offsets - Ridge(shrinkage, normalize=True).solve(residuals, residuals @ offsets).weight  # λS⁻¹(μₖ − μ)
     size = (offsets * weight).sum(0) * (wide - centre).square().sum(1).mean()
     weight = torch.where(size > 0, _COSINE_SCALE * weight / size.sqrt(), 0)
     return LinearMap(weight.to(x), (-centre @ weight).to(x))
+
+
+def class_means(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each class's mean and its size. `y` is class indices, or booleans (examples, labels)."""
+    if y.ndim == 2:
+        sums, sizes = y.T.to(x) @ x, y.sum(0).to(x)
+    else:
+        sums, sizes = x.new_zeros(int(y.max()) + 1, x.shape[1]).index_add(0, y, x), y.bincount().to(x)
+    return sums / sizes.clamp_min(1)[:, None], sizes
 
 
 def balanced_indices(y: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ features, balance the classes, and come with several settings for cross-validati
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from fewstep.errors import FewstepError, check_choice, option
@@ -16,6 +17,7 @@ from fewstep.heads.base import Head
 from fewstep.heads.fitted import FittedHead, FittedLinear, LinearMap
 from fewstep.heads.gaussian_process.head import FittedGaussianProcess, GroupedGaussianProcess
 from fewstep.heads.gradient_steps import GradientSteps
+from fewstep.heads.logistic import logistic
 from fewstep.heads.prototypes import Prototypes
 from fewstep.heads.ridge import Ridge
 from fewstep.heads.svm import SVM
@@ -34,8 +36,10 @@ FINE_TUNERS: dict[str, Callable[[], Head]] = {
     "steps": GradientSteps,
 }
 
-ADAPT_HEADS = ("auto", "discriminant", "ridge", "prototypes", "svm", "steps")
+ADAPT_HEADS = ("auto", "discriminant", "logistic", "ridge", "prototypes", "svm", "steps")
 _MAX_EXAMPLES_FOR_AUTO_SVM = 100  # its time grows with the cube
+# Of examples × features × classes. Past the first, "auto" tries one head, and past the second that is the discriminant.
+_MOST_TO_COMPARE, _MOST_FOR_LOGISTIC = 2e8, 1e9
 
 
 def fine_tuners_for(regression: bool) -> list[str]:
@@ -50,13 +54,21 @@ def check_fine_tuner(name: str, regression: bool) -> str:
     return name
 
 
-def candidates(method: str, y: Tensor, steps: int | None = None) -> dict[str, Fit]:
-    """Return the settings of one of `ADAPT_HEADS`, by their descriptions. The first did best on other data."""
+def candidates(
+    method: str, y: Tensor, steps: int | None = None, first: str = "discriminant", width: int = 1
+) -> dict[str, Fit]:
+    """Return the settings of one of `ADAPT_HEADS`, by their descriptions. The first did best on other data.
+
+    For classes, "auto" starts from the head `first`, and tries fewer where there are many features of this `width`.
+    """
     regression = y.is_floating_point()
-    if regression and method in ("discriminant", "prototypes", "svm"):
+    if regression and method in ("discriminant", "logistic", "prototypes", "svm"):
         raise FewstepError(f"The head {method} classifies, and cannot do regression. These can: auto, ridge, steps.")
+    if y.dtype == torch.bool and method not in ("auto", "logistic"):
+        raise FewstepError(f"The head {method} gives one class. For several labels, leave out {option('method')}.")
     solvers: dict[str, dict[str, Callable[[Tensor, Tensor], LinearMap]]] = {
         "discriminant": {f"a discriminant with shrinkage {s}": partial(balanced.discriminant, s) for s in (1, 0.3, 3)},
+        "logistic": {f"logistic regression with penalty {p}": partial(logistic, p) for p in (0.03, 0.3, 0.003)},
         "ridge": {f"ridge with penalty {penalty}": partial(balanced.ridge, penalty) for penalty in (0.3, 0.03, 3)},
         "prototypes": {"prototypes": partial(balanced.centred, Prototypes(scale=5.0, normalize=True))},
         "svm": {f"an SVM with cost {c}": partial(balanced.centred, SVM(c, 0.1, normalize=True)) for c in (10, 0.3)},
@@ -65,12 +77,14 @@ def candidates(method: str, y: Tensor, steps: int | None = None) -> dict[str, Fi
             for count in ((100, 20, 500) if steps is None else (steps,))
         },
     }
-    tried = [method]
-    if method == "auto":
-        tried = ["ridge"] if regression else ["discriminant", "ridge", "prototypes"]
-        if not regression and len(y) <= _MAX_EXAMPLES_FOR_AUTO_SVM:
-            tried.append("svm")
-    return {text: partial(_as_module, solve) for name in tried for text, solve in solvers[name].items()}
+    tried, work = [method], 0 if regression else len(y) * width * (y.shape[1] if y.ndim == 2 else int(y.max()) + 1)
+    if method == "auto" and (regression or y.dtype == torch.bool):
+        tried = ["ridge" if regression else "logistic"]
+    elif method == "auto":
+        tried = [first if work <= _MOST_FOR_LOGISTIC else "discriminant", "discriminant", "ridge", "prototypes"]
+        tried += ["svm"] if len(y) <= _MAX_EXAMPLES_FOR_AUTO_SVM else []
+    fits = [(text, partial(_as_module, solve)) for name in tried for text, solve in solvers[name].items()]
+    return dict(fits if work <= _MOST_TO_COMPARE else fits[:1])
 
 
 def _as_module(solve: Callable[[Tensor, Tensor], LinearMap], features: Tensor, y: Tensor) -> FittedHead:

@@ -4,13 +4,14 @@ import abc
 import dataclasses
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from fewstep.data.digests import digest_of
 from fewstep.data.seen import Seen
 from fewstep.errors import FewstepError, option
 
@@ -22,6 +23,11 @@ Kept = tuple[NDArray[Any], Sequence[Any]]  # an input's values, and its cells in
 T = TypeVar("T")
 
 
+class NearCopies(NamedTuple):
+    groups: Tensor  # for each example, the index of the first example that it nearly repeats, or else its own
+    scale: tuple[float, ...] = ()  # what the examples' likeness was measured against, if that depends on them
+
+
 class InputFormat(abc.ABC):
     """Turns files and Python objects into the tensors that a model takes. Subclasses are frozen dataclasses.
 
@@ -31,10 +37,24 @@ class InputFormat(abc.ABC):
         name: identifies the subclass in a model's file.
         needs_extractor: False if the inputs are features already. The format's name is then a source for
             `fewstep.adapt`, which builds it with no arguments.
+        noun: what messages call one input.
+        first_head: the one of `ADAPT_HEADS` that "auto" starts from, for classes.
+        tunes: whether adapting tunes the extractor by default.
+        has_one_label: whether it is a mistake for equal inputs to have different labels.
+        reads_lines: whether `read` takes an open file, such as stdin.
+        free_dimensions: names those first dimensions of an export's input that may have any size.
+        exports_familiarity: whether an ONNX file has that output by default.
     """
 
     name: ClassVar[str]
     needs_extractor: ClassVar[bool] = True
+    noun: ClassVar[str] = "example"
+    first_head: ClassVar[str] = "discriminant"
+    tunes: ClassVar[bool] = False
+    has_one_label: ClassVar[bool] = False
+    reads_lines: ClassVar[bool] = False
+    free_dimensions: ClassVar[Sequence[str]] = ("batch",)
+    exports_familiarity: ClassVar[bool] = False
 
     @abc.abstractmethod
     def read(self, inputs: Any) -> Iterator[Item]:
@@ -43,7 +63,7 @@ class InputFormat(abc.ABC):
     def read_keeping(self, inputs: Any, keep: Sequence[str]) -> Iterator[tuple[str, Kept | FewstepError]]:
         """Read as `read` does, and also give each input's cells in the columns named in `keep`."""
         if keep:
-            raise FewstepError(f"Only a model of a table copies columns. Leave out {option('keep')}.")
+            raise FewstepError(f"Only a model of tables or of text copies columns. Leave out {option('keep')}.")
         return ((name, each if isinstance(each, FewstepError) else (each, ())) for name, each in self.read(inputs))
 
     @abc.abstractmethod
@@ -55,6 +75,21 @@ class InputFormat(abc.ABC):
         `target` names their column of labels. `classify` says whether numbers are classes, where the format is free to
         take them either way.
         """
+
+    def read_scored(self, examples: Any, labels: Iterable[Any] | None = None, target: str = "") -> "Support":
+        """Read labelled examples to score a classifier on."""
+        return self.read_support(examples, labels, target, classify=True)
+
+    def with_text_column(self, name: str) -> Self:
+        raise FewstepError(f"This run or backbone does not read text. Leave out {option('text')}.")
+
+    def class_names(self, classes: Sequence[Hashable]) -> "Support | None":
+        """Return each class's name as one more example of it, if names are inputs of this kind."""
+        return None
+
+    def show(self, support: "Support", row: int) -> Any:
+        """Return an example as a text or a PIL image, for a page, or None."""
+        return None
 
     @abc.abstractmethod
     def example(self, count: int) -> Tensor:
@@ -78,6 +113,10 @@ class InputFormat(abc.ABC):
         """The classes that all training tasks had, in the order of the model's outputs. Usually there are none."""
         return ()
 
+    def stack(self, values: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        """Stack the arrays that `read` yields."""
+        return np.stack(values)
+
     def tensor(self, values: NDArray[Any]) -> Tensor:
         """Convert a stack of the arrays that `read` yields."""
         return torch.tensor(values).to(self.dtype)
@@ -90,9 +129,15 @@ class InputFormat(abc.ABC):
         """Build a module that says which inputs of a batch are valid. The model gives NaN for the others."""
         return None
 
-    def near_copies(self, support: "Support", y: Tensor) -> Tensor:
-        """Return, for each example, the index of the first example that it nearly repeats, or else its own."""
-        return torch.arange(len(y))
+    def digests(self, support: "Support") -> NDArray[np.int64]:
+        """Return a number by which each example is recognised, or 0 where examples can be equal by chance."""
+        if not support.distinct:
+            return np.zeros(len(support), np.int64)
+        return np.array([digest_of(support.values[index].tobytes()) for index in support.indices], np.int64)
+
+    def near_copies(self, support: "Support", y: Tensor, scale: Sequence[float] = ()) -> NearCopies:
+        """Group the examples of a class that nearly repeat each other. `scale` is that of an earlier result."""
+        return NearCopies(torch.arange(len(y)))
 
     def find_seen(self, support: "Support", seen: Iterable[Seen]) -> NDArray[np.bool_]:
         """Return which examples are in a run's record of what it has seen."""

@@ -207,6 +207,10 @@ class InputKind(DataSettings, TaskSettings, BackboneSettings, abc.ABC):
             return Problem(model, F.mse_loss, 1, 0)
         return Problem(model, F.cross_entropy, self.ways, layout.classes)
 
+    def published_weights(self, layout: Layout) -> dict[str, Tensor]:
+        """Read the pretrained backbone's weights again, as they were before a run trained them."""
+        return {}
+
     @classmethod
     def open_pretrained(cls, source: str, image_size: int | None) -> PretrainedInput | None:
         """Open a published backbone to adapt, if it takes this kind of input."""

@@ -1,6 +1,6 @@
 """The labelled examples that a model is adapted to."""
 
-import hashlib
+import itertools
 import logging
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -30,6 +30,9 @@ class Support:
         centred: whether their mean is subtracted first.
         signatures: for each of `values`, what the format recognises it by, such as an image's thumbnail.
         kept: the indices of the `values` in use, if not all are.
+        distinct: whether equal examples are copies, and not equal by chance. `without_copies` sets it.
+        several: whether each of the `labels` is a tuple of any number of labels.
+        texts: for each of `values`, the text that it was made from.
     """
 
     format: InputFormat
@@ -40,6 +43,9 @@ class Support:
     centred: bool = False
     signatures: NDArray[Any] | None = None
     kept: list[int] | None = None
+    distinct: bool = False
+    several: bool = False
+    texts: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.names)
@@ -47,7 +53,7 @@ class Support:
     @property
     def indices(self) -> NDArray[np.int64]:
         """The index in `values` of each example in use."""
-        return np.arange(len(self)) if self.kept is None else np.array(self.kept)
+        return np.arange(len(self)) if self.kept is None else np.array(self.kept, np.int64)
 
     @property
     def target_offset(self) -> float:
@@ -66,37 +72,49 @@ class Support:
                     "which float32 cannot tell apart there. Subtract their offset."
                 )
             return None, (values / self.target_scale).float()[:, None]
-        classes = list(dict.fromkeys(self.labels))
-        if set(classes) <= set(shared):
-            classes = list(shared)
-        elif all(isinstance(label, str) for label in classes) or all(isinstance(label, int) for label in classes):
-            classes.sort()
-        if len(classes) < 2:
-            raise FewstepError(f"All the examples are of the class {classes[0]!r}. Add at least one other class.")
-        index = {label: place for place, label in enumerate(classes)}
-        return classes, torch.tensor([index[label] for label in self.labels])
+        return class_targets(self.labels, self.several, shared)
 
     def encoded(self, rows: Iterable[int]) -> Tensor:
         """Return these examples as the extractor takes them."""
-        return self.format.encoder()(self.format.tensor(self.values[self.indices[list(rows)]]))
+        values = self.format.stack(list(self.values[self.indices[list(rows)]]))
+        return self.format.encoder()(self.format.tensor(values))
 
     def batches(self) -> Iterator[Tensor]:
         size, count = self.format.batch_size, len(self)
         return (self.encoded(range(start, min(start + size, count))) for start in range(0, count, size))
 
+    def subset(self, rows: Sequence[int]) -> "Support":
+        names, labels = [self.names[row] for row in rows], [self.labels[row] for row in rows]
+        return replace(self, kept=self.indices[list(rows)].tolist(), names=names, labels=labels)
+
     def without_copies(self) -> "Support":
         """Leave out the examples that repeat another exactly, since each would be tested against itself."""
-        first: dict[Hashable, int] = {}
-        indices = self.indices
-        for row, label in enumerate(self.labels):
-            first.setdefault((hashlib.sha256(self.values[indices[row]].tobytes()).digest(), label), row)
-        rows = list(first.values())
-        if copies := sorted(set(range(len(self))) - set(rows)):
+        first, support = dict[Hashable, int](), replace(self, distinct=True)
+        for row, key in enumerate(zip(self.format.digests(support).tolist(), self.labels, strict=True)):
+            first.setdefault(key, row)
+        if copies := sorted(set(range(len(self))) - set(first.values())):
             log.warning(
                 "Leaving out %d example(s) that repeat another, such as %s.", len(copies), self.names[copies[0]]
             )
-        names, labels = [self.names[row] for row in rows], [self.labels[row] for row in rows]
-        return replace(self, kept=indices[rows].tolist(), names=names, labels=labels)
+        return support.subset(list(first.values()))
+
+
+def class_targets(
+    labels: Sequence[Any], several: bool, shared: Sequence[Hashable] = ()
+) -> tuple[list[Hashable], Tensor]:
+    """Return the classes and each label's index among them, or for `several` labels booleans (examples, classes)."""
+    classes: list[Any] = list(dict.fromkeys(itertools.chain.from_iterable(labels) if several else labels))
+    if classes and set(classes) <= set(shared):
+        classes = list(shared)
+    elif all(isinstance(label, str) for label in classes) or all(isinstance(label, int) for label in classes):
+        classes.sort()
+    if len(classes) < 2:
+        only = f"are of the class {classes[0]!r}" if classes else "have no label"
+        raise FewstepError(f"All the examples {only}. Add at least one other class.")
+    if several:
+        return classes, torch.tensor([[label in each for label in classes] for each in labels])
+    index = {label: place for place, label in enumerate(classes)}
+    return classes, torch.tensor([index[label] for label in labels])
 
 
 def is_too_coarse(value: float, spread: float) -> bool:

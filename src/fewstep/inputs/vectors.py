@@ -69,6 +69,8 @@ class VectorFormat(InputFormat):
 
     name = "vectors"
     needs_extractor = False
+    first_head = "logistic"
+    exports_familiarity = True
 
     width: int = 0
     columns: tuple[str, ...] = ()

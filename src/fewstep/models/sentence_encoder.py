@@ -64,6 +64,7 @@ class SentenceEncoder(nn.Module):
         )
         self.body = nn.ModuleDict({"transformer": transformer, "dense": dense}).requires_grad_(False)
         self._padding_token = getattr(transformer.config, "pad_token_id", None) or 0
+        self.width, self.depth = int(transformer.config.hidden_size), int(transformer.config.num_hidden_layers)
         stack = _blocks_of(transformer)
         if blocks > len(stack):
             raise FewstepError(
@@ -104,6 +105,14 @@ class SentenceEncoder(nn.Module):
         pooled = torch.cat([self._pooled(ids[rows, : lengths[rows[0]]]) for rows in chunks])
         order = torch.tensor([row for rows in chunks for row in rows], device=ids.device)
         return pooled.new_zeros(len(ids), pooled.shape[1]).index_copy(0, order, pooled)
+
+
+def stack_windows(texts: Sequence[Tensor]) -> Tensor:
+    """Stack token ids (windows, tokens) of different sizes."""
+    stacked = torch.full((len(texts), *(max(each.shape[axis] for each in texts) for axis in (0, 1))), PADDING)
+    for row, each in enumerate(texts):
+        stacked[row, : each.shape[0], : each.shape[1]] = each
+    return stacked
 
 
 def by_length(lengths: Sequence[int], tokens: int) -> list[list[int]]:

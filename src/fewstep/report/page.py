@@ -15,11 +15,22 @@ from fewstep.version import __version__
 
 
 @dataclass(frozen=True)
+class Card:
+    """One example, as a text or as a picture's data URL."""
+
+    caption: str
+    name: str
+    text: str = ""
+    picture: str = ""
+
+
+@dataclass(frozen=True)
 class Section:
     heading: str
     caption: str
     figure: Figure | None = None
     table: Sequence[Sequence[str]] = ()  # the header first. A row of one cell is a subheading
+    cards: Sequence[Card] = ()
 
     @property
     def source(self) -> str:

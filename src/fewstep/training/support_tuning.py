@@ -8,6 +8,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +24,7 @@ _REFERENCE_SIZE = 384 * 6**0.5  # width × √depth of all-MiniLM-L6-v2
 
 @dataclass(frozen=True)
 class Tuning:
-    lr: float = 2e-4  # for all-MiniLM-L6-v2. A larger encoder gets less, in proportion to its width × √depth
+    lr: float = 3e-4  # for all-MiniLM-L6-v2. A larger encoder gets less, in proportion to its width × √depth
     class_lr: float = 1e-3
     scale: float = 10.0
     batch_size: int = 32
@@ -54,10 +55,8 @@ class Tuning:
         vectors = F.normalize(members.T.to(features) @ features, dim=1).to(device)
         for each in (*weights, vectors):
             each.requires_grad_(True)
-        config = encoder.body["transformer"].config
-        size = config.hidden_size * config.num_hidden_layers**0.5  # type: ignore[union-attr]
-        rates = self.lr * min(1, _REFERENCE_SIZE / size), self.class_lr
-        groups = [{"params": weights}, {"params": [vectors]}]
+        rates = self.lr * min(1, _REFERENCE_SIZE / (encoder.width * encoder.depth**0.5)), self.class_lr
+        groups: list[dict[str, Any]] = [{"params": weights}, {"params": [vectors]}]
         optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=device.type in ("cpu", "cuda"))
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.enable_grad():
             random = torch.manual_seed(0)

@@ -54,7 +54,7 @@ def list_classes(table: Table, target: str) -> dict[str, list[ImageFile]]:
     return {name: sorted(files, key=lambda file: file.parts) for name, files in classes.items()}
 
 
-def check_classes(labels: Iterable[str], what: str) -> None:
+def check_classes(labels: Iterable[str], what: str, noun: str = "image") -> None:
     """Refuse labels that mark a missing value, and numbers with fractions unless they are a few repeated grades."""
     counts = Counter(labels)
     numbers = [number for label in counts if (number := _NUMBER.fullmatch(label))]
@@ -63,11 +63,11 @@ def check_classes(labels: Iterable[str], what: str) -> None:
     if numbers and len(numbers) + len(gaps) == len(counts):  # among words, NA is a name
         missing += gaps
     if missing:
-        raise FewstepError(f"{what} include {missing[0]}, which is no class. Label those images, or leave them out.")
+        raise FewstepError(f"{what} include {missing[0]}, which is no class. Label those {noun}s, or leave them out.")
     fractional = [number[0] for number in numbers if (number["fraction"] or "").strip("0")]
     if fractional and 2 * len(numbers) > len(counts) and (len(counts) > _MAX_GRADES or min(counts.values()) == 1):
         raise FewstepError(
-            f"{what} are measurements, such as {fractional[0]}, and a model of images predicts classes, not numbers. "
+            f"{what} are measurements, such as {fractional[0]}, and a model of {noun}s predicts classes, not numbers. "
             f"Group them into classes, or if each is one, name it in words, such as 'grade {fractional[0]}'."
         )
 

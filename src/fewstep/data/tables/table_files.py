@@ -92,6 +92,11 @@ def open_table(path: Path, wanted: Collection[str] = ()) -> Table:
     return Table(str(path), header, rows, count, separator)
 
 
+def read_lines(path: Path) -> Iterator[str]:
+    """Yield the lines of a text file, in any of the encodings that a table may have."""
+    return _lines(path, _encoding(path))
+
+
 def _not_text(path: Path) -> FewstepError:
     return FewstepError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV UTF-8.")
 

@@ -6,6 +6,7 @@ from typing import Any
 from fewstep.experiments.recipes import method_defaults
 from fewstep.experiments.recipes.recipe import Recipe
 from fewstep.models.hub import IMAGE_SIZE
+from fewstep.models.sentence_hub import DEFAULT_ENCODER
 
 _SINUSOID = {
     "queries": 50,
@@ -155,6 +156,21 @@ _PRETRAINED = {
     "validation_episodes": 50,
     "test_episodes": 200,
 }
+_TEXT = {
+    "dataset": "text",
+    "method": "protonet",
+    "backbone": DEFAULT_ENCODER,
+    "shots": 5,
+    "queries": 5,
+    "test_queries": 10,
+    "iterations": 200,
+    "clip": 10.0,
+    "schedule": "cosine",
+    "validate_every": 50,
+    "validation_episodes": 50,
+    "test_episodes": 200,
+    "engine": "plain",  # texts differ in length, so each task would be compiled anew
+}
 
 
 STANDARD_RECIPES = {
@@ -178,6 +194,7 @@ STANDARD_RECIPES = {
         method_defaults.META_DATASET,
     ),
     "table": Recipe("10 rows of each patient or machine; needs --data and --target", _TABLE, method_defaults.TABLE),
+    "text": Recipe("5-way 5-shot on your texts in many classes; needs --data", _TEXT, method_defaults.PRETRAINED),
 }
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -21,8 +21,8 @@ from fewstep.data.images.sources import SUFFIXES, ImageFile, on_disk, walk_pictu
 from fewstep.data.seen import Seen
 from fewstep.data.tables.table_files import is_table, open_table
 from fewstep.errors import FewstepError
-from fewstep.inputs.format import InputFormat, Item, unreadable
-from fewstep.inputs.images.near_copies import group_near_copies
+from fewstep.inputs.format import InputFormat, Item, NearCopies, unreadable
+from fewstep.inputs.images.near_copies import group_near_copies, typical_distances
 from fewstep.inputs.support import Support
 from fewstep.resizing import SQUARE, Resize
 
@@ -37,6 +37,8 @@ class ImageFormat(InputFormat):
     """Square images, as tensors (channels, size, size) from 0 to 1."""
 
     name = "images"
+    noun = "image"
+    has_one_label = True
 
     size: int
     channels: int
@@ -84,8 +86,13 @@ class ImageFormat(InputFormat):
         folders.check_copies_agree(zip(digests, labels, names, strict=True))
         return Support(self, pixels, names, labels, signatures=thumbnails).without_copies()
 
-    def near_copies(self, support: Support, y: Tensor) -> Tensor:
-        return group_near_copies(torch.from_numpy(_thumbnails(support)), y)
+    def show(self, support: Support, row: int) -> Image.Image:
+        return to_picture(torch.tensor(support.values[support.indices[row]]))
+
+    def near_copies(self, support: Support, y: Tensor, scale: Sequence[float] = ()) -> NearCopies:
+        thumbnails = torch.from_numpy(_thumbnails(support))
+        scale = tuple(scale) or typical_distances(thumbnails, y)
+        return NearCopies(group_near_copies(thumbnails, y, typical=scale), scale)
 
     def find_seen(self, support: Support, seen: Iterable[Seen]) -> NDArray[np.bool_]:
         identities, found = identify(_thumbnails(support)), np.zeros(len(support), bool)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from torch import Tensor
+
 from fewstep.data.benchmarks import cifar, discovery, omniglot
 from fewstep.data.class_tasks import Pool
 from fewstep.data.groups import Groups
@@ -124,6 +126,10 @@ class Images(InputKind, ImageSettings):
     def problem(self, layout: Layout) -> Problem:
         turns = 4 if self.rotations else 1
         return dataclasses.replace(super().problem(layout), training_classes=layout.classes * turns)
+
+    def published_weights(self, layout: Layout) -> dict[str, Tensor]:
+        assert layout.backbone is not None
+        return read_backbone(self.backbone, layout.backbone.architecture.image_size).weights
 
     @classmethod
     def open_pretrained(cls, source: str, image_size: int | None) -> PretrainedInput:

@@ -30,7 +30,9 @@ class _Descriptors(NamedTuple):
     layouts: Tensor  # (views, images, 3 · _GRID²): the whole image and then its crops, less their mean brightness
 
 
-def group_near_copies(thumbnails: Tensor, y: Tensor, threshold: float = THRESHOLD) -> Tensor:
+def group_near_copies(
+    thumbnails: Tensor, y: Tensor, threshold: float = THRESHOLD, typical: tuple[float, ...] = ()
+) -> Tensor:
     """For each image, the row of the first image of its group.
 
     Two images of a class are linked if they are much closer than images of different classes typically are, and a
@@ -39,11 +41,11 @@ def group_near_copies(thumbnails: Tensor, y: Tensor, threshold: float = THRESHOL
 
     Args:
         thumbnails: (images, 3, side, side), of bytes.
-        y: (images,), with at least two classes.
+        y: (images,), with at least two classes unless `typical` is given.
+        typical: the `typical_distances` of other images, to use in place of these images' own.
     """
-    classes = y.argsort(stable=True).split(y.unique(return_counts=True)[1].tolist())
-    typical, groups = _typical_distances(thumbnails, y, classes), torch.arange(len(y))
-    for rows in classes:
+    typical, groups = typical or typical_distances(thumbnails, y), torch.arange(len(y))
+    for rows in _rows_by_class(y):
         limit = threshold * min(1, 5 / len(rows)) ** (1 / 8)
         described, group = _describe(thumbnails[rows]), rows.clone()
         for block in torch.arange(len(rows)).split(_BLOCK):
@@ -55,19 +57,24 @@ def group_near_copies(thumbnails: Tensor, y: Tensor, threshold: float = THRESHOL
     return groups
 
 
-def _distance(described: _Descriptors, rows: Tensor, typical: tuple[Tensor, Tensor]) -> Tensor:
+def _distance(described: _Descriptors, rows: Tensor, typical: tuple[float, ...]) -> Tensor:
     """A geometric mean in which colour counts twice. It is about 1 between images of different classes."""
     colour, layout = _distances(described, rows)
     return ((colour / typical[0]).square() * layout / typical[1]) ** (1 / 3)
 
 
-def _typical_distances(thumbnails: Tensor, y: Tensor, classes: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+def typical_distances(thumbnails: Tensor, y: Tensor) -> tuple[float, ...]:
     """The medians between classes, in colour and in layout. They are small where every photo has the same setting."""
+    classes = _rows_by_class(y)
     each = max(1, _SAMPLE // len(classes))
     sample = torch.cat([rows[:: math.ceil(len(rows) / each)] for rows in classes[:_SAMPLE]])
     colour, layout = _distances(_describe(thumbnails[sample]), torch.arange(len(sample)))
     between = y[sample, None] != y[sample]
-    return colour[between].median(), layout.minimum(layout.T)[between].median()
+    return colour[between].median().item(), layout.minimum(layout.T)[between].median().item()
+
+
+def _rows_by_class(y: Tensor) -> tuple[Tensor, ...]:
+    return y.argsort(stable=True).split(y.unique(return_counts=True)[1].tolist())
 
 
 def _distances(described: _Descriptors, rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -79,10 +79,22 @@ class TableFormat(InputFormat):
         formats = Formats(table, schema.spelling)
         labelled = labelled_rows(schema, formats, labels, target)
         rows, labels = [row for row, _ in labelled], [label for _, label in labelled]
-        adapted = replace(self, task=named_task(schema, table, rows), new_levels=new_levels(schema, formats, rows))
+        task, levels = named_task(schema, table, rows), new_levels(schema, formats, rows)
+        if self.task and task and cells.name_key(task) != cells.name_key(self.task):
+            raise FewstepError(
+                f"{table.name} has the task {task!r}, and the model is for {self.task!r}. Give its rows."
+            )
+        levels = {
+            name: sorted({*levels.get(name, ()), *self.new_levels.get(name, ())})
+            for name in {**self.new_levels, **levels}
+        }
+        adapted = replace(self, task=self.task or task, new_levels=levels)
         unlimited = replace(adapted, new_limits=dict.fromkeys(schema.names, (-math.inf, math.inf)))
         as_written = np.array(list(map(unlimited.reader(formats), rows)))
-        adapted = replace(adapted, new_limits=widened_limits(schema, as_written))
+        limits = widened_limits(schema, as_written)
+        for name, old in self.new_limits.items():  # of a model that takes more rows
+            limits[name] = min(both := (*old, *limits.get(name, ()))), max(both)
+        adapted = replace(adapted, new_limits=limits)
         values, names = np.array(list(map(adapted.reader(formats), rows))), [table.where(row) for row in rows]
         centred = schema.target_scale is not None and bool(schema.task)  # as its tasks were in training
         support = Support(adapted, values, names, labels, schema.target_scale, centred)
