@@ -129,3 +129,10 @@ def published(tmp_path_factory):
         return folder, model.base_model
 
     return make
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    from tiny_encoder import save_encoder
+
+    return save_encoder(tmp_path_factory.mktemp("encoder"))

@@ -97,19 +97,15 @@ def choose(
     first, *others = candidates
     if not others or (default := held_out(candidates[first], y, groups, among, enough)) is None:
         return first
+    if not y.is_floating_point() and accuracy(default) == 1:
+        return first
     margins = {first: 0.0}
     for name in others:
         held = held_out(candidates[name], y, groups, among, enough)
         if held is not None and (y.is_floating_point() or accuracy(held) > accuracy(default) + 1e-9):
-            mean, error = gain(default, held)
-            margins[name] = mean - 2 * error
+            gains = held.by_group(_losses(default) - _losses(held))
+            margins[name] = float(gains.mean() - 2 * gains.std() / len(gains) ** 0.5)
     return max(margins, key=margins.__getitem__)
-
-
-def gain(default: HeldOut, other: HeldOut) -> tuple[float, float]:
-    """Return how much lower the loss of `other` is on the same rows, and the standard error of that."""
-    gains = other.by_group(_losses(default) - _losses(other))
-    return float(gains.mean()), float(gains.std() / len(gains) ** 0.5)
 
 
 def accuracy(held: HeldOut) -> float:

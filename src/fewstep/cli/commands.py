@@ -99,7 +99,7 @@ def _estimate_text(seconds: float) -> str:
 
 
 def _evaluate(parsed: argparse.Namespace, console: Console) -> None:
-    if parsed.run.is_file():
+    if parsed.run.is_file() or (parsed.run.suffix == ".fewstep" and not parsed.run.exists()):
         deploy_commands.evaluate(parsed, console)
         return
     if parsed.out is not None:

@@ -186,7 +186,7 @@ def _ways(
         fits = candidates(head, y, steps, support.format.first_head, features[0].numel())
     (default, fit), named = next(iter(fits.items())), support.format.class_names(classes or ())
     names = extract_features(extractor, named, device) if named else None
-    used = names if names is not None and names_help(features, names, grouping, fit) else None
+    used = names if names is not None and names_help(features, names, grouping) else None
     adapters = head_adapters(extractor, features, y, fits, head is None and support.centred, used)
     if tuning is not None:
         assert isinstance(extractor, SentenceEncoder) and named is not None

@@ -93,7 +93,7 @@ class Classifier(Model):
             if known.trained_head is None
             else {known.method: trained_fit(known.trained_head)}
         )
-        used = names if names is not None and names_help(features, names, grouping, next(iter(fits.values()))) else None
+        used = names if names is not None and names_help(features, names, grouping) else None
         found = select(head_adapters(self.extractor, features, y, fits, names=used), grouping, classes)
         called = [*(f"earlier example {number}" for number in range(1, old + 1)), *support.names]
         summary = {"backbone": self.summary["backbone"], **found.summary, "tuned": self.summary.get("tuned", False)}

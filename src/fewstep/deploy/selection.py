@@ -13,7 +13,7 @@ from fewstep.analysis.cross_validation import HeldOut
 from fewstep.deploy.adapters import Adapter, HeadAdapter
 from fewstep.deploy.estimate import Grouping, estimate, estimate_label_sets
 from fewstep.errors import DivergenceError, option
-from fewstep.heads.choices import Fit
+from fewstep.heads.choices import candidates
 from fewstep.heads.familiarity import Familiarity, class_distance
 from fewstep.heads.fitted import FittedHead, FittedLinear
 
@@ -86,11 +86,10 @@ def select(
     return Selected(adapters[chosen], extractor, head, held, scale, summary)
 
 
-def names_help(features: Tensor, names: Tensor, grouping: Grouping, fit: Fit) -> bool:
+def names_help(features: Tensor, names: Tensor, grouping: Grouping) -> bool:
     """Whether the class names should count as examples.
 
-    They must lie nearer to their own examples than to others. Where there are enough examples to cross-validate, they
-    must also not raise the loss by more than its standard error.
+    They must lie nearer to their own examples than to others, and cross-validation must not prefer to do without.
     """
     y = grouping.y
     members = y if y.ndim == 2 else F.one_hot(y, len(names)).bool()
@@ -100,12 +99,9 @@ def names_help(features: Tensor, names: Tensor, grouping: Grouping, fit: Fit) ->
         return False
     if y.ndim == 2:
         return True
-    adapters = (HeadAdapter(nn.Identity(), features, y, fit, names=each) for each in (None, names))
-    without, with_names = (cross_validation.held_out(each.predict, y, grouping.groups) for each in adapters)
-    if without is None or with_names is None:
-        return True
-    gain, error = cross_validation.gain(without, with_names)
-    return gain > -error
+    ways, (fit, *_) = {"with": names, "without": None}, candidates("prototypes", y).values()
+    predictors = {way: HeadAdapter(nn.Identity(), features, y, fit, names=each).predict for way, each in ways.items()}
+    return cross_validation.choose(predictors, y, grouping.groups) == "with"
 
 
 def _check_finite(method: str, *tensors: Tensor) -> None:

@@ -54,10 +54,10 @@ def adapt(
 ) -> Model:
     """Fit a model to labelled examples, in any number per class, and cross-validate it on them.
 
-    The head "auto" starts from a discriminant, or for text and vectors from logistic regression, each with three
-    settings. It also tries ridge, prototypes and, with up to 100 examples, an SVM. For regression it tries ridge alone.
-    It switches only for fewer mistakes and a loss that is lower by two standard errors. A sentence encoder is tuned
-    first, and that same rule decides between the tuned encoder and the frozen one.
+    The head "auto" starts from a discriminant, or for text and vectors from logistic regression. It also tries
+    other shrinkages, ridge, prototypes and, with up to 100 examples, an SVM. For regression it tries ridge
+    alone. It switches only for fewer mistakes and a loss that is lower by two standard errors. A sentence encoder is
+    tuned first, and that same rule decides between the tuned encoder and the frozen one.
 
     The estimate in `Model.summary` comes from five folds, or ten for regression, and each fold chooses its own head.
     Near copies are held out together and count as one example. Examples that the run was trained on are never held

@@ -83,6 +83,8 @@ def candidates(
     elif method == "auto":
         tried = [first if work <= _MOST_FOR_LOGISTIC else "discriminant", "discriminant", "ridge", "prototypes"]
         tried += ["svm"] if len(y) <= _MAX_EXAMPLES_FOR_AUTO_SVM else []
+    if method == "auto":  # logistic regression is the slowest to fit, and its penalty matters little
+        solvers["logistic"] = dict(list(solvers["logistic"].items())[:1])
     fits = [(text, partial(_as_module, solve)) for name in tried for text, solve in solvers[name].items()]
     return dict(fits if work <= _MOST_TO_COMPARE else fits[:1])
 

@@ -1,7 +1,5 @@
 """How much an input is like a classifier's examples, going by its distance to the nearest class."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 
@@ -43,9 +41,9 @@ class Familiarity(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         distance, tiny = _distance(features.flatten(1), self.means, self.sizes), 1e-30
         starts = torch.cat([self.reference.new_zeros(1), self.reference[:-1]])
-        passed = ((distance[:, None] - starts) / (self.reference - starts).clamp_min(tiny)).clamp(0, 1).sum(1)
+        passed = ((distance[:, None] - starts) / (self.reference - starts).clamp_min(tiny)).clamp(0.0, 1.0).sum(1)
         share = 1 - passed / (len(self.reference) + 1)
-        return share * ((self.reference[-1] + tiny) / (distance + tiny)).clamp_max(1)
+        return share * ((self.reference[-1] + tiny) / (distance + tiny)).clamp_max(1.0)
 
 
 def class_distance(features: Tensor, y: Tensor, queries: Tensor) -> Tensor:
@@ -63,4 +61,4 @@ def _distance(queries: Tensor, means: Tensor, sizes: Tensor) -> Tensor:
     centre = means.mean(0)
     queries, means = queries - centre, means - centre
     squares = queries.square().sum(1, keepdim=True) - 2 * queries @ means.T + means.square().sum(1)
-    return (squares / (1 + 1 / sizes)).amin(1).clamp(0, math.inf)
+    return (squares / (1 + 1 / sizes)).amin(1).relu()

@@ -10,8 +10,8 @@ from fewstep.heads.balanced import example_weights
 from fewstep.heads.fitted import LinearMap
 
 _NEWTON_STEPS, _CONJUGATE_STEPS = 50, 30
-_TOLERANCE = 1e-9  # on the loss's expected decrease, per example
-_INTERCEPT_PENALTY = 1e-6  # keeps the intercept finite where a label is always present, or never
+_TOLERANCE = 1e-8  # on the loss's expected decrease, per example
+_INTERCEPT_PENALTY = 1e-4  # keeps the intercept finite where a label is always present, or never
 
 
 @torch.no_grad()
@@ -40,7 +40,7 @@ def logistic(penalty: float, x: Tensor, y: Tensor) -> LinearMap:
 
 def minimise_log_loss(design: Tensor, targets: Tensor, weights: Tensor, penalties: Tensor, separate: bool) -> Tensor:
     """Find the coefficients (columns, outputs) by Newton's method. `separate` outputs have a sigmoid each."""
-    weights, penalties = weights[:, None], penalties[:, None]
+    weights, penalties, narrow = weights[:, None], penalties[:, None], design.float()
 
     def loss(coefficients: Tensor) -> float:
         logits = design @ coefficients
@@ -53,12 +53,14 @@ def minimise_log_loss(design: Tensor, targets: Tensor, weights: Tensor, penaltie
         p = logits.sigmoid() if separate else logits.softmax(1)
         gradient = design.T @ (weights * (p - targets)) + penalties * coefficients
 
-        def hessian_times(direction: Tensor) -> Tensor:
-            moved = p * (design @ direction)
-            curved = moved - p * (moved if separate else moved.sum(1, keepdim=True))
-            return design.T @ (weights * curved) + penalties * direction
+        rough, weighted = p.float(), (weights * p).float()  # the step need not be exact, so float32 will do
 
-        diagonal = design.square().T @ (weights * p * (1 - p)) + penalties
+        def hessian_times(direction: Tensor) -> Tensor:
+            moved = narrow @ direction.float()
+            curved = weighted * (moved - (rough * moved if separate else (rough * moved).sum(1, keepdim=True)))
+            return (narrow.T @ curved).double() + penalties * direction
+
+        diagonal = (narrow.square().T @ (weighted * (1 - rough))).double() + penalties
         step = _conjugate_gradients(hessian_times, gradient, diagonal)
         return step, float((step * gradient).sum())
 
@@ -68,8 +70,10 @@ def minimise_log_loss(design: Tensor, targets: Tensor, weights: Tensor, penaltie
         step, decrease = newton_step(solution)
         if not decrease > _TOLERANCE * len(design):
             return solution - step
-        while (lower := loss(solution - step)) > current - 1e-4 * decrease and decrease > 1e-15:
-            step, decrease = step / 2, decrease / 2
+        lower = loss(solution - step)
+        # Far from the minimum a step overshoots, and one that merely lowers the loss can leave a class no curvature.
+        while (halved := loss(solution - step / 2)) < lower or (lower > current and step.abs().max() > 1e-12):
+            step, lower = step / 2, halved
         solution, current = solution - step, lower
     return solution
 

@@ -12,7 +12,7 @@ from fewstep.inputs.texts.kind import Texts
 from fewstep.inputs.vectors import Vectors
 
 # Data of an unnamed kind goes to the first that recognises it.
-KINDS: tuple[type[InputKind], ...] = (Environments, MetaDataset, Texts, Tables, Vectors, Images, Sinusoids)
+KINDS: tuple[type[InputKind], ...] = (Environments, Texts, MetaDataset, Tables, Vectors, Images, Sinusoids)
 
 DATASETS = {dataset: kind for kind in KINDS for dataset in kind.datasets}
 FORMATS: dict[str, type[InputFormat]] = {kind.format.name: kind.format for kind in KINDS if kind.format}
