@@ -13,10 +13,12 @@ nav:
   - concepts.md
   - Tutorials:
       - Photos: photos.md
+      - Text: text.md
       - A table: tables.md
       - Your own module and rule: research.md
   - Guide:
       - commands.md
+      - classifiers.md
       - python.md
       - reference.md
       - data.md

@@ -1,6 +1,6 @@
 """Made-up data for a tutorial, written to the current folder. It replaces nothing.
 
-python examples/tutorial_data.py photos|tables
+python examples/tutorial_data.py photos|text|tables
 """
 
 import argparse
@@ -11,6 +11,60 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 random = np.random.default_rng(0)
+
+# The first five of each topic are for adapting, and the rest for checking.
+TICKETS = {
+    "billing": [
+        "You charged my card twice this month",
+        "Where can I download last year's invoices?",
+        "The price went up and nobody told me",
+        "Please refund the payment from Tuesday",
+        "Can I pay by bank transfer instead?",
+        "There is a fee on my statement that I don't recognise",
+        "I need a receipt with our VAT number",
+        "Why did I pay for shipping when it was meant to be free?",
+    ],
+    "delivery": [
+        "My parcel has not arrived yet",
+        "The tracking page has shown the same depot for a week",
+        "Can you send it to my office address?",
+        "The courier left the box in the rain",
+        "When will my order be shipped?",
+        "It says delivered, but there is nothing here",
+        "Do you ship to Norway?",
+        "I was out when the driver came",
+    ],
+    "login": [
+        "I forgot my password",
+        "The code that you text me never works",
+        "My account is locked after three tries",
+        "The reset link has expired",
+        "I can't sign in since I changed my email",
+        "It logs me out every few minutes",
+        "What was my user name again?",
+        "How do I turn off two-step verification?",
+    ],
+    "repair": [
+        "The screen cracked on the first day",
+        "It makes a grinding noise when it starts",
+        "The battery no longer holds a charge",
+        "One of the buttons is stuck",
+        "Can you fix a broken hinge?",
+        "It won't switch on any more",
+        "The left speaker crackles",
+        "Water got in, and now the display flickers",
+    ],
+    "cancelling": [
+        "I want to end my subscription",
+        "Please close my account for good",
+        "How do I stop the plan from renewing?",
+        "We no longer need the service",
+        "Cancel my membership at the end of the month",
+        "I am leaving for another provider",
+        "What is the notice period on my contract?",
+        "Don't renew me next year",
+    ],
+}
 
 
 def picture(corners: int) -> Image.Image:
@@ -42,10 +96,9 @@ def readings(machine: int, count: int) -> list[list[object]]:
     return rows
 
 
-def write(name: str, rows: list[list[object]]) -> None:
-    header = ["machine", "load", "temperature", "shift", "humidity", "power"]
+def write(name: str, rows: list[list[object]], header: str = "machine load temperature shift humidity power") -> None:
     with Path(name).open("x", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([header[: len(rows[0])], *rows])
+        csv.writer(file).writerows([header.split()[: len(rows[0])], *rows])
 
 
 def photos() -> None:
@@ -57,6 +110,14 @@ def photos() -> None:
         picture(corners).save(f"unsorted/some-{name}.jpg")
 
 
+def text() -> None:
+    *first, last = TICKETS
+    write("tickets.csv", [[ticket, topic] for topic in first for ticket in TICKETS[topic][:5]], "text label")
+    write("more.csv", [[ticket, last] for ticket in TICKETS[last][:5]], "text label")
+    write("checked.csv", [[ticket, topic] for topic in TICKETS for ticket in TICKETS[topic][5:]], "text label")
+    Path("new.txt").write_text("My package is two weeks late\nI can't get into my account\nWhat do pandas eat?\n")
+
+
 def tables() -> None:
     write("machines.csv", [row for machine in range(60) for row in readings(machine, int(random.integers(20, 60)))])
     write("new-machine.csv", readings(60, 10))
@@ -66,6 +127,7 @@ def tables() -> None:
 
 TUTORIALS = {
     "photos": (photos, ["photos", "unsorted"]),
+    "text": (text, ["tickets.csv", "more.csv", "checked.csv", "new.txt"]),
     "tables": (tables, ["machines.csv", "new-machine.csv", "planned.csv", "later.csv"]),
 }
 parser = argparse.ArgumentParser(description=__doc__)

@@ -7,11 +7,13 @@ After raising the format's version, write its fixture once with:
 
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from helpers import machines
+from tiny_encoder import save_encoder, sentences
 
 import fewstep
 
@@ -71,6 +73,14 @@ def answer(kind, model):
     return list(each.probabilities or [each.prediction])
 
 
+def text_answer(model):
+    """What the model, and the model with a further class, say of a text of several windows."""
+    found = [
+        each.predict(" ".join(sentences(2, seed=1)[0]))[0] for each in (model, model.add(*sentences(5, ["repair"])))
+    ]
+    return [value for each in found for value in (*each.probabilities, each.familiarity)]
+
+
 if __name__ == "__main__":
     (out := Path(sys.argv[1])).mkdir()
     expected = {}
@@ -80,4 +90,8 @@ if __name__ == "__main__":
             (out / kind / name).unlink(missing_ok=True)
         (model := fewstep.adapt(out / kind, support)).save(out / f"{kind}.fewstep")
         expected[kind] = {"mean": result.mean, "answer": answer(kind, model)}
+    with tempfile.TemporaryDirectory() as folder:
+        encoder = save_encoder(Path(folder, "encoder"), dense=True, width=8)
+        fewstep.adapt(encoder, *sentences(7), tune=False).save(out / "text.fewstep")
+    expected["text"] = {"answer": text_answer(fewstep.load(out / "text.fewstep"))}
     (out / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")

@@ -1,5 +1,6 @@
 import doctest
 import importlib
+import inspect
 import re
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 from helpers import ROOT
 
 import fewstep
-from fewstep import measures
+from fewstep import estimator, measures
 from fewstep.cli.arguments import flag
 from fewstep.experiments.config import FIELDS
 from fewstep.experiments.methods import METHODS
@@ -28,10 +29,24 @@ def test_version():
 
 
 def test_the_python_interface_loads_none_of_the_command_lines_libraries():
-    """Only `train` and `compare` draw progress."""
-    names = ", ".join(name for name in fewstep.__all__ if name not in ("train", "compare", "ComparisonResult"))
+    """Only `train`, `compare` and `adapt` draw progress, and only the estimator needs scikit-learn."""
+    names = ", ".join(
+        name
+        for name in fewstep.__all__
+        if name not in ("train", "compare", "ComparisonResult", "adapt", "FewShotClassifier")
+    )
     loaded = python("-c", f"import sys, fewstep.testing; from fewstep import {names}; print(*sys.modules)").split()
-    assert {"rich", "matplotlib", "jinja2", "pooch", "pytest", "gymnasium", "mujoco"}.isdisjoint(loaded)
+    assert {
+        "rich",
+        "matplotlib",
+        "jinja2",
+        "pooch",
+        "pytest",
+        "gymnasium",
+        "mujoco",
+        "transformers",
+        "sklearn",
+    }.isdisjoint(loaded)
 
 
 def test_the_names_that_load_late_are_those_that_type_checkers_see():
@@ -39,12 +54,12 @@ def test_the_names_that_load_late_are_those_that_type_checkers_see():
     typed = re.findall(r"from (fewstep[\w.]*) import (\w+) as \2", source)
     assert sorted(name for _, name in typed) == fewstep.__all__
     for module, name in typed:
-        assert getattr(fewstep, name) is getattr(importlib.import_module(module), name)
+        assert inspect.unwrap(getattr(fewstep, name)) is inspect.unwrap(getattr(importlib.import_module(module), name))
     assert set(fewstep.__all__) <= set(dir(fewstep))
     assert not hasattr(fewstep, "Trainor")
 
 
-@pytest.mark.parametrize("module", [maml, gap, head_learner, ridge, measures])
+@pytest.mark.parametrize("module", [maml, gap, head_learner, ridge, measures, estimator])
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
     assert (failed, attempted > 0) == (0, True)

@@ -42,3 +42,8 @@ def test_runs_and_models_of_version_2_give_the_same_numbers_and_resume(kind, tmp
     history = saved_files.train(kind, run, iterations=6).run.history()
     assert history[-1]["iteration"] == 6
     assert history[0] == json.loads((FIXTURES / "v2" / kind / "metrics.jsonl").read_text().splitlines()[0])
+
+
+def test_a_text_model_of_version_2_predicts_and_grows_as_it_did():
+    expected = json.loads((FIXTURES / "v2" / "expected.json").read_text())["text"]["answer"]
+    assert saved_files.text_answer(fewstep.load(FIXTURES / "v2" / "text.fewstep")) == pytest.approx(expected, abs=2e-3)

@@ -35,7 +35,7 @@ def follow(fewstep_cli, tmp_path, monkeypatch):
     def run(page):
         for command in re.findall(r"^fewstep (.*)", blocks("sh", page), re.MULTILINE):
             less = TINY if command.startswith(("train", "compare")) else []
-            status, _, err = fewstep_cli(*shlex.split(command), *less)
+            status, _, err = fewstep_cli(*shlex.split(command.partition(" > ")[0]), *less)
             assert status == 0, err
         names = {}
         exec(blocks("python", page), names)
@@ -59,6 +59,18 @@ def test_the_photos_tutorial(follow, published, monkeypatch):
     names = follow("photos")
     (own,) = names["fewstep"].load("shapes.fewstep").predict("unsorted/some-square.jpg")
     assert names["probabilities"][0] == pytest.approx(own.probabilities, abs=1e-4)
+
+
+def test_the_text_tutorial(follow, encoder, tmp_path):
+    shutil.copytree(encoder, tmp_path / "sentence-transformers" / "all-MiniLM-L6-v2")
+    assert make_data("text").returncode == 0
+    names = follow("text")
+    assert names["probabilities"][0] == pytest.approx(names["result"].probabilities, abs=1e-3)
+
+
+def test_the_page_on_classifiers():
+    exec(blocks("python", "classifiers"), names := {})
+    assert names["scores"].mean() > 0.9
 
 
 def test_the_tables_tutorial(follow):

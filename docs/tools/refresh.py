@@ -1,6 +1,6 @@
 """Run the tutorials, and put their real output and pictures into the manual.
 
-    python docs/tools/refresh.py [readme] [photos] [tables] [research]
+    python docs/tools/refresh.py [readme] [photos] [text] [tables] [research]
 
 A `text` block in a tutorial is replaced by what the code block before it prints. All the data is made up.
 """
@@ -70,6 +70,10 @@ def photos() -> None:
     sheet.quantize(128, dither=Image.Dither.NONE).save(PICTURES / "shapes.png", optimize=True)
 
 
+def text() -> None:
+    run_tutorial("text")
+
+
 def tables() -> None:
     run_tutorial("tables")
     copy_figure("machines", "Example tasks", "machines.svg")
@@ -81,7 +85,7 @@ def research() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (readme, photos, tables, research)}
+    parts = {part.__name__: part for part in (readme, photos, text, tables, research)}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             shutil.copytree(DOCS.parent / "examples", "examples")
