@@ -118,7 +118,8 @@ def test_photos_grow_by_one_class_without_the_old_files(trained, published, fews
     if trained:
         data = write_classes(tmp_path / "data", [f"k{number}" for number in range(6)], 3)
         settings = ["--ways", 2, "--image-size", 32, "--method", "ridge", "--backbone", source, *TINY]
-        assert fewstep_cli("train", "--data", data, "--out", source := tmp_path / "run", *settings)[0] == 0
+        source = tmp_path / "run"
+        assert fewstep_cli("train", "--data", data, "--out", source, *settings)[0] == 0
     status, out, _ = fewstep_cli(
         "adapt", source, tmp_path / "old", "--out", tmp_path / "old.fewstep", "--image-size", 32
     )

@@ -134,13 +134,13 @@ def test_class_names_count_only_where_they_fit(encoder):
 
 
 @pytest.mark.parametrize(
-    "form", ["csv", "semicolons", "title", "utf-16", "jsonl", "parquet", "folders", "frame", "named"]
+    "form", ["csv", "semicolons", "title", "utf-16", "jsonl", "json", "parquet", "folders", "frame", "named"]
 )
 def test_text_as_people_save_it_is_read_whole(form, tmp_path):
     rows, path, given = [[text, "ab"[at % 2] * 3] for at, text in enumerate(AWKWARD)], tmp_path / "s.csv", Columns()
     frame = pd.DataFrame(rows, columns=["Text", "Label"])
-    if form == "jsonl":
-        frame.to_json(path := tmp_path / "s.jsonl", orient="records", lines=True)
+    if form in ("jsonl", "json"):
+        frame.to_json(path := tmp_path / f"s.{form}", orient="records", lines=form == "jsonl")
     elif form == "parquet":
         frame.to_parquet(path := tmp_path / "s.parquet")
     elif form == "folders":
@@ -198,7 +198,7 @@ def test_a_string_is_never_opened_as_a_file(frozen, tmp_path):
 
 
 def test_predicting_from_lines_stdin_and_a_table(saved, frozen, fewstep_cli, tmp_path, monkeypatch):
-    expected, lines = [each.prediction for each in frozen.predict(NEW)], "\n".join(NEW[:1] + [""] + NEW[1:])
+    expected, lines = [each.prediction for each in frozen.predict(NEW)], "\n".join([NEW[0], "", *NEW[1:]])
     assert np.mean(np.array(expected) == TRUTH) > 0.9
     (tmp_path / "new.txt").write_text(lines)
     table = write_table(tmp_path / "new.csv", [["id", "text"], *enumerate(NEW)])

@@ -13,7 +13,7 @@ TOPICS = {
     "login": "password account locked reset email",
     "repair": "broken screen battery cracked noise",
 }
-FILLERS = "my the please help with a is about need again today why".split()
+FILLERS = ["my", "the", "please", "help", "with", "a", "is", "about", "need", "again", "today", "why"]
 WINDOW = 16
 
 

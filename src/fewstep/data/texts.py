@@ -17,7 +17,7 @@ from fewstep.data.groups import Groups, assign_splits
 from fewstep.data.images import manifest
 from fewstep.data.images.image_formats import SUFFIXES
 from fewstep.data.tables import cells
-from fewstep.data.tables.table import Row, Table, from_frame, from_records
+from fewstep.data.tables.table import Table, from_frame, from_records
 from fewstep.data.tables.table_files import is_table, open_table, read_lines
 from fewstep.data.tables.targets import labelled, usual_spellings
 from fewstep.errors import FewstepError, option
@@ -158,7 +158,7 @@ def checked_text(text: Any, where: str) -> str:
         raise FewstepError(f"{where} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Split it.")
     if re.search(r"[\x00\ud800-\udfff]", text):
         raise FewstepError(f"{where} holds bytes that are not text. Save it as UTF-8.")
-    return text.strip()
+    return text.strip().replace("\N{NO-BREAK SPACE}", " ")
 
 
 def as_table(source: Any, wanted: Iterable[str] = ()) -> Table | None:
@@ -216,24 +216,19 @@ def _only_other(table: Table, taken: int | None, what: str, setting: str) -> int
 
 
 def _json_lines(path: Path) -> Table:
-    records, lines = [], []
-    for number, line in enumerate(read_lines(path), 1):
-        if line.strip():
-            try:
-                records.append(dict(json.loads(line).items()))
-            except (ValueError, AttributeError, RecursionError):
-                raise FewstepError(
-                    f'{path}, line {number} is not a JSON object. Each line reads like {{"text": "…", "label": "…"}}.'
-                ) from None
-            lines.append(number)
-    if not records:
+    """Read an object from each line, or one list of objects."""
+    lines = [each for each in enumerate(read_lines(path), 1) if each[1].strip()]
+    if not lines:
         raise FewstepError(f"{path} is empty. Give a JSON object on each line.")
+    is_list, records = lines[0][1].lstrip().startswith("["), list[dict[str, Any]]()
+    for number, text in [(1, "".join(text for _, text in lines))] if is_list else lines:
+        try:
+            records += [dict(each.items()) for each in (json.loads(text) if is_list else [json.loads(text)])]
+        except (ValueError, AttributeError, RecursionError):
+            problem = " is not a JSON list of objects" if is_list else f", line {number} is not a JSON object"
+            raise FewstepError(f'{path}{problem}. An object reads like {{"text": "…", "label": "…"}}.') from None
     table = from_records(records)
-
-    def rows() -> Iterator[Row]:
-        return (row._replace(line=line) for row, line in zip(table.rows(), lines, strict=True))
-
-    return Table(str(path), table.columns, rows, lambda _: len(records))
+    return Table(str(path), table.columns, table.rows, lambda _: len(records))
 
 
 def _class_folders(path: Path) -> LabelledTexts:
