@@ -255,3 +255,27 @@ def test_partial_fit_takes_one_class_at_a_time():
         estimator.partial_fit(x[y == label], y[y == label], classes=[0, 1, 2, 7])
     expected = fewstep.FewShotClassifier().fit(x, y).predict_proba(x)
     assert estimator.predict_proba(x) == pytest.approx(np.pad(expected, ((0, 0), (0, 1))), abs=1e-5)
+
+
+def test_a_grown_model_does_not_score_what_its_run_was_trained_on(tmp_path):
+    x, y = blobs(range(12), 6)
+    sizes = {"ways": 2, "iterations": 2, "engine": "plain", "test_episodes": 2, "validation_episodes": 2}
+    fewstep.train(data=list(zip(x, y.tolist(), strict=True)), method="maml", out=tmp_path, quiet=True, **sizes)
+    trained = np.isin(y, list(map(int, json.loads((tmp_path / "split.json").read_text())["train"])))
+    fewstep.adapt(tmp_path, *blobs([20, 21], 10, seed=1)).save(tmp_path / "m.fewstep")
+    grown = fewstep.load(tmp_path / "m.fewstep").add(x[trained], y[trained])
+    assert grown.summary["mean"] is None and not grown.summary["calibrated"]
+
+
+def test_whole_numbers_count_as_the_models_own_only_if_all_come_again():
+    x, y = np.random.default_rng(0).integers(9, size=(30, 10)), np.arange(30) % 2
+    model = fewstep.adapt("vectors", x[:20], y[:20])
+    assert model.evaluate(x, y).examples == 10 and model.evaluate(x[18:], y[18:]).examples == 12
+
+
+def test_labels_that_join_a_models_classes_are_not_added_as_a_class():
+    model = fewstep.adapt("vectors", CENTRES[:2], ["chair", "red"])
+    with pytest.raises(fewstep.FewstepError, match="looks like several"):
+        model.add(CENTRES[2:3], ["chair, red"])
+    numbered = fewstep.adapt("vectors", CENTRES[:3], [[0], [0, 1], [1]])
+    assert numbered.add(CENTRES[3:4], [[0, 1]]).add(CENTRES[4:5], [[3]]).classes == [0, 1, 3]

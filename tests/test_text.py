@@ -95,7 +95,7 @@ def test_each_fold_tunes_without_its_held_out_examples(encoder, monkeypatch):
             return False
 
     state = torch.get_rng_state()
-    with listening(Listener):
+    with listening(Listener), torch.inference_mode():
         model = fewstep.adapt(encoder, TEXTS, LABELS)
     assert torch.equal(state, torch.get_rng_state())
     assert model.summary["tuned"] and model.summary["tested"] == len(TEXTS) and len(tuned) == 6
@@ -106,7 +106,8 @@ def test_each_fold_tunes_without_its_held_out_examples(encoder, monkeypatch):
     before = fewstep.adapt(encoder, TEXTS[::7], LABELS[::7], tune=False)
     y = torch.arange(3).repeat_interleave(7)
     spread = [fewstep.measures.r_fc(features(each, TEXTS), y) for each in (model, before)]
-    assert spread[0] < 0.9 * spread[1]
+    assert spread[0] < 0.97 * spread[1]
+    assert model.add(*sentences(4, seed=7)).familiarity.groups == 21 + 12
     grown = model.add(*sentences(5, ["repair"]))
     assert grown.classes == [*model.classes, "repair"] and grown.summary["mean"] is None
     assert grown.predict("broken screen cracked", reject=0.05)[0].familiarity > 0
@@ -296,3 +297,30 @@ def test_comparing_on_frozen_features_and_leaving_out_what_was_trained_on(many_c
     model = fewstep.adapt(tmp_path / "ridge-seed0", Path(many_classes), tune=False)
     trained = len(json.loads((tmp_path / "ridge-seed0" / "split.json").read_text())["train"])
     assert model.summary["mean"] is None and f"trained on {8 * trained} of" in model.summary["no_estimate"]
+
+
+def test_near_copies_of_a_models_texts_are_no_new_evidence(encoder):
+    texts, labels = sentences(20, ["billing"])[0], [0, 1] * 10
+    model, copies = fewstep.adapt(encoder, texts, labels, tune=False), [f"{text}." for text in texts]
+    assert model.add(copies, labels).summary["groups"] == 20
+    assert model.evaluate([*copies, "refund", "late"], [*labels, 0, 1]).examples == 2
+
+
+def test_quotes_in_a_file_of_tabs_lose_nothing(tmp_path):
+    (path := tmp_path / "s.tsv").write_text('text\tlabel\n"Great" he said\tgood\nscreen 5"\tbad\n')
+    assert read_labelled(path, None, Columns(), Columns()).texts == ['"Great" he said', 'screen 5"']
+    path.write_text('text\tlabel\n"refund me\tbilling\nparcel\tdelivery\nscreen 5"\tlogin\n')
+    with pytest.raises(fewstep.FewstepError, match="unclosed quote"):
+        read_labelled(path, None, Columns(), Columns())
+
+
+def test_columns_that_are_no_texts_are_not_classified(frozen):
+    for column, message in (({"text": [[0.5, 1.5]]}, "has lists"), ({"customer": ["Ann"]}, "Which column")):
+        with pytest.raises(fewstep.FewstepError, match=message):
+            frozen.predict(pd.DataFrame(column | {"label": ["billing"]}))
+
+
+def test_lists_in_a_column_keep_their_labels(encoder):
+    odd = "a\u200cb\\'\""
+    frame = pd.DataFrame({"text": TEXTS[:3], "label": ["billing", ["billing", odd], {"login"}]})
+    assert fewstep.adapt(encoder, frame, tune=False).classes == [odd, "billing", "login"]

@@ -64,13 +64,14 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if first := not hasattr(self, "classes_"):
             self._waiting = []
         x, y = self._labelled(X, y, reset=first)
+        every = self._union(getattr(self, "classes_", y), y, y if classes is None else classes)
         if hasattr(self, "model_"):
             self.model_ = self.model_.add(x, y.tolist(), separator="")
         else:
             self._waiting = [*self._waiting, *zip(x, y.tolist(), strict=True)]
             if len({label for _, label in self._waiting}) > 1:
                 self.model_, self._waiting = self._adapted(*map(list, zip(*self._waiting, strict=True))), []
-        self.classes_ = np.unique(np.concatenate([getattr(self, "classes_", y), y, y if classes is None else classes]))
+        self.classes_ = every
         return self
 
     def predict(self, X: Any) -> NDArray[Any]:
@@ -95,6 +96,12 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         probabilities = np.zeros((len(own), len(place)))
         probabilities[:, [place[label] for label in self.model_.classes]] = own
         return probabilities
+
+    @staticmethod
+    def _union(*labels: Any) -> NDArray[Any]:
+        from sklearn.utils.multiclass import unique_labels
+
+        return unique_labels(*labels)  # it refuses a mix of texts and numbers
 
     def _adapted(self, x: Any, y: list[Any]) -> Classifier:
         options: dict[str, Any] = {name: getattr(self, name) for name in ("method", "tune", "image_size", "device")}

@@ -38,8 +38,8 @@ def adapt(parsed: argparse.Namespace, console: Console) -> None:
 
 
 def _kept_text(model: Classifier) -> str:
-    kept = "the examples' features, but not the examples," if model.format.needs_extractor else "the vectors,"
-    return f"The file keeps {kept} so that more can be added. An export does not."
+    kept = "the examples' features, not the examples," if model.format.needs_extractor else "the vectors,"
+    return f"The file keeps {kept} so that more can be added."
 
 
 class _PathAsTyped(str):

@@ -74,7 +74,7 @@ def _class_cells(model: Model, found: Prediction, more: Columns, text: Callable[
     assert model.classes is not None and found.probabilities is not None
     label = found.prediction
     if isinstance(model, Classifier) and model.label_sets and label is not None:
-        label = model.label_sets["separator"].join(map(str, label))
+        label = (model.label_sets["separator"] or ";").join(map(str, label))
     likeliest = heapq.nlargest(more.top, zip(model.classes, found.probabilities, strict=True), key=lambda pair: pair[1])
     cells = []
     for name, share in [(label, found.probability), *likeliest[1:]]:

@@ -1,9 +1,11 @@
 """Several labels for one example: lists and sets in Python, and cells that hold a list or have a separator."""
 
+import contextlib
+import json
 import logging
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,16 +18,21 @@ log = logging.getLogger("fewstep")
 LabelSet = tuple[Hashable, ...]
 
 _ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|(-?\d+)""")
-_LIST = re.compile(rf"\[(?:\s*(?:{_ITEM.pattern})(?:\s*,|\s|(?=\])))*\s*\]")  # as Python, NumPy or JSON writes one
+_LIST = re.compile(rf"\[(?:\s*(?:{_ITEM.pattern})(?:\s*,|\s|(?=\])))*\s*\]")  # as Python or NumPy prints one
 
 
-def holds_sets(labels: Sequence[Any]) -> bool:
-    """Whether Python's labels are lists or sets. A tuple is one class, and a column of numbers is one label each."""
-    kinds = [label for label in labels if isinstance(label, list | set | frozenset) or getattr(label, "ndim", 0) == 1]
-    return any(isinstance(each, set | frozenset) or len(each) != 1 or isinstance(each[0], str) for each in kinds)
+def holds_sets(labels: Sequence[Any], expected: bool) -> bool:
+    """Whether Python's labels are lists or sets. A tuple is one class.
+
+    Unless sets are `expected`, a list of one number is one label too, as in a column of them.
+    """
+    sets = [label for label in labels if isinstance(label, list | set | frozenset) or getattr(label, "ndim", 0) == 1]
+    return any(
+        expected or isinstance(each, set | frozenset) or len(each) != 1 or isinstance(each[0], str) for each in sets
+    )
 
 
-def python_sets(labels: Sequence[Any]) -> list[LabelSet]:
+def python_sets(labels: Sequence[Any], known: Collection[Hashable] = ()) -> list[LabelSet]:
     lists = [each.tolist() if hasattr(each, "tolist") else each for each in labels]
     lists = [sorted(each, key=str) if isinstance(each, set | frozenset) else each for each in lists]
     lists = [each if isinstance(each, list) else [each] for each in lists]
@@ -36,31 +43,39 @@ def python_sets(labels: Sequence[Any]) -> list[LabelSet]:
             f"Each example has several labels, and one of them is {odd[0]!r:.60}. Give one class or one number for "
             "each example, or a list of texts or whole numbers."
         )
-    if set(items) <= {0, 1} and len(set(map(len, lists))) == 1 and len(lists[0]) > 1:
+    is_known = set(items) <= set(known) and all(len(set(each)) == len(each) for each in lists)
+    if set(items) <= {0, 1} and len(set(map(len, lists))) == 1 and len(lists[0]) > 1 and not is_known:
         raise FewstepError("The labels are rows of 0 and 1. Give each example's class, or the list of its labels.")
     return [tuple(dict.fromkeys(each)) for each in lists]
 
 
-def written_sets(labels: Sequence[Any], separator: str | None) -> list[LabelSet] | None:
-    """Split labels that were written as text, or return None if each is one class. An empty separator says so."""
-    texts = [label for label in labels if isinstance(label, str)]
+def written_sets(
+    labels: Sequence[Any], separator: str | None, known: Collection[Hashable] = ()
+) -> list[LabelSet] | None:
+    """Split labels that were written as text, or return None if each is one class. An empty separator says so.
+
+    `known` are a model's classes, if it has some already.
+    """
+    texts = {label for label in labels if isinstance(label, str)}
     if separator == "" or not texts:
         return None
-    if any(_LIST.fullmatch(text) for text in texts) and (separator or all(text[:1] == "[" for text in texts)):
-        parts = [_items(str(label)) for label in labels]
-        python_sets(parts)  # refuses rows of 0 and 1
-    elif separator:
-        parts = [list(_parts(str(label), separator)) for label in labels]
-    else:
-        _check_single(texts)
+    lists, parts = {text: items for text in texts if (items := _items(text)) is not None}, list[list[Any]]()
+    if not lists and not separator:
+        _check_single(texts, known)
         return None
+    for label in labels:
+        parts.append(lists.get(label, list(_parts(label, separator)) if separator and label in texts else [label]))
+    python_sets(parts, known)  # refuses rows of 0 and 1
     usual = usual_spellings((each for items in parts for each in items if isinstance(each, str)), "The labels")
     return [tuple(dict.fromkeys(usual.get(each, each) for each in items)) for items in parts]
 
 
-def _items(text: str) -> list[Any]:
+def _items(text: str) -> list[Any] | None:
+    if text.startswith("["):
+        with contextlib.suppress(ValueError, RecursionError):
+            return list(json.loads(text))
     if not _LIST.fullmatch(text):
-        return [text]
+        return None
     return [int(number) if number else single or double for single, double, number in _ITEM.findall(text)]
 
 
@@ -68,12 +83,12 @@ def _parts(text: str, separator: str) -> Iterable[str]:
     return filter(None, map(str.strip, text.split(separator)))
 
 
-def _check_single(labels: Sequence[str]) -> None:
+def _check_single(labels: set[str], known: Collection[Hashable]) -> None:
     """Refuse labels that look like several. With a comma, which names often have, a part must be a label itself."""
-    distinct = set(labels)
+    distinct = labels | set(map(str, known))
     for mark in ";|,":
         counts = Counter(part for label in distinct for part in set(_parts(label, mark)))
-        joined = sorted(label for label in distinct if len(list(_parts(label, mark))) > 1)
+        joined = sorted(label for label in labels - set(known) if len(list(_parts(label, mark))) > 1)
         flags = f"--separator '{mark}'", "--separator ''"
         several, one = (advice(flag, flag.replace("--separator ", "separator=")) for flag in flags)
         for label in joined:

@@ -3,9 +3,11 @@
 import hashlib
 import io
 import json
+import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +22,9 @@ from fewstep.data.tables import cells
 from fewstep.data.tables.table import Table, from_frame, from_records
 from fewstep.data.tables.table_files import is_table, open_table, read_lines
 from fewstep.data.tables.targets import labelled, usual_spellings
-from fewstep.errors import FewstepError, option
+from fewstep.errors import FewstepError, advice, has_flag, option
+
+log = logging.getLogger("fewstep")
 
 MAX_CHARACTERS = 100_000
 JSON_LINES = (".jsonl", ".ndjson", ".json")
@@ -79,8 +83,8 @@ def text_digest(text: str) -> int:
 
 
 def wording_digest(text: str) -> int:
-    """Also equal for texts that differ in punctuation or in their numbers, as those from one template do."""
-    return text_digest(re.sub(r"\d+", "0", re.sub(r"[!-/:-@\[-`{-~]", " ", text)))
+    """Also equal for texts that differ in punctuation."""
+    return text_digest("".join(" " if unicodedata.category(each)[0] == "P" else each for each in text))
 
 
 def read_labelled(examples: Any, labels: Iterable[Any] | None, given: Columns, usual: Columns) -> LabelledTexts:
@@ -95,7 +99,8 @@ def read_labelled(examples: Any, labels: Iterable[Any] | None, given: Columns, u
             name for name, label in zip(names, labels, strict=True) if cells.from_value(label) in (None, "")
         ]:
             raise FewstepError(f"{missing[0]} has no label. Fill it in, or remove the text.")
-        return LabelledTexts(names, list(map(checked_text, texts, names)), labels)
+        _check_are_texts(texts := list(map(checked_text, texts, names)), "The list")
+        return LabelledTexts(names, texts, labels)
     rows = table.whole()
     if labels is not None:
         column, found, name = (
@@ -126,7 +131,7 @@ def read_unlabelled(
     if table is None and keep:
         raise FewstepError(f"Only a table has columns to copy. Leave out {option('keep')}.")
     if table is not None:
-        column = text_column(table, "", usual.text, _find(table, "", usual.label, _LABEL_NAMES))
+        column = text_column(table, "", usual.text)
         kept = [table.require(name, f"Leave it out of {option('keep')}.") for name in keep]
 
     def read(name: str, given: Any) -> tuple[str, Sequence[Any]]:
@@ -187,12 +192,19 @@ def text_column(table: Table, given: str, usual: str, label: int | None = None) 
     column = _only_other(table, label, "texts", "text") if column is None else column
     if column == label:
         raise FewstepError(f"The column {table.columns[column]!r} cannot hold both the texts and the labels.")
-    texts = [row.cells[column] for row in table.sample()]
-    if 2 * sum(text.lower().endswith(SUFFIXES) and " " not in text[-12:] for text in texts) > len(texts):
-        raise FewstepError(f"{table.name} lists images, and this model reads text. Use a model of images.")
-    if not given and 2 * sum(map(cells.is_number, texts)) > len(texts):
-        raise FewstepError(f"{table.name} has numbers in {table.columns[column]!r}, and this model reads text.")
+    _check_are_texts([row.cells[column] for row in table.sample()], f"{table.name}, column {table.columns[column]!r},")
     return column
+
+
+def _check_are_texts(texts: Sequence[str], where: str) -> None:
+    others: dict[str, Callable[[str], object]] = {
+        "lists images": lambda text: text.lower().endswith(SUFFIXES) and " " not in text[-12:],
+        "has numbers": cells.is_number,
+        "has lists or records": re.compile(r"""\[\s*(-?\d|["']).*[\d"'.]\s*\]|\{'.*\}""", re.DOTALL).fullmatch,
+    }
+    for what, is_other in others.items():
+        if 2 * sum(bool(is_other(text)) for text in texts) > len(texts):
+            raise FewstepError(f"{where} {what}, and this model reads text. Give texts, or use another model.")
 
 
 def _find(table: Table, given: str, usual: str, names: Sequence[Sequence[str]]) -> int | None:
@@ -208,9 +220,10 @@ def _only_other(table: Table, taken: int | None, what: str, setting: str) -> int
     others = [at for at, name in enumerate(table.columns) if at != taken and cells.key(name) not in ("", "id")]
     if taken is None or len(others) != 1:
         listed = ", ".join(f"{name:.40}" for name in table.columns[:12])
+        other = f", or give {option(setting)}" if has_flag(setting) or advice("", "in Python") else ""
         raise FewstepError(
-            f"Which column of {table.name} holds the {what}? Name it {what[:-1]!r} in the header, or adapt with "
-            f"{option(setting)}. The header has: {listed}."
+            f"Which column of {table.name} holds the {what}? Name it {what[:-1]!r} in the header{other}. The header "
+            f"has: {listed}."
         )
     return others[0]
 
@@ -236,6 +249,8 @@ def _class_folders(path: Path) -> LabelledTexts:
     labels = [file.parent.relative_to(path).as_posix() for file in files]
     if set(labels) == {"."}:
         raise FewstepError(f"{path} has no class folders. Put the .txt files of each class in a folder of its own.")
+    if loose := [file for file in files if file.parent == path]:
+        log.warning("Leaving out %d file(s) that are in no class's folder, such as %s.", len(loose), loose[0])
     files, labels = [file for file in files if file.parent != path], [label for label in labels if label != "."]
     if splits := [label for label in labels if re.match(r"(train|val|valid|validation|test)/", label, re.IGNORECASE)]:
         raise FewstepError(f"{path} is split into folders. Give one of them, such as {path / splits[0].split('/')[0]}.")
@@ -253,6 +268,8 @@ def _text_files(folder: Path) -> list[Path]:
     if not (texts := [each for each in files if each.suffix.lower() == ".txt" and each.is_file()]):
         held = "images" if any(each.suffix.lower() in SUFFIXES for each in files) else "no .txt file"
         raise FewstepError(f"{folder} holds {held}, and this model reads text. Give another folder or model.")
+    if others := [each for each in files if each.is_file() and each.suffix.lower() != ".txt"]:
+        log.warning("Leaving out %d file(s) that do not end in .txt, such as %s.", len(others), others[0])
     return texts
 
 

@@ -21,12 +21,12 @@ from fewstep.deploy.adapters import (
     head_adapters,
     trained_fit,
 )
-from fewstep.deploy.classifier import NAMES_NOTE, Classifier
+from fewstep.deploy.classifier import Classifier
 from fewstep.deploy.estimate import Grouping
 from fewstep.deploy.known_examples import KnownExamples, can_save
 from fewstep.deploy.labelling import one_class_each, read_with_label_sets
 from fewstep.deploy.model import Model
-from fewstep.deploy.selection import names_help, select
+from fewstep.deploy.selection import NAMES_NOTE, names_help, select
 from fewstep.devices import exact_cudnn
 from fewstep.errors import FewstepError, advice, check_count, option
 from fewstep.heads import Head
@@ -84,6 +84,7 @@ class _Ways(NamedTuple):
 
 
 @exact_cudnn()
+@torch.inference_mode(False)
 def adapt_source(
     source: Source,
     examples: Any,
@@ -114,7 +115,8 @@ def adapt_source(
     keeps_outputs = head is None and source.with_outputs is not None
     classes, y = support.targets(source.format.shared_classes if keeps_outputs else ())
     copies = support.format.near_copies(support, one_class_each(y))
-    trained_on = support.format.find_seen(support, [part for part in source.seen() if part.split == "train"])
+    run_examples = [part for part in source.seen() if part.split == "train"]
+    trained_on = support.format.find_seen(support, run_examples)
     grouping = Grouping(y, copies.groups, torch.from_numpy(trained_on), support.format.noun)
     with contextlib.ExitStack() as work:
         ways = _ways(source, support, grouping, classes, head, steps, work if tune else None, torch.device(device))
@@ -130,21 +132,27 @@ def adapt_source(
     names, trained_head = ways.names, ways.trained_head if ways.trained_head and can_save(ways.trained_head) else None
     if tuned and (named := support.format.class_names(classes)):
         names = extract_features(found.extractor, named, torch.device(device))
+    familiarity = found.familiarity(grouping)
     known = KnownExamples(
-        found.adapter.features().flatten(1),
-        y,
-        torch.from_numpy(support.format.digests(support)),
-        copies.groups,
-        grouping.trained_on | tuned,
-        names,
-        source.method if trained_head else head or "auto",
-        steps,
-        trained_head and copy.deepcopy(trained_head).cpu(),
-        copies.scale,
+        features=found.adapter.features().flatten(1),
+        y=y,
+        digests=torch.from_numpy(support.format.digests(support)),
+        trained_on=grouping.trained_on | tuned,
+        copies=copies.groups,
+        copy_keys=copies.keys,
+        copy_scale=copies.scale,
+        names=names,
+        method=source.method if trained_head else head or "auto",
+        steps=steps,
+        trained_head=trained_head and copy.deepcopy(trained_head).cpu(),
+        run_examples=run_examples,
+        tuned_distances=familiarity.reference.clone() if tuned and familiarity else None,
+        tuned_groups=familiarity.groups if tuned and familiarity else 0,
+        tuned_calibration=found.calibration if tuned and head else None,  # after gradient steps, `add` has another head
     )
-    options |= {"known": known, "familiarity": found.familiarity(grouping), "classes": classes}
+    options |= {"known": known, "familiarity": familiarity, "classes": classes}
     if support.several:
-        options["label_sets"] = {"separator": separator or ";", "at_least_one": bool(y.any(1).all())}
+        options["label_sets"] = {"separator": separator, "at_least_one": bool(y.any(1).all())}
     return Classifier(support.format, found.extractor.cpu(), [found.head.cpu()], **options)
 
 

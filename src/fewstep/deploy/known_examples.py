@@ -1,70 +1,106 @@
 """What a classifier keeps of its examples, so that it can take more without them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fewstep.data.seen import Seen
 from fewstep.heads import SVM, Head, Prototypes, Ridge
+from fewstep.inputs.format import NearCopies
+from fewstep.models.blueprint import strip_prefix
 
 _SAVED_HEADS: dict[str, type[Head]] = {head.__name__: head for head in (Prototypes, Ridge, SVM)}
 _NEAR = 0.3  # of the median distance between classes. benchmarks/trials.csv has the trials
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class KnownExamples:
-    """Each tensor has a row for every example, except for `names`.
+    """The first six fields have a row for every example.
 
     Attributes:
         y: class indices, or booleans (examples, labels).
-        digests: by which an example is recognised if it comes again, or 0 where examples can be equal by chance.
-        copies: the row of the first of its near copies.
+        digests: by which an example is recognised if it comes again.
         trained_on: whether the extractor was trained or tuned on it. Such an example is never held out.
+        copies, copy_keys, copy_scale: the fields of their `NearCopies`.
         names: the features of the class names, where those are inputs too.
-        method: one of `ADAPT_HEADS`, or the name of a run's method, whose head is `trained_head`.
-        copy_scale: what near copies were measured against.
+        method, steps: one of `ADAPT_HEADS` and its steps, or the name of a run's method, whose head is `trained_head`.
+        run_examples: hashes of what the source's run was trained on.
+        tuned_distances, tuned_groups, tuned_calibration: what the folds of a tuned extractor gave for `Familiarity`,
+            and as a factor and an offset on the logits. Those folds cannot be run again without the examples.
     """
 
     features: Tensor
     y: Tensor
     digests: Tensor
-    copies: Tensor
     trained_on: Tensor
-    names: Tensor | None
+    copies: Tensor
+    copy_keys: Tensor | None = None
+    copy_scale: Sequence[float] = ()
+    names: Tensor | None = None
     method: str
     steps: int | None = None
     trained_head: Head | None = None
-    copy_scale: tuple[float, ...] = ()
+    run_examples: Sequence[Seen] = ()
+    tuned_distances: Tensor | None = None
+    tuned_groups: int = 0
+    tuned_calibration: Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        if len(set(map(len, (self.features, self.y, self.digests, self.trained_on, self.copies)))) > 1:
+            raise ValueError("the features of its examples do not match their labels")
+
+    def repeats(self, digests: Sequence[int], distinct: bool) -> list[int]:
+        """Return the rows of other examples that repeat known ones.
+
+        Unless they are `distinct`, examples can be equal by chance. They are then repeats only if all come again.
+        """
+        left, rows = Counter(self.digests.tolist()), []
+        if not distinct and left - Counter(digests):
+            return []
+        for row, digest in enumerate(digests):
+            if left[digest]:
+                left[digest] -= not distinct
+                rows.append(row)
+        return rows
+
+    def with_copies(self, new: NearCopies, features: Tensor, classes: Tensor) -> NearCopies:
+        """Group the known and the new examples together. `features` and `classes` are of both, in that order."""
+        old = len(self.copies)
+        groups = torch.cat([self.copies, old + new.groups])
+        if self.copy_keys is None or new.keys is None:
+            return NearCopies(linked_copies(features, classes, groups, old) if self.copy_scale else groups, new.scale)
+        keys, first = torch.cat([self.copy_keys, new.keys]), dict[tuple[int, int], int]()
+        pairs = enumerate(zip(keys.tolist(), classes.tolist(), strict=True))
+        return NearCopies(torch.tensor([first.setdefault(pair, row) for row, pair in pairs]), keys=keys)
 
     def record_and_tensors(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         tensors = {name: each for name, each in values.items() if isinstance(each, Tensor)}
-        record: dict[str, Any] = {
-            "method": self.method,
-            "steps": self.steps,
-            "copy_scale": self.copy_scale,
-            "head": None,
-        }
+        record = {name: each for name, each in values.items() if name not in tensors}
         if (head := self.trained_head) is not None:
             settings = {name: getattr(head, name) for name in ("normalize", "c", "delta") if hasattr(head, name)}
-            record["head"] = {"name": type(head).__name__, "settings": settings}
+            record["trained_head"] = {"name": type(head).__name__, "settings": settings}
             tensors |= {f"head.{name}": each for name, each in head.state_dict().items()}
+        record["run_examples"] = [
+            {"kind": each.kind, "sizes": each.sizes, "header": each.header} for each in self.run_examples
+        ]
+        tensors |= {f"run.{at}": torch.tensor(each.identities) for at, each in enumerate(self.run_examples)}
         return record, tensors
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> "KnownExamples":
-        head = record["head"] and _SAVED_HEADS[record["head"]["name"]](**record["head"]["settings"])
-        if head is not None:
-            head.load_state_dict({name[5:]: each for name, each in tensors.items() if name.startswith("head.")})
-        each = [tensors[name] for name in ("features", "y", "digests", "copies", "trained_on")]
-        if len(set(map(len, each))) > 1:
-            raise ValueError("the features of its examples do not match their labels")
-        features, y, digests, copies, trained_on = each
-        settings = record["method"], record["steps"], head, tuple(record["copy_scale"])
-        return cls(features, y, digests, copies, trained_on, tensors.get("names"), *settings)
+        values = {**record, **{name: each for name, each in tensors.items() if "." not in name}}
+        if head := record["trained_head"]:
+            values["trained_head"] = _SAVED_HEADS[head["name"]](**head["settings"])
+            values["trained_head"].load_state_dict(strip_prefix("head.", tensors))
+        parts = enumerate(record["run_examples"])
+        values["run_examples"] = [Seen("train", identities=tensors[f"run.{at}"].numpy(), **each) for at, each in parts]
+        return cls(**values)
 
 
 def can_save(head: Head) -> bool:

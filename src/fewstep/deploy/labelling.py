@@ -15,20 +15,28 @@ from fewstep.inputs.support import Support
 
 
 def read_with_label_sets(
-    read: Callable[[Any, Iterable[Any] | None], Support], examples: Any, labels: Any, separator: str | None
+    read: Callable[[Any, Iterable[Any] | None], Support],
+    examples: Any,
+    labels: Any,
+    separator: str | None,
+    known: Sequence[Hashable] = (),
+    several: bool = False,
 ) -> Support:
-    """Read examples with a format's `read`, which knows of one label each, and mark any that have sets of labels."""
+    """Read examples with a format's `read`, which knows of one label each, and mark any that have sets of labels.
+
+    A model that exists gives its `known` classes, and says whether it has `several` labels for an input.
+    """
     if isinstance(examples, str | os.PathLike) and labels is not None:
         raise FewstepError(
             f"{examples} holds its own labels. Leave out `labels`, or give a list of examples with them."
         )
     are_pairs = isinstance(examples, list) and all(isinstance(each, tuple) and len(each) == 2 for each in examples)
-    if labels is None and are_pairs and holds_sets([label for _, label in examples]):
+    if labels is None and are_pairs and holds_sets([label for _, label in examples], several):
         examples, labels = (list(each) for each in zip(*examples, strict=True))
     if labels is not None and not hasattr(labels, "shape"):
         labels = list(labels)
-    if labels is not None and len(getattr(labels, "shape", [0])) == 1 and holds_sets(list(labels)):
-        given = python_sets(list(labels))
+    if labels is not None and len(getattr(labels, "shape", [0])) == 1 and holds_sets(list(labels), several):
+        given = python_sets(list(labels), known)
         names = {frozenset(each): str(list(each)) for each in given}  # stand in for the sets while reading
         support, by_name = read(examples, [names[frozenset(each)] for each in given]), {str(list(s)): s for s in given}
         return replace(support, labels=[by_name[name] for name in support.labels], several=True)
@@ -37,7 +45,7 @@ def read_with_label_sets(
         if separator:
             raise FewstepError(f"The labels are numbers to predict. Leave out {option('separator')}.")
         return support
-    sets = written_sets(support.labels, separator)
+    sets = written_sets(support.labels, separator, known)
     return support if sets is None else replace(support, labels=sets, several=True)
 
 

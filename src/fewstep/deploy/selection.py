@@ -18,18 +18,20 @@ from fewstep.heads.familiarity import Familiarity, class_distance
 from fewstep.heads.fitted import FittedHead, FittedLinear
 
 _MOST_FOR_NESTING = 200  # held-out examples. With more, a choice by two standard errors flatters no estimate
+NAMES_NOTE = "The class names fit their examples, so each counts as one more."
 _NAME_RANK = 0.6  # the share of other classes' names that must be farther from an example than its own. Chance is 0.5
 
 
 @dataclass(frozen=True)
 class Selected:
-    """The adapter that was chosen, fitted to all examples. `scale` calibrates a classifier's logits."""
+    """The adapter that was chosen, fitted to all examples. `scale` is the factor on its head's values."""
 
     adapter: Adapter
     extractor: nn.Module
     head: FittedHead
     held: HeldOut | None
     scale: float
+    calibration: Sequence[float] | None  # the factor and the offset that the logits were given
     summary: dict[str, Any]
 
     def familiarity(self, grouping: Grouping) -> Familiarity | None:
@@ -49,9 +51,13 @@ class Selected:
 
 
 def select(
-    adapters: Mapping[str, Adapter], grouping: Grouping, classes: Sequence[Hashable] | None, target_scale: float = 1.0
+    adapters: Mapping[str, Adapter],
+    grouping: Grouping,
+    classes: Sequence[Hashable] | None,
+    target_scale: float = 1.0,
+    calibration: Sequence[float] | None = None,
 ) -> Selected:
-    """Choose an adapter by cross-validation. The first is the default."""
+    """Choose an adapter by cross-validation. The first is the default. `calibration` is used if none can be found."""
     y, groups, enough = grouping.y, grouping.groups, next(iter(adapters.values())).enough
     predictors = {name: adapter.predict for name, adapter in adapters.items()}
     chosen = (
@@ -69,21 +75,25 @@ def select(
         "groups": 0 if held is None else len(held.groups.unique()),
     }
     summary |= {"mean": None, "low": None, "high": None, "baseline": None, "suspects": []}
-    summary |= {"calibrated": held is not None and classes is not None}
     summary |= {"no_estimate": grouping.why_no_estimate(), "notes": grouping.notes()}
     if held is not None:
         _check_finite(chosen, held.outputs)
     if held is not None and y.dtype == torch.bool:
-        assert isinstance(head, FittedLinear)
-        factor, offset = label_sets.platt_scaling(held.outputs, held.y)
-        head = FittedLinear(factor * head.weight, factor * head.bias + offset)
+        calibration = factor, offset = label_sets.platt_scaling(held.outputs, held.y)
         summary |= estimate_label_sets(held, (factor * held.outputs + offset).sigmoid(), bool(y.any(1).all()))
     elif held is not None:
         nests = len(predictors) > 1 and enough is None and len(held.rows) <= _MOST_FOR_NESTING
         nested = cross_validation.nested(predictors, y, groups) if nests else None
         summary |= estimate(nested or held, y, groups, scale)
-        scale = scale if classes is None else cross_validation.inverse_temperature(held)
-    return Selected(adapters[chosen], extractor, head, held, scale, summary)
+        calibration = None if classes is None else (cross_validation.inverse_temperature(held), 0.0)
+    if calibration and y.dtype == torch.bool:
+        assert isinstance(head, FittedLinear)
+        head = FittedLinear(calibration[0] * head.weight, calibration[0] * head.bias + calibration[1])
+    elif calibration:
+        scale = calibration[0]
+    return Selected(
+        adapters[chosen], extractor, head, held, scale, calibration, summary | {"calibrated": bool(calibration)}
+    )
 
 
 def names_help(features: Tensor, names: Tensor, grouping: Grouping) -> bool:

@@ -91,14 +91,14 @@ def adapt(
     device = usable_device(device)
     if isinstance(source, Model) or (Path(source).is_file() and is_model(Path(source))):
         model = source if isinstance(source, Model) else load(source)
-        if (method, steps, tune or None, image_size, text or None, env) != (None,) * 6 or classify is False:
+        if (method, steps, tune or None, image_size, env) != (None,) * 5 or classify is False:
             raise FewstepError(
-                f"Examples are added to a model as it is. Of the options, only {option('target')} and "
-                f"{option('separator')} apply."
+                f"Examples are added to a model as it is. Of the options, only {option('target')}, {option('text')} "
+                f"and {option('separator')} apply."
             )
         if isinstance(model, Classifier):
             placed = model if device.type == "cpu" else copy.deepcopy(model).to(device)
-            return placed.add(examples, labels, target=target, separator=separator)
+            return placed.add(examples, labels, text=text, target=target, separator=separator)
         return model.add(examples, labels, target=target)
     features = _ready_made(source)
     run = None if features else _run_at(source)

@@ -26,6 +26,7 @@ T = TypeVar("T")
 class NearCopies(NamedTuple):
     groups: Tensor  # for each example, the index of the first example that it nearly repeats, or else its own
     scale: tuple[float, ...] = ()  # what the examples' likeness was measured against, if that depends on them
+    keys: Tensor | None = None  # a number for each example that its near copies share, if they can be told that way
 
 
 class InputFormat(abc.ABC):
@@ -130,9 +131,7 @@ class InputFormat(abc.ABC):
         return None
 
     def digests(self, support: "Support") -> NDArray[np.int64]:
-        """Return a number by which each example is recognised, or 0 where examples can be equal by chance."""
-        if not support.distinct:
-            return np.zeros(len(support), np.int64)
+        """Return a number for each example that only equal ones share."""
         return np.array([digest_of(support.values[index].tobytes()) for index in support.indices], np.int64)
 
     def near_copies(self, support: "Support", y: Tensor, scale: Sequence[float] = ()) -> NearCopies:

@@ -100,21 +100,28 @@ class Support:
 
 
 def class_targets(
-    labels: Sequence[Any], several: bool, shared: Sequence[Hashable] = ()
+    labels: Sequence[Any], several: bool, shared: Sequence[Hashable] = (), first: Sequence[Hashable] = ()
 ) -> tuple[list[Hashable], Tensor]:
-    """Return the classes and each label's index among them, or for `several` labels booleans (examples, classes)."""
+    """Return the classes and each label's index among them, or for `several` labels booleans (examples, classes).
+
+    The classes are the `shared` ones if those include every label. They start with the `first` ones in any case.
+    """
     classes: list[Any] = list(dict.fromkeys(itertools.chain.from_iterable(labels) if several else labels))
     if classes and set(classes) <= set(shared):
         classes = list(shared)
     elif all(isinstance(label, str) for label in classes) or all(isinstance(label, int) for label in classes):
         classes.sort()
+    classes = list(dict.fromkeys([*first, *classes]))
     if len(classes) < 2:
         only = f"are of the class {classes[0]!r}" if classes else "have no label"
         raise FewstepError(f"All the examples {only}. Add at least one other class.")
-    if several:
-        return classes, torch.tensor([[label in each for label in classes] for each in labels])
     index = {label: place for place, label in enumerate(classes)}
-    return classes, torch.tensor([index[label] for label in labels])
+    if not several:
+        return classes, torch.tensor([index[label] for label in labels])
+    members = np.zeros((len(labels), len(classes)), bool)
+    for row, each in enumerate(labels):
+        members[row, [index[label] for label in each]] = True
+    return classes, torch.from_numpy(members)
 
 
 def is_too_coarse(value: float, spread: float) -> bool:

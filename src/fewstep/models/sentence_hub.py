@@ -21,7 +21,7 @@ def is_text_model(name: str) -> bool:
 
 
 def read_sentence_encoder(name: str) -> tuple[Backbone, str]:
-    """Return the model, and its tokenizer as JSON. That adds the model's prompt, and cuts a long text into windows."""
+    """Return the model, and its tokenizer as JSON. That starts a text with any prompt, and cuts it into windows."""
     if not is_text_model(name):
         raise FewstepError(f"{name} is not a model of text. Give a sentence encoder, such as {DEFAULT_ENCODER}.")
     with reporting_damage(name):

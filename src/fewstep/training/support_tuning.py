@@ -25,6 +25,7 @@ _REFERENCE_SIZE = 384 * 6**0.5  # width × √depth of all-MiniLM-L6-v2
 @dataclass(frozen=True)
 class Tuning:
     lr: float = 3e-4  # for all-MiniLM-L6-v2. A larger encoder gets less, in proportion to its width × √depth
+    full_rate_from: int = 450  # examples. Fewer get less, in proportion to the square root of their number
     class_lr: float = 1e-3
     scale: float = 10.0
     batch_size: int = 32
@@ -55,7 +56,8 @@ class Tuning:
         vectors = F.normalize(members.T.to(features) @ features, dim=1).to(device)
         for each in (*weights, vectors):
             each.requires_grad_(True)
-        rates = self.lr * min(1, _REFERENCE_SIZE / (encoder.width * encoder.depth**0.5)), self.class_lr
+        shares = _REFERENCE_SIZE / (encoder.width * encoder.depth**0.5), (len(texts) / self.full_rate_from) ** 0.5
+        rates = self.lr * math.prod(min(1, share) for share in shares), self.class_lr
         groups: list[dict[str, Any]] = [{"params": weights}, {"params": [vectors]}]
         optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=device.type in ("cpu", "cuda"))
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.enable_grad():
@@ -67,8 +69,8 @@ class Tuning:
                 for chunk in by_length(list(map(len, windows)), _TOKENS_AT_ONCE * (1 if vectors.is_cpu else 16)):
                     ids = pad_sequence([windows[at] for at in chunk], batch_first=True, padding_value=PADDING)
                     cosines = F.normalize(encoder(ids[:, None].to(device)), dim=1) @ F.normalize(vectors, dim=1).T
-                    shares = F.normalize(members[rows[chunk]].to(cosines), p=1, dim=1)
-                    (F.cross_entropy(self.scale * cosines, shares, reduction="sum") / len(rows)).backward()
+                    targets = F.normalize(members[rows[chunk]].to(cosines), p=1, dim=1)
+                    (F.cross_entropy(self.scale * cosines, targets, reduction="sum") / len(rows)).backward()
                 for group, rate in zip(optimizer.param_groups, rates, strict=True):
                     group["lr"] = rate * min((step + 1) / (0.1 * len(batches)), 1 - step / len(batches))
                 optimizer.step()

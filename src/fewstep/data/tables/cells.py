@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import json
 import math
 import re
 import unicodedata
@@ -49,7 +50,7 @@ _NUMBERS = {  # thousands are never grouped before an exponent, so 2,462e-5 has 
 
 
 def from_value(value: Any) -> Cell:
-    """Convert a Python, NumPy, torch, pandas or Arrow value to a plain one. Any missing value becomes None."""
+    """Convert a Python, NumPy, torch, pandas or Arrow value to a plain one. A missing one is None, a list JSON."""
     if isinstance(value, np.datetime64 | np.timedelta64):  # `item` would turn nanoseconds into an int
         value = value.astype(f"{value.dtype.char}8[us]")
     if getattr(value, "ndim", None) == 0:
@@ -60,6 +61,9 @@ def from_value(value: Any) -> Cell:
         return None
     if isinstance(value, float | decimal.Decimal):
         return None if math.isnan(value) else float(value)
+    if isinstance(value, list | set | frozenset) or getattr(value, "ndim", 0) == 1:
+        items = sorted(value, key=str) if isinstance(value, set | frozenset) else value
+        return json.dumps([from_value(item) for item in items], ensure_ascii=False, default=str)
     return value if isinstance(value, int | datetime.date | datetime.timedelta) else str(value)
 
 

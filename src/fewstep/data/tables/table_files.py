@@ -28,6 +28,7 @@ _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 # Four non-ASCII characters in a row mean text in another script that was misread as Windows-1252.
 _GARBLED = re.compile(r"([^\x00-\x7f])(?!\1{3})[^\x00-\x7f]{3}")
+_STARTS_WITH_QUOTATION = re.compile(r'\s*"[^"]*"\s*[^\s"]')  # as in: "Great", he said. Such a cell is not quoted
 _EXAMINED_BYTES = 2**27
 MAX_LINE = 2**22
 
@@ -133,6 +134,10 @@ def _records(path: Path, encoding: str, separator: str, width: int) -> Iterator[
             written = list(itertools.islice(copies, reader.line_num - line))
             if written[1:]:
                 _check_quotes(written, separator, width)
+            elif '"' in written[0] and len(plain := written[0].split(separator)) == len(record):
+                record = [
+                    raw if _STARTS_WITH_QUOTATION.match(raw) else cell for raw, cell in zip(plain, record, strict=True)
+                ]
             line, record = reader.line_num, [cell.strip() for cell in record]
             if any(record):
                 yield line, record
@@ -146,7 +151,7 @@ def _check_quotes(lines: Sequence[str], separator: str, width: int) -> None:
     """Check a row that spans several lines for an unclosed quote, or for two stray ones."""
     next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
     first, *others = ([cells.is_number(cell.strip()) for cell in line.split(separator)] for line in lines)
-    if len(first) == width and any(first) and first in others:
+    if len(first) == width and (any(first) or (separator == "\t" and width > 1)) and first in others:
         raise csv.Error("a cell there takes in whole rows")
 
 

@@ -109,7 +109,13 @@ class TextFormat(InputFormat):
         signatures = np.array([(text_digest(text), wording_digest(text)) for text in found.texts], np.int64)
         own = TextFormat(self.tokenizer, *columns)
         return Support(
-            own, self._ragged(found.texts), found.names, found.labels, signatures=signatures, texts=found.texts
+            own,
+            self._ragged(found.texts),
+            found.names,
+            found.labels,
+            signatures=signatures,
+            distinct=True,
+            texts=found.texts,
         )
 
     def read_support(
@@ -145,9 +151,9 @@ class TextFormat(InputFormat):
 
     def near_copies(self, support: Support, y: Tensor, scale: Sequence[float] = ()) -> NearCopies:
         assert support.signatures is not None
-        first: dict[tuple[int, int], int] = {}
-        keys = zip(support.signatures[support.indices, 1].tolist(), y.tolist(), strict=True)
-        return NearCopies(torch.tensor([first.setdefault(key, row) for row, key in enumerate(keys)]))
+        keys, first = torch.from_numpy(support.signatures[support.indices, 1]), dict[tuple[int, int], int]()
+        groups = [first.setdefault(pair, row) for row, pair in enumerate(zip(keys.tolist(), y.tolist(), strict=True))]
+        return NearCopies(torch.tensor(groups), keys=keys)
 
     def find_seen(self, support: Support, seen: Iterable[Seen]) -> NDArray[np.bool_]:
         known = [part.identities[:, 0] for part in seen if part.kind == TextSet.kind]
