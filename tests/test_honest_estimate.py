@@ -114,7 +114,7 @@ def test_images_that_the_run_was_trained_on_are_fitted_and_never_tested(run, dat
     new = [scene(seed) for seed in range(15)]
     summary = fewstep.adapt(run, known + new, list(range(5)) * 4, method="ridge").summary
     assert (summary["examples"], summary["tested"]) == (20, 15)
-    assert "leaves out 5 example(s), since the run was trained on them" in summary["notes"][-1]
+    assert "leaves out 5 example(s), since the backbone was trained on them" in summary["notes"][-1]
     summary = fewstep.adapt(run, known + new[:5], list(range(5)) * 2, method="ridge").summary
     assert (summary["mean"], "trained on 5 of these examples" in summary["no_estimate"]) == (None, True)
 
@@ -122,7 +122,9 @@ def test_images_that_the_run_was_trained_on_are_fitted_and_never_tested(run, dat
 def test_rows_that_the_run_was_trained_on_give_no_estimate(tmp_path):
     header, *rows = machines()
     table = write_table(tmp_path / "all.csv", [header, *rows])
-    run = train(tmp_path / "run", "--data", table, "--task", "machine", "--target", "power", "--shots", 5)
+    run = train(
+        tmp_path / "run", "--data", table, "--task", "machine", "--target", "power", "--shots", 5, "--method", "ridge"
+    )
     split = json.loads((run / "split.json").read_text())
     for part, estimated in (("train", False), ("test", True)):
         own = [dict(zip(header, row, strict=True)) for row in rows if row[0] == min(split[part])]

@@ -110,7 +110,7 @@ def test_predict_names_bad_rows_and_exports_agree(run, fewstep_cli, tmp_path):
         ([*COLUMNS, "--method", "zero-maml"], None),
         ([*COLUMNS, "--method", "ridge-mixture", "--depth", 3], None),
         (["--task", "machine", "--target", "shift", "--method", "proto-maml"], ["day", "night"]),
-        (["--task", "machine", "--target", "shift"], ["day", "night"]),
+        (["--task", "machine", "--target", "shift", "--method", "maml"], ["day", "night"]),
         (["--task", "machine", "--target", "shift", "--method", "svm"], ["day", "night"]),
         (["--target", "machine"], ["27", "28", "29"]),
         (["--target", "machine", "--method", "maml"], ["27", "28", "29"]),
@@ -175,7 +175,15 @@ def test_one_test_task_gives_no_verdict_and_codes_are_classes(fewstep_cli, tmp_p
         *([r[0], r[1], "a.jpg", f"0{n % 2}"] for n, r in enumerate(machines(4)[1:])),
     ]
     out = fewstep_cli(
-        "train", "--data", write_table(tmp_path / "a.csv", rows), *COLUMNS, *TINY, "--out", tmp_path / "r"
+        "train",
+        "--data",
+        write_table(tmp_path / "a.csv", rows),
+        *COLUMNS,
+        *TINY,
+        "--method",
+        "maml",
+        "--out",
+        tmp_path / "r",
     )[1]
     assert all(words in out for words in ("test accuracy", "1 value of 'machine'", "one task is too few"))
     assert "better" not in out

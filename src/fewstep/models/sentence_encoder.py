@@ -83,6 +83,10 @@ class SentenceEncoder(nn.Module):
         self.body.eval()
         return self
 
+    def token_embeddings(self) -> nn.Module:
+        transformer: Any = self.body["transformer"]
+        return transformer.get_input_embeddings()
+
     def forward(self, x: Tensor) -> Tensor:
         if x.is_floating_point():
             return self.head(x)

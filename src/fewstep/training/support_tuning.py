@@ -28,6 +28,7 @@ class Tuning:
     full_rate_from: int = 450  # examples. Fewer get less, in proportion to the square root of their number
     class_lr: float = 1e-3
     scale: float = 10.0
+    noise: float = 0.5  # on the token embeddings, as a share of their spread (Jain et al. 2023, "NEFTune")
     batch_size: int = 32
     epochs: int = 3
     fewest_steps: int = 30
@@ -60,6 +61,9 @@ class Tuning:
         rates = self.lr * math.prod(min(1, share) for share in shares), self.class_lr
         groups: list[dict[str, Any]] = [{"params": weights}, {"params": [vectors]}]
         optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=device.type in ("cpu", "cuda"))
+        noisy = encoder.token_embeddings().register_forward_hook(
+            lambda module, ids, embedded: embedded + self.noise * embedded.std() * torch.randn_like(embedded)
+        )
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.enable_grad():
             random = torch.manual_seed(0)
             batches = self._batches(len(texts), random)
@@ -76,6 +80,7 @@ class Tuning:
                 optimizer.step()
                 optimizer.zero_grad()
                 advance(len(rows))
+        noisy.remove()
         return encoder.requires_grad_(False).eval()
 
     def _batches(self, examples: int, random: torch.Generator) -> list[Tensor]:
