@@ -51,7 +51,7 @@ def _confusion(found: Assessment) -> Section:
     side = 1.6 + 0.06 * max(map(len, names)) + 0.28 * len(shown)
     figure = Figure(figsize=(side + 0.5, side), layout="constrained")
     axes = figure.add_subplot()
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="nearest", aspect="auto")
     axes.set_xticks(range(len(shown)), names, rotation=45, ha="right", rotation_mode="anchor", fontsize=8)
     axes.set_yticks(range(len(shown)), names, fontsize=8)
     axes.set(xlabel="predicted", ylabel="true")
