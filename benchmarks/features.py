@@ -13,6 +13,7 @@ import fewstep
 from fewstep.data.caching import cached_array
 from fewstep.data.images.decoding import decode_all
 from fewstep.data.images.folders import list_classes
+from fewstep.devices import faster_dense_layers
 
 WAYS = 5
 
@@ -33,24 +34,27 @@ def add_arguments(parser: argparse.ArgumentParser, image_size: int) -> None:
     parser.add_argument("--tasks", type=int, default=300)
 
 
+def listed(arguments: argparse.Namespace) -> tuple[list[list[np.ndarray]], list]:
+    """The rows of each track of each class, and the file of each row."""
+    found, classes, files = list_classes(arguments.folder)[0], [], []
+    for name in sorted(found) if arguments.half is None else sorted(found)[arguments.half :: 2]:
+        own = found[name][: arguments.images]
+        tracks = np.array([file.parts[-1].partition("_")[0] if arguments.tracks else file.parts[-1] for file in own])
+        classes.append([len(files) + np.flatnonzero(tracks == track) for track in np.unique(tracks)])
+        files += own
+    return classes, files
+
+
 def read(arguments: argparse.Namespace) -> Images:
-    listed = list_classes(arguments.folder)[0]
-    names = sorted(listed) if arguments.half is None else sorted(listed)[arguments.half :: 2]
-    size = None if Path(arguments.backbone).is_dir() else arguments.image_size
-    first = [listed[name][0].location for name in names[:2]]
-    model = fewstep.adapt(arguments.backbone, first, [0, 1], method="prototypes", image_size=size)
+    classes, files = listed(arguments)
+    size, first = None if Path(arguments.backbone).is_dir() else arguments.image_size, [files[0], files[-1]]
+    model = fewstep.adapt(
+        arguments.backbone, [file.location for file in first], [0, 1], method="prototypes", image_size=size, tune=False
+    )
     weights = hashlib.sha256(
         b"".join(each.numpy().tobytes() for each in model.extractor.state_dict().values())
     ).hexdigest()
-    features, thumbnails, classes, start = [], [], [], 0
-    for name in names:
-        files = listed[name][: arguments.images]
-        features.append(_features(model, weights, files))
-        thumbnails.append(decode_all(files, 32, 3))
-        tracks = np.array([file.parts[-1].partition("_")[0] if arguments.tracks else file.parts[-1] for file in files])
-        classes.append([start + np.flatnonzero(tracks == track) for track in np.unique(tracks)])
-        start += len(files)
-    return Images(torch.tensor(np.concatenate(features)), torch.tensor(np.concatenate(thumbnails)), classes)
+    return Images(torch.tensor(_features(model, weights, files)), torch.tensor(decode_all(files, 32, 3)), classes)
 
 
 def _features(model: fewstep.Model, weights: str, files: list) -> np.ndarray:
@@ -59,7 +63,9 @@ def _features(model: fewstep.Model, weights: str, files: list) -> np.ndarray:
     def parts() -> Iterator[np.ndarray]:
         for start in range(0, len(files), 16):
             pixels = np.stack([inputs.pixels(file.location, file.location) for file in files[start : start + 16]])
-            yield model.extractor(model.encoder(inputs.tensor(pixels))).numpy()
+            with torch.no_grad(), faster_dense_layers():
+                part = model.extractor(model.encoder(inputs.tensor(pixels)))
+            yield part.numpy()
 
     return cached_array("features", (weights, inputs, [file.stamp for file in files]), len(files), parts)
 

@@ -1,4 +1,4 @@
-"""Using accelerators: uploading tensors, full float32 precision, and a fallback for float64."""
+"""Using the hardware: uploading tensors, choosing precision and kernels, and a fallback for float64."""
 
 import contextlib
 import threading
@@ -6,9 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 WITHOUT_FLOAT64 = ("mps",)  # types of device
+
+_SMALLEST_FOR_ONEDNN = 2**16  # weights in a layer. Below that, preparing the call takes longer than it saves
 
 _lock = threading.Lock()
 _open_blocks: list[Callable[[], None]] = []  # one per open `exact_cudnn` block: restores the original settings
@@ -57,6 +61,29 @@ def _make_exact() -> Callable[[], None]:
 
     apply(False, "ieee", "ieee", deterministic=True, benchmark=False)
     return lambda: apply(allow_tf32, *before)
+
+
+def mixed_precision(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Multiply in bfloat16 on a CPU that has instructions for it. In tuning, the rounding does no harm."""
+    fast = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()  # noqa: SLF001
+    return torch.autocast("cpu", torch.bfloat16) if fast else contextlib.nullcontext()
+
+
+def faster_dense_layers() -> contextlib.AbstractContextManager[Any]:
+    """Give large dense layers to oneDNN, where no gradient is needed. PyTorch's own choice is slow on AMD's CPUs."""
+    return _OneDnnLayers() if torch.backends.mkl.is_available() else contextlib.nullcontext()
+
+
+class _OneDnnLayers(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is F.linear and len(args) == 3 and not torch.is_grad_enabled():
+            x, weight, _ = args
+            plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.ndim > 1 and x.numel()
+            if plain and weight.numel() >= _SMALLEST_FOR_ONEDNN:
+                return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")  # noqa: SLF001
+        return func(*args, **(kwargs or {}))
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

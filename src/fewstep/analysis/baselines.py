@@ -1,4 +1,4 @@
-"""Simple baselines on test tasks of rows or vectors, which show whether meta-learning helps."""
+"""Simple baselines on test tasks, which show whether meta-learning helps."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,16 +8,19 @@ from functools import partial
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from fewstep.analysis.mixed_model import MixedModel
 from fewstep.analysis.uncertainty import Estimate, estimate
+from fewstep.data.digests import digest_of
 from fewstep.data.episode import Episode
 from fewstep.data.groups import Groups
 from fewstep.data.stream import TaskStream
 from fewstep.data.tables.table_set import TableSet
 from fewstep.data.tables.table_tasks import TableTasks
+from fewstep.devices import exact_cudnn, faster_dense_layers
 from fewstep.heads import Prototypes
+from fewstep.heads import choices as heads
 from fewstep.heads.balanced import centred, ridge
 from fewstep.heads.fitted import LinearMap
 
@@ -72,6 +75,26 @@ def baseline_scores(
         for episode in _unscaled_episodes(groups, test, episodes)
     ]
     return {name: list(values) for name, values in zip(chosen, zip(*rows, strict=True), strict=True)}
+
+
+@torch.no_grad()
+def frozen_accuracies(extractor: nn.Module, head: str, episodes: Iterable[Episode]) -> list[float]:
+    """Score one of `ADAPT_HEADS` on a fixed extractor's features. An example that comes again is not embedded again."""
+    known, device = dict[int, Tensor](), next(extractor.parameters()).device
+
+    def features(x: Tensor) -> Tensor:
+        keys = [digest_of(each.cpu().numpy().tobytes()) for each in x]
+        if new := [row for row, key in enumerate(keys) if key not in known]:
+            with exact_cudnn(), faster_dense_layers():
+                known.update(zip((keys[row] for row in new), extractor(x[new].to(device)).cpu(), strict=True))
+        return torch.stack([known[key] for key in keys])
+
+    def accuracy(episode: Episode) -> float:
+        y = episode.support_y.cpu()
+        fitted = next(iter(heads.candidates(head, y).values()))(features(episode.support_x), y)
+        return float((fitted(features(episode.query_x)).values.argmax(1) == episode.query_y.cpu()).double().mean())
+
+    return list(map(accuracy, episodes))
 
 
 def against(metric: str, own: Sequence[float], name: str, theirs: Sequence[float]) -> Baseline:

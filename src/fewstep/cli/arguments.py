@@ -175,7 +175,9 @@ def _add_shipping(commands: Any) -> None:
         help="a head, or a run's own rule again; by default a run's method, or else auto",
     )
     adapt.add_argument("--steps", type=int, metavar="N", help="gradient steps; by default the run's --test-steps")
-    adapt.add_argument("--tune", action=argparse.BooleanOptionalAction, help="tune a sentence encoder, as by default")
+    adapt.add_argument(
+        "--tune", action=argparse.BooleanOptionalAction, help="tune a pretrained backbone, as by default"
+    )
     adapt.add_argument("--text", default="", metavar="COLUMN", help="the column of texts, if it is not the usual one")
     adapt.add_argument("--separator", metavar="MARK", help="what stands between an example's several labels")
     adapt.add_argument("--image-size", type=int, metavar="N", help="for a backbone; by default the model's own")

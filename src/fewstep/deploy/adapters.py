@@ -1,16 +1,20 @@
 """The ways to fit a support set: a head on fixed features, a head after tuning, or a learner's own gradient steps."""
 
 import abc
+import contextlib
 import copy
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fewstep.analysis.cross_validation import splits
+from fewstep.deploy.estimate import Grouping
+from fewstep.devices import faster_dense_layers
 from fewstep.errors import DivergenceError, FewstepError, advice
 from fewstep.heads.balanced import balanced_indices
 from fewstep.heads.base import Head
@@ -21,16 +25,18 @@ from fewstep.learners.base import Learner
 from fewstep.learners.predictor import HeadPredictor, Predictor
 from fewstep.learners.reptile import Reptile
 from fewstep.learners.stepping import SteppingLearner
+from fewstep.learners.tuning import Take, TuningLearner
+from fewstep.models.adapters import Tunable
 from fewstep.models.pretrained_net import Pretrained
-from fewstep.models.sentence_encoder import SentenceEncoder, stack_windows
+from fewstep.models.sentence_encoder import SentenceEncoder
 from fewstep.progress import Advance, progress
 from fewstep.training.support_tuning import Tuning
 
 MAX_STEPPING_EXAMPLES = 2000
 _LOSS_GROWTH, _OUTPUT_GROWTH = 2, 1000  # factors, past which steps have diverged
 _MAX_EXAMPLES_FOR_STATISTICS = 512
-_TEXTS_AT_ONCE = 256
-_EMBEDDING_COST = 0.2  # of a text, against a step of tuning on it
+_EMBEDDED_AT_ONCE = 32
+_EMBEDDING_COST = 0.5  # of an example, against a step of tuning on it
 
 
 class Adapter(abc.ABC):
@@ -91,29 +97,57 @@ class HeadAdapter(Adapter):
         return self._extractor, self._fit(self._features, self._y)
 
 
+class Tuner(NamedTuple):
+    """A way to tune an extractor on some rows of a support set."""
+
+    tuned: Callable[[list[int], Advance], nn.Module]  # returns a tuned copy
+    work: Callable[[list[int]], float]  # how much that will report, in steps on one example
+    enough: int  # as for `Adapter`
+
+
+def whole_encoder(encoder: SentenceEncoder, take: Take, features: Tensor, members: Tensor) -> Tuner:
+    def tuned(rows: list[int], advance: Advance) -> nn.Module:
+        return Tuning().tuned(encoder, [take([row])[0] for row in rows], features[rows], members[rows], advance)
+
+    return Tuner(tuned, lambda rows: Tuning().work(len(rows)), 300)
+
+
+def adapters_of(learner: TuningLearner, take: Take, members: Tensor, steps: int | None) -> Tuner:
+    def tuned(rows: list[int], advance: Advance) -> nn.Module:
+        return learner.tuned(lambda some: take([rows[at] for at in some]), members[rows], steps, advance)
+
+    return Tuner(tuned, lambda rows: learner.work(members[rows], steps), 100)
+
+
+def tuning_examples(support: Support, names: Support | None, y: Tensor) -> tuple[Take, Tensor]:
+    """Return how to take rows of the examples and, after them, of any class names, and which classes each row has."""
+    inputs, every = support.format, y if names is None else _with_names(y, len(names))
+    values = [*(support.values[index] for index in support.indices), *(() if names is None else names.values)]
+
+    def take(rows: Sequence[int]) -> Tensor:
+        return inputs.encoder()(inputs.tensor(inputs.stack([values[row] for row in rows])))
+
+    return take, every if y.ndim == 2 else F.one_hot(every).bool()
+
+
 class TuningAdapter(Adapter):
-    """Tunes a sentence encoder, and fits a head to its features. Each fold tunes a copy of its own.
+    """Tunes the extractor, and fits a head to its features. Each fold tunes a copy of its own.
 
     Args:
-        texts, features: the token ids and the untuned features of the examples, followed by those of any class names.
+        take, total: give the examples, and then any class names, and say how many those are in all.
+        stack: holds the progress bar.
     """
 
     changes_extractor = True
-    enough = 300
 
     def __init__(
-        self, encoder: SentenceEncoder, texts: Sequence[Tensor], features: Tensor, y: Tensor, fit: Fit, advance: Advance
+        self, tuner: Tuner, take: Take, total: int, grouping: Grouping, fit: Fit, stack: contextlib.ExitStack
     ) -> None:
-        self._encoder, self._texts, self._untuned, self._y, self._fit = encoder, texts, features, y, fit
-        self._names, self._advance = torch.arange(len(y), len(texts)), advance
-        every = _with_names(y, len(self._names)) if len(self._names) else y
-        self._members, self._tuned = every if y.ndim == 2 else F.one_hot(every).bool(), dict[bytes, HeadAdapter]()
-
-    @classmethod
-    def work(cls, y: Tensor, groups: Tensor, names: int) -> float:
-        """How much the folds and the final fit will report to `advance`."""
-        sizes = [len(y), *(len(fitted) for fitted, _ in splits(y, groups, cls.enough))]
-        return sum(Tuning().work(size + names) + _EMBEDDING_COST * (len(y) + names) for size in sizes)
+        self._tuner, self._take, self._total, self._y, self._fit = tuner, take, total, grouping.y, fit
+        self.enough, self._tuned = tuner.enough, dict[bytes, HeadAdapter]()
+        folds = [None, *(fitted for fitted, _ in splits(grouping.y, grouping.groups, self.enough))]
+        work = sum(tuner.work(self._rows(fitted)) + _EMBEDDING_COST * total for fitted in folds)
+        self._advance = stack.enter_context(progress("tuning", work))
 
     def predict(self, fitted: Tensor, tested: Tensor) -> Tensor:
         return self._after_tuning(fitted).predict(fitted, tested)
@@ -124,19 +158,20 @@ class TuningAdapter(Adapter):
     def fit(self) -> tuple[nn.Module, FittedHead]:
         return self._after_tuning(None).fit()
 
+    def _rows(self, fitted: Tensor | None) -> list[int]:
+        return [*(range(len(self._y)) if fitted is None else fitted.tolist()), *range(len(self._y), self._total)]
+
     @torch.no_grad()
     def _after_tuning(self, fitted: Tensor | None) -> HeadAdapter:
         count, key = len(self._y), b"" if fitted is None else fitted.numpy().tobytes()
         if key not in self._tuned:
-            rows = torch.cat([torch.arange(count) if fitted is None else fitted, self._names])
-            texts = [self._texts[row] for row in rows.tolist()]
-            encoder = Tuning().tuned(self._encoder, texts, self._untuned[rows], self._members[rows], self._advance)
-            parts, device = [], next(encoder.parameters()).device
-            for start in range(0, len(self._texts), _TEXTS_AT_ONCE):
-                parts.append(encoder(stack_windows(self._texts[start : start + _TEXTS_AT_ONCE]).to(device)).cpu())
-                self._advance(_EMBEDDING_COST * len(parts[-1]))
-            features, kept = torch.cat(parts), encoder if fitted is None else nn.Identity()
-            names = features[count:] if len(self._names) else None
+            extractor, parts = self._tuner.tuned(self._rows(fitted), self._advance), []
+            for rows in torch.arange(self._total).split(_EMBEDDED_AT_ONCE):
+                with faster_dense_layers():
+                    parts.append(extractor(self._take(rows.tolist()).to(next(extractor.parameters()).device)).cpu())
+                self._advance(_EMBEDDING_COST * len(rows))
+            features, kept = torch.cat(parts), extractor if fitted is None else nn.Identity()
+            names = features[count:] if self._total > count else None
             self._tuned[key] = HeadAdapter(kept, features[:count], self._y, self._fit, names=names)
         return self._tuned[key]
 
@@ -254,13 +289,15 @@ def extractor_of(learner: Learner, support: Support, y: Tensor) -> nn.Module:
         return _adapt(learner, support.encoded(rows.tolist()).to(device), y[rows].to(device), steps=0)[0]
     model = copy.deepcopy(learner.model).eval()
     model.head = nn.Identity()
+    if isinstance(model, Tunable):
+        model.fold_adapters()
     return model
 
 
 @torch.no_grad()
 def extract_features(function: Callable[[Tensor], Tensor], support: Support, device: torch.device) -> Tensor:
     parts = []
-    with progress("embedding", len(support)) as advance:
+    with progress("embedding", len(support)) as advance, faster_dense_layers():
         for x in support.batches():
             parts.append(function(x.to(device)).cpu())
             advance(len(x))

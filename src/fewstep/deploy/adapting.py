@@ -16,10 +16,13 @@ from fewstep.deploy.adapters import (
     Adapter,
     StepsAdapter,
     TuningAdapter,
+    adapters_of,
     extract_features,
     extractor_of,
     head_adapters,
     trained_fit,
+    tuning_examples,
+    whole_encoder,
 )
 from fewstep.deploy.classifier import Classifier
 from fewstep.deploy.estimate import Grouping
@@ -36,9 +39,10 @@ from fewstep.inputs.support import Support
 from fewstep.learners.base import Learner
 from fewstep.learners.fitting import FittingLearner
 from fewstep.learners.stepping import SteppingLearner
+from fewstep.learners.tuning import TuningLearner
+from fewstep.models.adapters import Tunable
 from fewstep.models.blueprint import Blueprint
 from fewstep.models.sentence_encoder import SentenceEncoder
-from fewstep.progress import progress
 
 log = logging.getLogger("fewstep")
 
@@ -101,16 +105,20 @@ def adapt_source(
     """Fit a model to labelled examples. `head` is one of `ADAPT_HEADS`, and the rest is as for `fewstep.adapt`."""
     if steps is not None:
         check_count(option("steps"), steps, minimum=0)
-    if tune and not source.format.tunes:
-        raise FewstepError(f"Only a sentence encoder is tuned on the examples. Leave out {option('tune')}.")
+    pretrained = source.blueprint is not None and source.blueprint.architecture is not None
+    if tune and not pretrained:
+        raise FewstepError(f"Only a pretrained backbone is tuned on the examples. Leave out {option('tune')}.")
     read = partial(source.format.read_support, target=target, classify=classify)
     support = read_with_label_sets(read, examples, labels, separator)
     if classify is not None and classify != (support.target_scale is None):
         predicted = "numbers" if classify else "classes"
         raise FewstepError(f"This run or backbone predicts {predicted}. Leave out {option('classify')}.")
     head = head or source.head
-    if tune is None:
-        tune = source.format.tunes and not (head is None and isinstance(source.learner, SteppingLearner))
+    if tune is None and isinstance(source.learner, TuningLearner) and not source.learner.kept_share:
+        tune = False  # validation preferred the frozen backbone
+    if tune is None:  # a random crop of a photo could lose some of its several labels
+        by_own_steps = head is None and isinstance(source.learner, SteppingLearner)
+        tune = pretrained and not by_own_steps and (source.format.tunes_label_sets or not support.several)
     head = head or ("auto" if tune or support.several else None)
     keeps_outputs = head is None and source.with_outputs is not None
     classes, y = support.targets(source.format.shared_classes if keeps_outputs else ())
@@ -177,7 +185,7 @@ def _ways(
         steps = source.steps if steps is None else steps
         adapter = StepsAdapter(learner, support, y, steps, balanced=classes is not None and not shared)
         return _Ways({f"{source.method} with {steps} steps": adapter})
-    if steps is not None and head != "steps":
+    if steps is not None and head != "steps" and tuning is None:
         text = "%s has no effect on this head. For gradient steps on fixed features, add %s."
         log.warning(text, option("steps"), advice("--method steps", 'method="steps"'))
     if head is not None:
@@ -197,12 +205,19 @@ def _ways(
     used = names if names is not None and names_help(features, names, grouping) else None
     adapters = head_adapters(extractor, features, y, fits, head is None and support.centred, used)
     if tuning is not None:
-        assert isinstance(extractor, SentenceEncoder) and named is not None
-        texts = [*support.values[support.indices], *(() if used is None else named.values)]
-        advance = tuning.enter_context(progress("tuning", TuningAdapter.work(y, grouping.groups, len(texts) - len(y))))
-        untuned = features if used is None else torch.cat([features, used])
-        tuner = TuningAdapter(extractor, list(map(torch.from_numpy, texts)), untuned, y, fit, advance)
-        adapters = {f"tuning and {default}": tuner, default: adapters[default]}
+        assert isinstance(extractor, Tunable)
+        take, members = tuning_examples(support, None if used is None else named, y)
+        own_steps = None if head == "steps" else steps
+        if isinstance(learner, TuningLearner):
+            tuner = adapters_of(learner, take, members, source.steps if own_steps is None else own_steps)
+        elif isinstance(extractor, SentenceEncoder):
+            if own_steps is not None:
+                log.warning("%s has no effect on the tuning of a sentence encoder.", option("steps"))
+            tuner = whole_encoder(extractor, take, features if used is None else torch.cat([features, used]), members)
+        else:
+            tuner = adapters_of(TuningLearner(copy.deepcopy(extractor)), take, members, own_steps)
+        tuned = TuningAdapter(tuner, take, len(members), grouping, fit, tuning)
+        adapters = {f"tuning and {default}": tuned, default: adapters[default]}
     return _Ways(adapters, names, used is not None, trained_head)
 
 

@@ -56,13 +56,13 @@ def adapt(
 
     The head "auto" starts from a discriminant, or for text and vectors from logistic regression. It also tries
     other shrinkages, ridge, prototypes and, with up to 100 examples, an SVM. For regression it tries ridge
-    alone. It switches only for fewer mistakes and a loss that is lower by two standard errors. A sentence encoder is
-    tuned first, and that same rule decides between the tuned encoder and the frozen one.
+    alone. It switches only for fewer mistakes and a loss that is lower by two standard errors. A pretrained backbone is
+    tuned first, and that same rule decides between the tuned one and the frozen one.
 
     The estimate in `Model.summary` comes from five folds, or ten for regression, and each fold chooses its own head.
     Near copies are held out together and count as one example. Examples that the run was trained on are never held
-    out. Tuning is repeated for each fold, until 300 examples have been held out. An estimate of accuracy, and
-    calibration, need 10 examples that can be held out, from at least half of the classes. One of the MSE needs 5.
+    out. Tuning is repeated for each fold, until 100 photos or 300 texts have been held out. An estimate of accuracy,
+    and calibration, need 10 examples that can be held out, from at least half of the classes. One of the MSE needs 5.
 
     A table's Gaussian process is different. It takes rows of any number of groups, and returns a `GroupedModel`, whose
     estimate comes from the run's held-out groups.
@@ -77,9 +77,10 @@ def adapt(
         method: "auto", "discriminant", "logistic", "ridge", "prototypes", "svm" or "steps", for that head. By default
             a run adapts as it was trained to, and any other source uses "auto". A run of your own rule needs that
             rule again here: its class, or "FILE.py:CLASS".
-        steps: how many gradient steps. By default the run's own number for testing. MAML and Reptile take up to 2,000
-            examples.
-        tune: False keeps a sentence encoder frozen. By default it is tuned, unless its run adapts by gradient steps.
+        steps: how many gradient steps. By default the run's own number for testing, or 15 to tune on photos.
+            MAML and Reptile take up to 2,000 examples.
+        tune: False keeps a pretrained backbone frozen. By default it is tuned, unless its run takes steps on whole
+            blocks, or photos have several labels.
         image_size: for a backbone, by default its own. A run keeps the size that it was trained at.
         text, target: the columns of texts and of labels, if they are not the ones expected.
         separator: what stands between the labels of one example, such as ";". With "", every label is one class.
@@ -197,7 +198,7 @@ def _open_run(run: Run, image_size: int | None) -> Source:
         _portable(config.inputs.blueprint(layout)),
         learner=run.learner()[0],
         method=method.name,
-        head=config.learner.head if method.family == "classical" else None,
+        head={"classical": config.learner.head, "tuning": "auto"}.get(method.family),
         steps=config.learner.test_steps,
         with_outputs=None if method.any_ways else partial(build_learner, config, layout),
         seen=partial(seen_by, run),

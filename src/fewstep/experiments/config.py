@@ -44,6 +44,8 @@ class Config:
         if not self.method.is_users:
             self.values["method"] = self.method.name
         self.inputs = self._group(kind, in_memory=self.objects.get("data"))
+        if self["rank"] and self.inputs.pretrained and self.method.with_adapters:
+            self.method = self.method.with_adapters
         self.learner = self._group(LearnerSettings)
         self.training = self._group(TrainingSettings)
         self.optimizer = self._group(OptimizerSettings)
@@ -78,6 +80,8 @@ class Config:
         unused = self.inputs.unused_settings(self.method.family == "classical")
         if "preconditioner_lr" not in self.method.settings:
             unused.add("preconditioner_lr")
+        if self.method.family == "tuning":
+            unused.add("blocks")
         if self.fits_prior:
             unused.update(settings_of(BackboneSettings), _NOT_FOR_A_PRIOR)
         elif self.inputs.reinforcement:
@@ -116,6 +120,10 @@ class Config:
         if self.fits_prior and inputs.init:
             raise FewstepError(
                 f"{name} has no backbone for {option('init')} to start. Set {option('method')} to ridge."
+            )
+        if method.family == "tuning" and inputs.blocks:
+            raise FewstepError(
+                f"{option('rank')} tunes adapters in place of whole blocks. Leave out {option('blocks')}."
             )
         if inputs.train_ways == 1:
             raise FewstepError(f"{option('train_ways')} must be at least 2, or 0 for as many as {option('ways')}.")

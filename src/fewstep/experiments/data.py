@@ -91,7 +91,7 @@ class Data:
             method.family == "classical",
             method.any_ways,
             training.device,
-            raw,
+            raw or method.family == "tuning",
             self.config.fits_prior,
             in_order,
         )

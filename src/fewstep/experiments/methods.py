@@ -21,6 +21,8 @@ from fewstep.learners.maml import MAML
 from fewstep.learners.maml_plus_plus import MAMLPlusPlus
 from fewstep.learners.prior_learner import PriorLearner
 from fewstep.learners.reptile import Reptile
+from fewstep.learners.tuning import TuningLearner
+from fewstep.models.adapters import Tunable
 from fewstep.models.mlp import MLP
 from fewstep.rules.alfa import ALFA
 from fewstep.rules.approximate_gap import ApproximateGAP
@@ -49,7 +51,7 @@ _STEP_SETTINGS = ("steps", "test_steps", "inner_lr")
 class Method:
     name: str
     title: str
-    family: Literal["maml", "head", "classical", "reptile"]
+    family: Literal["maml", "head", "classical", "reptile", "tuning"]
     build: Callable[[LearnerSettings, Problem], Learner]
     settings: tuple[str, ...]  # those that it reads, and some other method does not
     defaults: Mapping[str, Any] = field(default_factory=dict)  # in every recipe
@@ -59,15 +61,16 @@ class Method:
     learns_each_step: bool = False  # it has parameters for each inner step
     is_users: bool = False
     has_prior: bool = False  # where tasks share their target, it is fitted to the data itself, by likelihood
+    with_adapters: "Method | None" = None  # what it becomes on a pretrained backbone, with a `rank`
 
     @property
     def takes_steps(self) -> bool:
-        return self.family in ("maml", "reptile")
+        return self.family in ("maml", "reptile", "tuning")
 
     @property
     def any_ways(self) -> bool:
         """Whether its output layer is made for each task, so that tasks may differ in their number of classes."""
-        return not self.takes_steps or self.head != "learned"
+        return self.family not in ("maml", "reptile") or self.head != "learned"
 
 
 def _maml(
@@ -79,11 +82,13 @@ def _maml(
     adapted: Patterns = lambda model: None,
     head: HeadStart = "learned",
     own_selection: bool = False,
+    tunes: bool = False,
     **traits: Any,
 ) -> Method:
     """MAML's family differs in the rule, in which weights adapt, and in how the head starts.
 
-    With `own_selection`, the rule chooses the weights that it acts on, whatever the kind of input suggests.
+    With `own_selection`, the rule chooses the weights that it acts on, whatever the kind of input suggests. With
+    `tunes`, it can also meta-learn the tuning of a pretrained backbone.
     """
 
     def build(settings: LearnerSettings, problem: Problem) -> Learner:
@@ -103,12 +108,24 @@ def _maml(
             head=None if head == "learned" else start,
         )
 
+    if tunes:
+        traits["with_adapters"] = _tuning(name, title, rule, reads)
     reads += (*_STEP_SETTINGS, "first_order", "adapted")
     if rule:
         reads += ("preconditioned", "preconditioner_lr")
     if head == "prototypes":
         reads += ("logit_scale",)
     return Method(name, title, "maml", build, reads, head=head, regresses=head != "prototypes", **traits)
+
+
+def _tuning(name: str, title: str, rule: Callable[[LearnerSettings], Any] | None, reads: tuple[str, ...]) -> Method:
+    def build(settings: LearnerSettings, problem: Problem) -> Learner:
+        model, made = problem.model(None), rule(settings) if rule else None
+        assert isinstance(model, Tunable)
+        return TuningLearner(model, settings.steps, settings.inner_lr, rank=settings.rank, rule=made, head=problem.head)
+
+    own = ("rank", "preconditioner_lr", *_STEP_SETTINGS, *(["mode"] if "mode" in reads else []))
+    return Method(name, f"Tuning learned by {title}", "tuning", build, own, regresses=False)
 
 
 def _with_task_heads(prefix: str, title: str, rule: MakeRule | None, reads: tuple[str, ...]) -> list[Method]:
@@ -222,12 +239,12 @@ def _later_convolutions(model: nn.Module) -> list[str] | None:
 
 _GAP_SETTINGS = ("mode", "gradient", "tau")
 _ENTRIES = [
-    _maml("maml", "MAML", trains_policies=True),
-    _maml("gap", "GAP", _gap, _GAP_SETTINGS, trains_policies=True),
-    _maml("approx-gap", "Approximate GAP", _approximate_gap, ("mode",), trains_policies=True),
-    _maml("meta-sgd", "Meta-SGD", lambda _: MetaSGD()),
+    _maml("maml", "MAML", tunes=True, trains_policies=True),
+    _maml("gap", "GAP", _gap, _GAP_SETTINGS, tunes=True, trains_policies=True),
+    _maml("approx-gap", "Approximate GAP", _approximate_gap, ("mode",), tunes=True, trains_policies=True),
+    _maml("meta-sgd", "Meta-SGD", lambda _: MetaSGD(), tunes=True),
     _maml("meta-sgd-pd", "Positive-definite Meta-SGD", lambda _: MetaSGD(positive=True)),
-    _maml("meta-curvature", "Meta-Curvature", lambda _: MetaCurvature()),
+    _maml("meta-curvature", "Meta-Curvature", lambda _: MetaCurvature(), tunes=True),
     _maml("t-net", "T-Net", lambda _: TNet()),
     _maml("mt-net", "MT-Net", lambda _: MTNet()),
     _maml(

@@ -54,7 +54,9 @@ def resolve(recipe: str | None, flags: Mapping[str, Any], quiet: bool = False, e
     kind = kind_of(RECIPES[name].base()["dataset"])
     if "dataset" in changes and kind_of(changes["dataset"]).reinforcement != kind.reinforcement:
         raise FewstepError(f"The recipe {name} does not suit {option('dataset')} {changes['dataset']}. Leave one out.")
-    chosen = with_variant(RECIPES[name], kind.variant(changes, objects.get("data")))
+    begun = {key: earlier[key] for key in ("backbone", "rank")} if earlier else {}
+    given = {"dataset": RECIPES[name].base()["dataset"]} | begun | changes
+    chosen = with_variant(RECIPES[name], kind.variant(given, objects.get("data")))
     if earlier and "method" not in changes and earlier.method.name in FORMER_METHODS.get(chosen.base()["method"], ()):
         changes["method"] = flags["method"] = earlier.method.name
     method = _method(changes.get("method", chosen.base()["method"]))

@@ -24,7 +24,7 @@ class Result:
         scores: each task's score. Where a table has a task column, there is one for each of its test values.
         iteration: of the checkpoint that was tested.
         errors: for a table with a task column, the errors in the target's units. The first are of the scored tasks.
-        baselines: what simple models score on the same tasks, for a table.
+        baselines: what simple models score on the same tasks, for a table, or else the frozen backbone.
         caveat: what was left out of the test, and anything else that bears on the score.
     """
 
@@ -106,6 +106,8 @@ class Result:
         ]
         if self.errors:
             lines[0] += " Those were its first rows." if self.errors[0].in_order else " Those were drawn at random."
+        if config.method.family == "tuning" and self.iteration == 0:
+            lines.append("In validation, meta-training did not beat the backbone as it was, so the run keeps that.")
         if self.score.transductive:
             lines.append("The score is transductive: each prediction depended on the task's other queries.")
         return lines

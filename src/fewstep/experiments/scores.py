@@ -7,22 +7,25 @@ import itertools
 import json
 from collections.abc import Sequence
 
-from fewstep.analysis.baselines import Baseline, against, baseline_scores
+from fewstep.analysis.baselines import Baseline, against, baseline_scores, frozen_accuracies
 from fewstep.analysis.group_errors import Errors, errors_on
 from fewstep.data.episode import Episode
 from fewstep.data.stream import Split
 from fewstep.data.tables.table_tasks import TableTasks
+from fewstep.errors import FewstepError
 from fewstep.experiments.data import Data
 from fewstep.experiments.leaks import caveats_of
 from fewstep.experiments.result import Result
 from fewstep.experiments.run import SCORES, Run
 from fewstep.heads.choices import FINE_TUNERS
 from fewstep.learners.base import Learner
+from fewstep.training.checkpoints import checksum
 from fewstep.training.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from fewstep.training.evaluation import TaskScores, score_heads, score_share, take_share
+from fewstep.training.trainer import usable_device
 from fewstep.version import __version__
 
-OWN = "own"
+OWN, FROZEN = "own", "the frozen backbone"
 
 
 def test_tasks(data: Data, most: int | None = None, raw: bool = False) -> "itertools.islice[Episode]":
@@ -33,21 +36,26 @@ def test_tasks(data: Data, most: int | None = None, raw: bool = False) -> "itert
 def test_scores(
     run: Run, learner: Learner, data: Data, ways_to_adapt: Sequence[str], processes: ProcessGroup = SINGLE_PROCESS
 ) -> dict[str, TaskScores]:
-    """Scores of the best checkpoint, which `learner` holds, under "own" or a fine-tuner's name."""
+    """Scores of the best checkpoint, which `learner` holds, under `OWN` or a fine-tuner's name.
+
+    `FROZEN` scores the pretrained backbone as it was before training, and is left out if that can no longer be read.
+    """
     key = processes.from_main(lambda: _key(run, data))
     kept = processes.from_main(lambda: _kept(run, key, learner))
     missing = [name for name in ways_to_adapt if name not in kept]
     if OWN in missing:
         share = take_share(processes, data.tasks("test"), data.config.training.test_episodes)
         kept[OWN] = score_share(processes, learner, share, run.config.learner.test_steps)
-    if tuners := [name for name in missing if name != OWN]:
+    if FROZEN in missing and (frozen := _frozen_scores(run, data)):
+        kept[FROZEN] = frozen
+    if tuners := [name for name in missing if name not in (OWN, FROZEN)]:
         heads = [FINE_TUNERS[name]() for name in tuners]
         kept |= zip(tuners, score_heads(learner, test_tasks(data), heads), strict=True)
     if missing and processes.is_main:
         # As text, since JSON has no NaN.
         scores = {name: {"metric": each.metric, "values": list(map(repr, each.values))} for name, each in kept.items()}
         run.save_scores({"key": key, "scores": scores})
-    return {name: kept[name] for name in ways_to_adapt}
+    return {name: kept[name] for name in ways_to_adapt if name in kept}
 
 
 def make_result(
@@ -70,7 +78,25 @@ def make_result(
 
 def result_with_baselines(run: Run, iteration: int, data: Data, scores: TaskScores, learner: Learner) -> Result:
     result = make_result(run, iteration, data, scores, learner=learner)
+    if data.config.inputs.pretrained:
+        frozen = test_scores(run, learner, data, [FROZEN]).get(FROZEN)
+        found = [against(result.metric, result.scores, FROZEN, frozen.values)] if frozen else []
+        return dataclasses.replace(result, baselines=found)
     return dataclasses.replace(result, baselines=_baselines(data, result))
+
+
+def _frozen_scores(run: Run, data: Data) -> TaskScores | None:
+    inputs, layout = data.config.inputs, data.layout
+    assert layout.backbone is not None
+    try:
+        weights = inputs.published_weights(layout) if inputs.blocks else layout.backbone.weights
+    except FewstepError:
+        return None
+    if run.origin not in (None, checksum(weights, {})):
+        return None
+    extractor = inputs.blueprint(layout).build(None, weights).eval().to(usable_device(data.config.training.device))
+    values = frozen_accuracies(extractor, inputs.problem(layout).head, test_tasks(data, raw=True))
+    return TaskScores("accuracy", values, "running")
 
 
 def _errors(learner: Learner, data: Data, split: Split) -> list[Errors]:

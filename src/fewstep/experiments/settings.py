@@ -20,6 +20,7 @@ class LearnerSettings:
     steps: int = setting(5, "inner steps in training", 0, 1000)
     test_steps: int = setting(10, "inner steps in validation and testing", 0, 10_000)
     inner_lr: float = setting(0.01, "the learning rate α of the inner steps")
+    rank: int = setting(0, "of the adapters that tune a pretrained backbone; 0 to train --blocks instead", 0, 256)
     first_order: bool = setting(False, "treat the inner gradients as constants")
     normalization: Normalization = setting("support", "where BatchNorm takes its statistics from")
     adapted: tuple[str, ...] = setting((), "the weights that inner steps change; by default all", placeholder="PATTERN")

@@ -40,7 +40,7 @@ class InputFormat(abc.ABC):
             `fewstep.adapt`, which builds it with no arguments.
         noun: what messages call one input.
         first_head: the one of `ADAPT_HEADS` that "auto" starts from, for classes.
-        tunes: whether adapting tunes the extractor by default.
+        tunes_label_sets: whether a pretrained extractor is tuned by default where examples have several labels.
         has_one_label: whether it is a mistake for equal inputs to have different labels.
         reads_lines: whether `read` takes an open file, such as stdin.
         free_dimensions: names those first dimensions of an export's input that may have any size.
@@ -51,7 +51,7 @@ class InputFormat(abc.ABC):
     needs_extractor: ClassVar[bool] = True
     noun: ClassVar[str] = "example"
     first_head: ClassVar[str] = "discriminant"
-    tunes: ClassVar[bool] = False
+    tunes_label_sets: ClassVar[bool] = False
     has_one_label: ClassVar[bool] = False
     reads_lines: ClassVar[bool] = False
     free_dimensions: ClassVar[Sequence[str]] = ("batch",)

@@ -64,6 +64,7 @@ class Problem:
     training_classes: int  # the outputs of a classifier over the whole training split
     preconditioned: Sequence[str] | None = None  # the weights to precondition, if not the rule's own choice
     prior: Callable[[], GaussianProcess] | None = None  # a new head for the data itself, if tasks share their target
+    head: str = "discriminant"  # the one of `ADAPT_HEADS` that suits a pretrained backbone's features
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -205,7 +206,7 @@ class InputKind(DataSettings, TaskSettings, BackboneSettings, abc.ABC):
 
         if self.regression:
             return Problem(model, F.mse_loss, 1, 0)
-        return Problem(model, F.cross_entropy, self.ways, layout.classes)
+        return Problem(model, F.cross_entropy, self.ways, layout.classes, head=(self.format or InputFormat).first_head)
 
     def published_weights(self, layout: Layout) -> dict[str, Tensor]:
         """Read the pretrained backbone's weights again, as they were before a run trained them."""

@@ -1,6 +1,8 @@
 """The settings that every kind of input has."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from fewstep.models.blueprint import BUILT_IN
 from fewstep.settings import setting
@@ -47,3 +49,9 @@ class BackboneSettings:
 def is_pretrained(backbone: str) -> bool:
     """Whether a backbone is given as a hub name or an absolute path. Both have a slash."""
     return "/" in backbone or "\\" in backbone
+
+
+def pretrained_variant(settings: Mapping[str, Any]) -> str:
+    """The recipe's variant for a pretrained backbone. It has adapters, unless the settings ask for whole blocks."""
+    whole = settings.get("blocks") or settings.get("adapted") or settings.get("rank") == 0
+    return "pretrained blocks" if whole else "pretrained"

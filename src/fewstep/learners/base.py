@@ -120,6 +120,10 @@ class Learner(nn.Module, abc.ABC):
         """The sum of the losses of those of the batch's tasks that this process holds."""
         return torch.stack(batch.each(self.meta_loss, [(episode,) for episode in episodes])).sum()
 
+    def starting_points(self) -> Iterator[None]:
+        """Take on, in turn, each state that is validated before training, and may stay the best checkpoint."""
+        return iter(())
+
     def on_update_start(self, iteration: int) -> None:
         """Called before each outer update. `iteration` counts from 0."""
 

@@ -14,10 +14,12 @@ from fewstep.models.hub_files import CONFIG, read_json, read_weights, reporting_
 from fewstep.models.preprocessing import Preprocessing, read_preprocessing
 from fewstep.models.pretrained_net import FAMILIES, Architecture, Pretrained
 from fewstep.models.scaling import Scaling
+from fewstep.models.timm_hub import from_timm, is_timm, timm_preprocessing
 from fewstep.resizing import Resize
 
+DEFAULT_BACKBONE = "facebook/dinov2-small"
 IMAGE_SIZE = preprocessing.IMAGE_SIZE
-MAX_IMAGE_SIZE = 1024
+SMALLEST_SIZE, MAX_IMAGE_SIZE = 32, 1024
 _FAMILY_OF = {"dinov2": "vit", "vit": "vit", "resnet": "resnet"}
 # A configuration may leave out what equals the default of its class in transformers.
 _TRANSFORMER = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12}
@@ -51,7 +53,7 @@ class Backbone:
 def pretrained(
     name: str | os.PathLike[str], outputs: int | None = None, *, image_size: int = IMAGE_SIZE, blocks: int = 0
 ) -> nn.Module:
-    """Load a DINOv2, ViT or ResNet from the Hugging Face hub or from a folder.
+    """Load a DINOv2, ViT or ResNet, as transformers or timm saved it, from the Hugging Face hub or from a folder.
 
     The model maps (batch, 3, image_size, image_size), from 0 to 1, to (batch, outputs). Its attribute `resize` is the
     published resize and crop: give it to `ImageSet.read`. Parameters are named `body.*` and `head.*`.
@@ -78,14 +80,16 @@ def read_backbone(name: str, image_size: int | None = None) -> Backbone:
     """Read a model's architecture and weights, by default for its own image size."""
     with reporting_damage(name):
         config = _config(name)
-        family = _FAMILY_OF[config["model_type"]]
         stated = _preprocessing(name, config)
         size = stated.size if image_size is None else image_size
-        check_count("A pretrained backbone's image size", size, minimum=32)
+        check_count("A pretrained backbone's image size", size, minimum=SMALLEST_SIZE)
         if size > MAX_IMAGE_SIZE:
             raise FewstepError(f"The image size may be at most {MAX_IMAGE_SIZE:,}, not {size:,}. Choose a smaller one.")
-        prefix = f"{config['model_type']}."
+        prefix = f"{config.get('model_type')}."
         published = {key.removeprefix(prefix): tensor.float() for key, tensor in read_weights(name).items()}
+        if is_timm(config):
+            config, published = from_timm(config, published)
+        family = _FAMILY_OF[config["model_type"]]
         architecture = Architecture(family, FAMILIES[family].sizes(config), size, stated.mean, stated.std)
         backbone = Backbone(architecture, FAMILIES[family].weights(published, config, size), stated.at(size).resize)
         Pretrained(architecture, backbone.weights, None, 0)  # raises if the weights do not fit
@@ -108,7 +112,8 @@ def read_timm_resnet18(name: str) -> Start:
 
 def _config(name: str) -> dict[str, Any]:
     """Read the configuration, check that it is supported, and fill in its defaults."""
-    config = read_json(name, CONFIG)
+    if is_timm(config := read_json(name, CONFIG)):
+        return config
     family = _FAMILY_OF.get(config.get("model_type", ""))
     assumed = _ASSUMED | {"hidden_act": "relu" if family == "resnet" else "gelu"}
     unsupported = (
@@ -124,6 +129,8 @@ def _config(name: str) -> dict[str, Any]:
 
 
 def _preprocessing(name: str, config: dict[str, Any]) -> Preprocessing:
+    if is_timm(config):
+        return timm_preprocessing(name, config)
     if Path(name).is_dir() and not (Path(name) / preprocessing.FILE).is_file():
         raise FewstepError(
             f"{name} has no {preprocessing.FILE}, so its normalisation is not known. Copy that file from the model "

@@ -62,13 +62,13 @@ def read_preprocessing(name: str, stated: Mapping[str, Any], model_type: str) ->
             f"{', '.join(_PROCESSORS)}."
         )
     settings = _PROCESSORS[processor] | stated
-    mean, std = _normalization(name, settings if named else stated)
+    mean, std = read_normalization(name, settings if named else stated)
     if not named and not stated.keys() & {"size", "crop_size", "resample"}:
         return Preprocessing(IMAGE_SIZE, SQUARE, mean, std)
     return Preprocessing(*_geometry(name, settings, processor), mean, std)
 
 
-def _normalization(name: str, settings: Mapping[str, Any]) -> tuple[list[float], list[float]]:
+def read_normalization(name: str, settings: Mapping[str, Any]) -> tuple[list[float], list[float]]:
     """Return the mean and the standard deviation for pixels from 0 to 1, with any rescaling folded in."""
     if not settings.get("do_normalize", True):
         settings = {**settings, "image_mean": 0.0, "image_std": 1.0}

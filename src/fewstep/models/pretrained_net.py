@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fewstep.errors import FewstepError, check_count, option
 from fewstep.models import resnet, vit
+from fewstep.models.adapters import Tunable
 from fewstep.models.layers import output_layer
 from fewstep.resizing import Resize
 
@@ -29,7 +30,7 @@ class Architecture:
     std: list[float]
 
 
-class Pretrained(nn.Module):
+class Pretrained(Tunable):
     """A published model, from (batch, 3, size, size) in [0, 1] to (batch, outputs), or to features.
 
     It also accepts the output of `trunk`, so that the frozen part need run only once per image. Only `head`, the last
@@ -70,8 +71,9 @@ class Pretrained(nn.Module):
         return x
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.ndim == 4 and x.shape[1] == 3:
-            x = self.trunk(x)
-        for stage in list(self.body)[self.frozen :]:
-            x = stage(x)
+        with self.with_adapters():
+            if x.ndim == 4 and x.shape[1] == 3:
+                x = self.trunk(x)
+            for stage in list(self.body)[self.frozen :]:
+                x = stage(x)
         return self.head(FEATURE_NORM * F.normalize(x, dim=1))

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fewstep.errors import FewstepError, missing_extra, option
+from fewstep.models.adapters import Tunable
 from fewstep.models.layers import output_layer
 from fewstep.models.pretrained_net import FEATURE_NORM, MAX_BLOCKS
 
@@ -34,7 +35,7 @@ POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 ACTIVATIONS = {each.__name__: each for each in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.Sigmoid)}
 
 
-class SentenceEncoder(nn.Module):
+class SentenceEncoder(Tunable):
     """From token ids (batch, windows, tokens), filled up with `PADDING`, to (batch, outputs) or to features.
 
     A long text has several windows, whose embeddings are averaged by their lengths. It also accepts its own features,
@@ -91,9 +92,10 @@ class SentenceEncoder(nn.Module):
         if x.is_floating_point():
             return self.head(x)
         windows, lengths = x.flatten(0, 1), (x != PADDING).sum(2, keepdim=True)
-        pooled = self._pooled(windows) if torch.compiler.is_exporting() else self._pooled_by_length(windows)
-        mean = _weighted_mean(pooled.view(x.shape[0], x.shape[1], pooled.shape[1]), lengths.to(pooled.dtype))
-        return self.head(FEATURE_NORM * F.normalize(self.body["dense"](mean), dim=1))
+        with self.with_adapters():
+            pooled = self._pooled(windows) if torch.compiler.is_exporting() else self._pooled_by_length(windows)
+            mean = _weighted_mean(pooled.view(x.shape[0], x.shape[1], pooled.shape[1]), lengths.to(pooled.dtype))
+            return self.head(FEATURE_NORM * F.normalize(self.body["dense"](mean), dim=1))
 
     def _pooled(self, ids: Tensor) -> Tensor:
         real = ids != PADDING

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 
 class Embedding(nn.Module):
-    """Turns images into a class token and one token per patch."""
+    """Turns images into a class token and one token per patch. Tuning gives it smaller images than it was built for."""
 
     def __init__(self, width: int, patch: int, image_size: int) -> None:
         super().__init__()
@@ -18,7 +18,16 @@ class Embedding(nn.Module):
         self.positions = nn.Parameter(torch.zeros(1 + (image_size // patch) ** 2, width))  # the first is the token
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.pad(self.patches(x).flatten(2).transpose(1, 2), (0, 0, 1, 0)) + self.positions
+        patches = self.patches(x).flatten(2).transpose(1, 2)
+        smaller = patches.shape[1] < len(self.positions) - 1
+        positions = _resampled(self.positions, math.isqrt(patches.shape[1])) if smaller else self.positions
+        return F.pad(patches, (0, 0, 1, 0)) + positions
+
+
+def _resampled(positions: Tensor, side: int) -> Tensor:
+    """Return the positions of a class token and a square of patches, for another square."""
+    grid = positions[1:].T.unflatten(1, (math.isqrt(len(positions) - 1), -1))
+    return torch.cat([positions[:1], F.interpolate(grid[None], (side, side), mode="bicubic")[0].flatten(1).T])
 
 
 class Block(nn.Module):
@@ -35,7 +44,11 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         normal = self.norm1(x)
         parts = self.query(normal[:, : self.kept]), self.key(normal), self.value(normal)
-        mixed = F.scaled_dot_product_attention(*(part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts))
+        query, key, value = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
+        if query.is_cpu and query.dtype == torch.bfloat16:  # PyTorch's kernel has a slow backward pass there
+            mixed = (query / query.shape[3] ** 0.5 @ key.transpose(2, 3)).softmax(3) @ value
+        else:
+            mixed = F.scaled_dot_product_attention(query, key, value)
         x = x[:, : self.kept] + self.mix(mixed.transpose(1, 2).flatten(2))
         return x + self.down(F.gelu(self.up(self.norm2(x))))
 
@@ -85,10 +98,8 @@ _SCALES = {"mix": "layer_scale1.lambda1", "down": "layer_scale2.lambda1"}
 def weights(published: Mapping[str, Tensor], config: Mapping[str, Any], image_size: int) -> dict[str, Tensor]:
     """Convert published weights to the state dict of `stages`, folding in layer scales and resampling positions."""
     depth, dino = config["num_hidden_layers"], config["model_type"] == "dinov2"
-    positions, side = published["embeddings.position_embeddings"][0], image_size // config["patch_size"]
-    grid = positions[1:].T.unflatten(1, (math.isqrt(len(positions) - 1), -1))
-    patches = F.interpolate(grid[None], (side, side), mode="bicubic")[0].flatten(1).T
-    state = {"0.positions": torch.cat([positions[:1] + published["embeddings.cls_token"][0], patches])}
+    positions = _resampled(published["embeddings.position_embeddings"][0], image_size // config["patch_size"])
+    state = {"0.positions": torch.cat([positions[:1] + published["embeddings.cls_token"][0], positions[1:]])}
     for part in ("weight", "bias"):
         state[f"0.patches.{part}"] = published[f"embeddings.patch_embeddings.projection.{part}"]
         state[f"{depth + 1}.norm.{part}"] = published[f"layernorm.{part}"]

@@ -58,10 +58,8 @@ def baselines_section(score: Score, baselines: Sequence[Baseline], tasks: int | 
     axes.invert_yaxis()
     over = "episodes" if tasks in (None, 1) else f"the {tasks} held-out tasks"
     gain = "A gain is the mean difference" if score.metric == "accuracy" else "A ratio is the geometric mean"
-    caption = (
-        "The same test episodes and scaled columns, with each ridge penalty chosen on validation tasks. "
-        f"{gain} over {over}, and intervals are 95%."
-    )
+    tuned = ", with each ridge penalty chosen on validation tasks" if len(baselines) > 1 else ""
+    caption = f"The same test episodes{tuned}. {gain} over {over}, and intervals are 95%."
     return Section("Against simple baselines", caption, figure, baselines_table(score, baselines))
 
 

@@ -115,6 +115,16 @@ class Loop(abc.ABC):
         processes.check_same(plan, "Call fit with the same arguments in each.")
         align(processes, self.learner)
 
+        def validated(validate: Callable[[], Score], folder: CheckpointFolder | None) -> Score:
+            with randomness.set_apart(self._device):
+                score = validate()
+            if not math.isfinite(score.mean) and processes.is_main:
+                names = advice("--inner-lr or --test-steps", "the learner's `lr` or `validation_steps`")
+                log.warning("The validation score is not finite. If adapting diverges, lower %s.", names)
+            if folder is not None:
+                folder.save_if_best(self.learner, self._iteration, score)
+            return score
+
         def advance(folder: CheckpointFolder | None) -> bool:
             """Make and record one update, and return whether a checkpoint is due."""
             started, cpu_started = time.perf_counter(), time.process_time()
@@ -123,13 +133,7 @@ class Loop(abc.ABC):
             self._history.add_step(value, self._noted, *clocks)
             due = self._iteration % validate_every == 0 or self._iteration == iterations
             if due and validate is not None:
-                with randomness.set_apart(self._device):
-                    score = validate()
-                if not math.isfinite(score.mean) and processes.is_main:
-                    names = advice("--inner-lr or --test-steps", "the learner's `lr` or `validation_steps`")
-                    log.warning("The validation score is not finite. If adapting diverges, lower %s.", names)
-                if folder is not None:
-                    folder.save_if_best(self.learner, self._iteration, score)
+                score = validated(validate, folder)
             self._history.seconds += time.perf_counter() - started
             if due or self._iteration % row_every == 0:
                 self._history.add_row(self._iteration, self._objective, score)
@@ -138,6 +142,9 @@ class Loop(abc.ABC):
             return due
 
         with processes.synchronized(), self._open(out) as folder:
+            if validate is not None and self._iteration == 0:
+                for _ in self.learner.starting_points():
+                    validated(validate, folder)
             # The first step may compile, so Ctrl-C must act at once. There is nothing new to lose yet.
             if self._iteration < iterations:
                 self._on_fit_start(lambda: callback and callback(self._iteration, self._history.last, None))

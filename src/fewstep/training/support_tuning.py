@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from fewstep.devices import mixed_precision
 from fewstep.models.sentence_encoder import PADDING, SentenceEncoder, by_length
 from fewstep.progress import Advance
 
@@ -72,7 +73,9 @@ class Tuning:
                 windows = [_random_window(texts[row], random) for row in rows.tolist()]
                 for chunk in by_length(list(map(len, windows)), _TOKENS_AT_ONCE * (1 if vectors.is_cpu else 16)):
                     ids = pad_sequence([windows[at] for at in chunk], batch_first=True, padding_value=PADDING)
-                    cosines = F.normalize(encoder(ids[:, None].to(device)), dim=1) @ F.normalize(vectors, dim=1).T
+                    with mixed_precision(device):
+                        embedded = encoder(ids[:, None].to(device))
+                    cosines = F.normalize(embedded.to(vectors), dim=1) @ F.normalize(vectors, dim=1).T
                     targets = F.normalize(members[rows[chunk]].to(cosines), p=1, dim=1)
                     (F.cross_entropy(self.scale * cosines, targets, reduction="sum") / len(rows)).backward()
                 for group, rate in zip(optimizer.param_groups, rates, strict=True):

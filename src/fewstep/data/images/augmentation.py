@@ -1,4 +1,4 @@
-"""Random crops and colour jitter, applied to a whole batch with a separate draw for each image."""
+"""Random crops, views and colour jitter, applied to a whole batch with a separate draw for each image."""
 
 import numpy as np
 import torch
@@ -25,6 +25,33 @@ def jitter(images: Tensor, strength: float, random: np.random.Generator) -> Tens
     images = (images * brightness).clamp_(0, 1)
     images = torch.lerp(_grey(images).mean((2, 3), keepdim=True), images, contrast).clamp_(0, 1)
     return torch.lerp(_grey(images), images, saturation).clamp_(0, 1)
+
+
+def random_views(images: Tensor, random: np.random.Generator) -> Tensor:
+    """Zoom, turn, shift and relight square images, and blur about half of them.
+
+    Nothing is mirrored or changes its hue, since that could change the class of a sign, a letter or a bird.
+    """
+    count, side = len(images), images.shape[-1]
+
+    def uniform(low: float, high: float) -> Tensor:
+        return upload(torch.from_numpy(random.uniform(low, high, count)).to(images.dtype), images.device)
+
+    span, angle, across, down = uniform(0.55, 1.2), uniform(-0.2, 0.2), uniform(-0.2, 0.2), uniform(-0.2, 0.2)
+    cos, sin = span * angle.cos(), span * angle.sin()
+    matrices = torch.stack([cos, -sin, across, sin, cos, down], 1).view(count, 2, 3)
+    grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
+    images = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    contrast, brightness = (uniform(0.4, 1.6).view(count, 1, 1, 1) for _ in range(2))
+    images = (torch.lerp(images.mean((1, 2, 3), keepdim=True), images, contrast) * brightness).clamp_(0, 1)
+    for row in np.flatnonzero(random.random(count) < 0.5):
+        coarse = shrink(images[row, None], max(1, int(side / random.uniform(1, 4))))
+        images[row] = F.interpolate(coarse, side, mode="bilinear")[0]
+    return images
+
+
+def shrink(images: Tensor, side: int) -> Tensor:
+    return F.interpolate(images, side, mode="area")
 
 
 def _grey(images: Tensor) -> Tensor:

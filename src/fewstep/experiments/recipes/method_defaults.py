@@ -1,7 +1,7 @@
 """What the standard recipes change for each method. benchmarks/trials.csv has the trials that chose the values."""
 
 from fewstep.experiments.methods import MAML_FAMILY
-from fewstep.experiments.recipes.recipe import Defaults, classical, heads, reptile, starting_from
+from fewstep.experiments.recipes.recipe import OWN_RULE, Defaults, classical, heads, reptile, starting_from
 
 SINUSOID: Defaults = {
     "ridge": {"ridge_penalty": 0.01},
@@ -79,11 +79,31 @@ _LAST_BLOCK = {"blocks": 1, "lr": 1e-4, "batch_size": 1}
 _LAST_BLOCK_STEPS = _LAST_BLOCK | {"steps": 2, "test_steps": 5, "inner_lr": 0.05, "engine": "plain"}
 PRETRAINED: Defaults = {
     **heads(_LAST_BLOCK | {"logit_scale": 10.0}, {"logit_scale": 0.2}, {"ridge_penalty": 10.0}, {}),
-    **dict.fromkeys(MAML_FAMILY, _LAST_BLOCK_STEPS),
+    **dict.fromkeys((*MAML_FAMILY, OWN_RULE), _LAST_BLOCK_STEPS),
     **starting_from("prototypes", _LAST_BLOCK_STEPS | {"logit_scale": 0.2}),
     **classical(_LAST_BLOCK | {"train_ways": 16, "head": "ridge"}, fc=0.03, hv=0.1),
     **reptile(
         {"blocks": 1, "batch_size": 2, "train_shots": 5, "queries": 1, "steps": 5, "inner_lr": 3e-4, "test_steps": 20},
         wc=0.01,
     ),
+}
+
+# A task takes seconds, so there are fewer of them.
+_TUNING = {
+    "rank": 8,
+    "steps": 5,
+    "test_steps": 5,
+    "inner_lr": 4e-3,
+    "lr": 1e-3,
+    "preconditioner_lr": 3e-2,
+    "batch_size": 1,
+    "engine": "plain",
+    "iterations": 100,
+    "validation_episodes": 20,
+    "test_episodes": 50,
+}
+WITH_ADAPTERS: Defaults = {
+    **PRETRAINED,
+    **dict.fromkeys(("maml", "gap", "approx-gap", "meta-sgd"), _TUNING),
+    "meta-curvature": _TUNING | {"preconditioner_lr": 1e-3},
 }

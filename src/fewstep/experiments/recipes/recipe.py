@@ -8,6 +8,7 @@ from fewstep.experiments.methods import MAML_FAMILY, METHODS, Method
 
 Settings = dict[str, Any]
 Defaults = dict[str, Settings]  # by method. One that is absent takes the recipe as it is
+OWN_RULE = "own rule"
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,9 @@ class Recipe:
         return {name: field.default for name, field in FIELDS.items()} | self.settings
 
     def for_method(self, method: Method) -> Settings:
-        """What the recipe changes for a method. A user's own rule is treated as GAP is."""
-        return dict(method.defaults) | self.methods.get("gap" if method.is_users else method.name, {})
+        """What the recipe changes for a method. A user's own rule is treated as GAP is, unless it has an entry."""
+        own = self.methods.get(OWN_RULE, self.methods.get("gap")) if method.is_users else self.methods.get(method.name)
+        return dict(method.defaults) | (own or {})
 
 
 def heads(shared: Settings, protonet: Settings, ridge: Settings, svm: Settings) -> Defaults:

@@ -5,7 +5,7 @@ from typing import Any
 
 from fewstep.experiments.recipes import method_defaults
 from fewstep.experiments.recipes.recipe import Recipe
-from fewstep.models.hub import IMAGE_SIZE
+from fewstep.models.hub import DEFAULT_BACKBONE, IMAGE_SIZE
 from fewstep.models.sentence_hub import DEFAULT_ENCODER
 
 _SINUSOID = {
@@ -58,6 +58,7 @@ _OMNIGLOT = {
 _IMAGES = dict(
     _OMNIGLOT,
     dataset="images",
+    method="ridge",
     image_size=32,
     channels=3,
     invert=False,
@@ -144,6 +145,7 @@ _CLASSES_AS_TASKS = {
 }
 _PRETRAINED = {
     "method": "ridge",
+    "backbone": DEFAULT_BACKBONE,
     "image_size": IMAGE_SIZE,
     "channels": 3,
     "invert": False,
@@ -187,23 +189,26 @@ STANDARD_RECIPES = {
         dict(_CIFAR_FS, dataset="fc100"),
         method_defaults.CIFAR,
     ),
-    "images": Recipe("5-way 1-shot on your class folders, at 32 px; needs --data", _IMAGES, method_defaults.IMAGES),
+    "images": Recipe("5-way 1-shot on your class folders; needs --data", _IMAGES, method_defaults.IMAGES),
     "meta-dataset": Recipe(
         "Varying ways and shots over several sources, sized for a CPU; needs --data",
         _META_DATASET,
         method_defaults.META_DATASET,
     ),
     "table": Recipe("10 rows of each patient or machine; needs --data and --target", _TABLE, method_defaults.TABLE),
-    "text": Recipe("5-way 5-shot on your texts in many classes; needs --data", _TEXT, method_defaults.PRETRAINED),
+    "text": Recipe("5-way 5-shot on your texts in many classes; needs --data", _TEXT, method_defaults.WITH_ADAPTERS),
 }
 
 
 def with_variant(recipe: Recipe, variant: str | None) -> Recipe:
     """The recipe as it is for a variant that the kind of input has named."""
-    if variant == "pretrained":
+    if variant in ("pretrained", "pretrained blocks") and recipe.base()["dataset"] != "text":
         tasks = ("dataset", "ways", "shots", "max_ways", "max_support", "max_queries")
-        settings = _IMAGES | {name: recipe.base()[name] for name in tasks} | _PRETRAINED
-        return replace(recipe, settings=settings, methods=method_defaults.PRETRAINED)
+        recipe = replace(recipe, settings=_IMAGES | {name: recipe.base()[name] for name in tasks} | _PRETRAINED)
+    if variant == "pretrained":
+        return replace(recipe, settings=recipe.settings | {"method": "gap"}, methods=method_defaults.WITH_ADAPTERS)
+    if variant == "pretrained blocks":
+        return replace(recipe, methods=method_defaults.PRETRAINED)
     changes: dict[str | None, Any] = {
         None: {},
         "shared classes": _SHARED_CLASSES,

@@ -20,9 +20,9 @@ from fewstep.inputs.images.format import ImageFormat
 from fewstep.inputs.images.frozen_features import FrozenPool
 from fewstep.inputs.images.in_memory import read_dataset
 from fewstep.inputs.kind import InputKind, Layout, PretrainedInput, Problem, RecordedSplit, Sampling
-from fewstep.inputs.options import is_pretrained
+from fewstep.inputs.options import is_pretrained, pretrained_variant
 from fewstep.models.blueprint import Blueprint
-from fewstep.models.hub import read_backbone
+from fewstep.models.hub import DEFAULT_BACKBONE, SMALLEST_SIZE, read_backbone
 from fewstep.models.scaling import IMAGENET, Scaling
 from fewstep.resizing import SQUARE, Resize
 from fewstep.settings import setting
@@ -30,6 +30,7 @@ from fewstep.settings import setting
 log = logging.getLogger("fewstep")
 
 AUGMENTATIONS = ("rotations", "flips", "crop", "jitter")
+_OF_BUILT_IN = {"width", "init", "standardize", "normalization"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +85,14 @@ class Images(InputKind, ImageSettings):
 
     @classmethod
     def variant(cls, settings: Mapping[str, Any], in_memory: Any) -> str | None:
-        return "pretrained" if is_pretrained(str(settings.get("backbone", ""))) else None
+        """A user's own images get a pretrained backbone, unless a setting describes a built-in one."""
+        if "backbone" in settings:
+            pretrained = is_pretrained(str(settings["backbone"]))
+        else:
+            own = settings.get("dataset") == "images" and not discovery.find(Path(str(settings.get("data", ""))))
+            built_in = settings.keys() & _OF_BUILT_IN or settings.get("channels", 3) != 3
+            pretrained = own and not built_in and int(settings.get("image_size", SMALLEST_SIZE)) >= SMALLEST_SIZE
+        return pretrained_variant(settings) if pretrained else None
 
     @property
     def is_users_data(self) -> bool:
@@ -145,7 +153,13 @@ class Images(InputKind, ImageSettings):
         return ImageFormat(self.image_size, self.channels, self.invert, layout.preparation)
 
     def _new_layout(self) -> Layout:
-        backbone = read_backbone(self.backbone, self.image_size) if self.pretrained else None
+        try:
+            backbone = read_backbone(self.backbone, self.image_size) if self.pretrained else None
+        except FewstepError as error:
+            if self.backbone != DEFAULT_BACKBONE:
+                raise
+            remedy = advice("--backbone conv4", 'backbone="conv4"')
+            raise FewstepError(f"{error} To train from scratch instead, give {remedy}.") from error
         return Layout(preparation=backbone.resize if backbone else self.default_resize, backbone=backbone)
 
     def _read(self, splits: Sequence[Split], resize: Resize | None) -> ImageSet:

@@ -40,7 +40,7 @@ class TextFormat(InputFormat):
 
     name = "text"
     noun = "text"
-    tunes = True
+    tunes_label_sets = True
     reads_lines = True
     has_one_label = True
     exports_familiarity = True

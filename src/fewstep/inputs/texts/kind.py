@@ -22,6 +22,7 @@ from fewstep.data.texts import JSON_LINES, TEXT_NAMES, Columns, TextSet, as_tabl
 from fewstep.devices import exact_cudnn
 from fewstep.errors import FewstepError, option, quiet_log
 from fewstep.inputs.kind import InputKind, Layout, PretrainedInput, Sampling
+from fewstep.inputs.options import pretrained_variant
 from fewstep.inputs.texts.format import TextFormat
 from fewstep.models.blueprint import Blueprint
 from fewstep.models.hub import Backbone
@@ -62,6 +63,10 @@ class Texts(InputKind, TextSettings):
             if not settings.get("task") and _holds_sentences(data):
                 return "text"
         return None
+
+    @classmethod
+    def variant(cls, settings: Mapping[str, Any], in_memory: Any) -> str | None:
+        return variant if (variant := pretrained_variant(settings)) != "pretrained" else None
 
     @property
     def is_users_data(self) -> bool:
