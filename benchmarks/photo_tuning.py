@@ -9,6 +9,7 @@ tuned side skips cross-validation, which would take five times as long, unless y
 
 import argparse
 import copy
+import json
 import logging
 import resource
 import time
@@ -71,9 +72,9 @@ def main() -> None:
 
 def _learner(way: str, backbone: torch.nn.Module) -> torch.nn.Module:
     if Path(way).is_dir():
-        return fewstep.load_learner(way)
+        return fewstep.load_learner(way, checkpoint="latest")  # the best may be the untrained one
     pairs = (each.split("=") for each in way.split(",") if "=" in each)
-    return TuningLearner(copy.deepcopy(backbone), **{name: (float if name == "lr" else int)(v) for name, v in pairs})
+    return TuningLearner(copy.deepcopy(backbone), **{name: json.loads(v) for name, v in pairs})
 
 
 if __name__ == "__main__":

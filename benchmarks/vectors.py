@@ -2,9 +2,9 @@
 
     python benchmarks/vectors.py [FILE.npz] [--shots 1 5 20] [--draws 20]
 
-The default data is scikit-learn's digits, on which none of fewstep's settings was chosen. Each draw takes `shots`
-examples of every class, and tests on all the rest. Both sides choose among nine settings by five-fold cross-validation
-on the support set. With one shot there is nothing to hold out, so each uses its default.
+The default data is scikit-learn's digits, and classifiers.py makes files of embeddings. Each draw takes `shots`
+examples of every class, and tests on all the rest. Both sides choose their settings by five-fold cross-validation on
+the support set. With one shot there is nothing to hold out, so each uses its default.
 """
 
 import argparse

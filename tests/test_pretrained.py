@@ -39,9 +39,9 @@ def test_a_run_trains_the_last_block_and_outlives_its_backbone(
     monkeypatch.setattr(Pretrained, "trunk", lambda self, x: through.append(len(x)) or trunk(self, x))
     command = ["train", "--data", data, "--backbone", folder, "--method", method, "--image-size", 32, *TINY]
     command += ["--out", run, "--test-steps", 5]
-    command += ["--blocks", 0] * (method == "ridge")
+    command += ["--blocks", 0 if method == "ridge" else 1]
     assert fewstep_cli(*command)[0] == 0
-    assert sum(through[:9]) == 15 * 8  # each image once. The rest are for the report's picture
+    assert sum(through[:9]) == 15 * 8  # each image once. The rest are for the baseline and the report's picture
     before = fewstep.models.pretrained(folder, image_size=32).body.state_dict()
     shutil.rmtree(folder)
 

@@ -8,8 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import ROOT, TINY
+from PIL import Image
 
 import fewstep
 
@@ -59,6 +61,26 @@ def test_the_photos_tutorial(follow, published, monkeypatch):
     names = follow("photos")
     (own,) = names["fewstep"].load("shapes.fewstep").predict("unsorted/some-square.jpg")
     assert names["probabilities"][0] == pytest.approx(own.probabilities, abs=1e-4)
+
+    model, random = fewstep.load("shapes.fewstep"), np.random.default_rng(0)
+    colour, grey = Image.fromarray(random.integers(0, 256, (50, 70, 4), np.uint8)), random.random((60, 45))
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    colour.save("transparent.png")
+    colour.convert("LA").save("grey-transparent.png")
+    colour.convert("RGB").quantize(8).save("palette.gif", transparency=2)
+    colour.convert("RGB").save("turned.jpg", exif=turned)
+    colour.convert("RGB").save("turned.tiff", exif=turned)
+    colour.convert("CMYK").save("cmyk.jpg")
+    colour.convert("1").save("one-bit.png")
+    Image.fromarray((65535 * grey).astype(np.uint16)).save("16-bit.png")
+    Image.fromarray((65535 * grey).astype(">u2")).save("16-bit.tiff")
+    Image.fromarray(grey.astype(np.float32)).save("float.tiff")
+    Image.fromarray((255 * grey).astype(np.float32)).save("float-255.tiff")
+    files = [path for suffix in ("png", "gif", "jpg", "tiff") for path in Path().glob(f"*.{suffix}")]
+    assert len(files) == 11
+    for path in files:
+        assert np.abs(255 * names["prepare"](path) - model.format.pixels(path, "")).max() < 1.5, path
 
 
 def test_the_text_tutorial(follow, encoder, tmp_path):

@@ -34,7 +34,6 @@ _BATCH = 32
 _FEWEST_VIEWS = 4  # of a class in a step, where there is room. A smaller class repeats its examples
 _COSINE_SCALE = 10.0
 _BETAS, _EPSILON = (0.9, 0.99), 1e-8
-_NORM_RATE = 3.0  # times the rate of the low-rank weights
 _SIDES = 56, 112  # images are tuned at five eighths of their side, within these pixels
 
 
@@ -53,7 +52,7 @@ class TuningLearner(Learner):
     Args:
         model: it gets adapters of this `rank`, and is not copied.
         steps: K for up to 32 examples. More get more, in proportion to the square root of their number.
-        lr: α.
+        lr: α. LayerNorm's weights take `norm_factor` times as much.
         head: the one of `ADAPT_HEADS` that is fitted last.
     """
 
@@ -66,6 +65,7 @@ class TuningLearner(Learner):
         steps: int = 15,
         lr: float = 2e-3,
         *,
+        norm_factor: float = 3.0,
         rank: int = 8,
         rule: Preconditioner | None = None,
         head: str = "discriminant",
@@ -74,7 +74,7 @@ class TuningLearner(Learner):
         check_rate("lr", lr)
         model.add_adapters(rank)
         super().__init__(model, F.cross_entropy, "running")
-        self.steps, self._rate, self._head = steps, lr, head
+        self.steps, self._rate, self._norm_factor, self._head = steps, lr, norm_factor, head
         start = self._start()
         self.preconditioner = attach_rule(rule, model, list(start), None, steps, has_output_layer=False)
         like = next(iter(start.values()))
@@ -167,7 +167,7 @@ class TuningLearner(Learner):
         count, device, rule = self._count(len(members), steps), self.lr.device, self.preconditioner
         learned = rule.learned() if isinstance(rule, Preconditioner) else {}
         rates = [
-            self._rate * factor * (_NORM_RATE if name.endswith("offsets") else 1)
+            self._rate * factor * (self._norm_factor if name.endswith("offsets") else 1)
             for name, factor in zip(start, self.lr.exp(), strict=True)
         ]
         moments = {name: (torch.zeros_like(each), torch.zeros_like(each)) for name, each in start.items()}

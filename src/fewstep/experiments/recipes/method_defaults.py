@@ -93,7 +93,7 @@ _TUNING = {
     "rank": 8,
     "steps": 5,
     "test_steps": 5,
-    "inner_lr": 4e-3,
+    "inner_lr": 6e-3,
     "lr": 1e-3,
     "preconditioner_lr": 3e-2,
     "batch_size": 1,
