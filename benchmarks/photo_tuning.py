@@ -3,17 +3,20 @@
     python benchmarks/photo_tuning.py FOLDER [WAY...] [--tracks] [--half 0|1] [--image-size N] [--tasks N] [--shots K]
 
 FOLDER holds class folders. A WAY is a run's folder, or settings of plain tuning, such as
-steps=5,lr=4e-3. The default is `fewstep adapt`'s tuning. The peer is `adapt --no-tune`, with its choice of a head. The
-tuned side skips cross-validation, which would take five times as long, unless you give --whole. See features.py.
+steps=5,lr=4e-3 or r_fc=0.1, which adds R_FC to the loss.
+The default is `fewstep adapt`'s tuning. The peer is `adapt --no-tune`, with its choice of a head. The tuned side skips
+cross-validation, which would take five times as long, unless you give --whole. See features.py.
 """
 
 import argparse
+import contextlib
 import copy
 import json
 import logging
 import resource
 import time
 from pathlib import Path
+from unittest import mock
 
 import features
 import numpy as np
@@ -21,8 +24,10 @@ import torch
 from machine import describe
 
 import fewstep
+from fewstep import measures
 from fewstep.devices import faster_dense_layers
 from fewstep.engine.allocator import keep_freed_memory
+from fewstep.learners import tuning
 from fewstep.learners.tuning import TuningLearner
 from fewstep.training.intervals import ci95
 
@@ -56,7 +61,7 @@ def main() -> None:
                 inputs = model.format
                 x, questions = (inputs.tensor(np.stack([inputs.pixels(f, f) for f in part])) for part in (known, asked))
             else:
-                with faster_dense_layers():
+                with faster_dense_layers(), _with_r_fc(_settings(way).get("r_fc", 0)):
                     model = learners[way].adapt(x, y)
             seconds[way] += (time.perf_counter() - started) / given.tasks
             with torch.no_grad(), faster_dense_layers():
@@ -73,8 +78,21 @@ def main() -> None:
 def _learner(way: str, backbone: torch.nn.Module) -> torch.nn.Module:
     if Path(way).is_dir():
         return fewstep.load_learner(way, checkpoint="latest")  # the best may be the untrained one
-    pairs = (each.split("=") for each in way.split(",") if "=" in each)
-    return TuningLearner(copy.deepcopy(backbone), **{name: json.loads(v) for name, v in pairs})
+    settings = {name: value for name, value in _settings(way).items() if name != "r_fc"}
+    return TuningLearner(copy.deepcopy(backbone), **settings)
+
+
+def _settings(way: str) -> dict:
+    return {name: json.loads(value) for name, value in (each.split("=") for each in way.split(",") if "=" in each)}
+
+
+def _with_r_fc(coefficient: float) -> contextlib.AbstractContextManager:
+    plain = tuning.prototype_loss
+
+    def loss(x: torch.Tensor, members: torch.Tensor) -> torch.Tensor:
+        return plain(x, members) + coefficient * measures.r_fc(x, members.int().argmax(1))
+
+    return mock.patch.object(tuning, "prototype_loss", loss if coefficient else plain)
 
 
 if __name__ == "__main__":

@@ -107,7 +107,7 @@ class Result:
         if self.errors:
             lines[0] += " Those were its first rows." if self.errors[0].in_order else " Those were drawn at random."
         if config.method.family == "tuning" and self.iteration == 0:
-            lines.append("In validation, meta-training did not beat the backbone as it was, so the run keeps that.")
+            lines.append("Training did not help in validation. The run keeps the better of plain tuning and no tuning.")
         if self.score.transductive:
             lines.append("The score is transductive: each prediction depended on the task's other queries.")
         return lines
