@@ -17,6 +17,8 @@ settings.load_profile("quick")
 # Two workers share the machine. Commands started by the tests inherit this.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+os.environ["HF_HUB_OFFLINE"] = "1"  # no test may download a model
+os.environ["HF_HUB_CACHE"] = os.devnull
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -121,11 +121,11 @@ def test_photos_grow_by_one_class_without_the_old_files(trained, published, fews
         source = tmp_path / "run"
         assert fewstep_cli("train", "--data", data, "--out", source, *settings)[0] == 0
     status, out, _ = fewstep_cli(
-        "adapt", source, tmp_path / "old", "--out", tmp_path / "old.fewstep", "--image-size", 32
+        "adapt", source, tmp_path / "old", "--out", tmp_path / "old.fewstep", "--image-size", 32, "--no-tune"
     )
     assert status == 0 and "keeps the examples' features" in out
     whole, embedded, real = (
-        fewstep.adapt(source, tmp_path / "all", image_size=32),
+        fewstep.adapt(source, tmp_path / "all", image_size=32, tune=False),
         [],
         fewstep.models.pretrained_net.Pretrained.trunk,
     )

@@ -42,7 +42,7 @@ def test_train_and_evaluate_sinusoid(method, fewstep_cli, tmp_path):
 
 def test_train_and_evaluate_class_folders(fewstep_cli, tmp_path):
     data, run = write_classes(tmp_path / "<b>data", NAMES), tmp_path / "run"
-    arguments = ["train", "--out", run, "--image-size", 16, "--width", 8, *TINY]
+    arguments = ["train", "--out", run, "--image-size", 16, "--width", 8, "--method", "gap", *TINY]
     status, _, err = fewstep_cli(*arguments, "--data", data)
     assert (status, "recipe images" in err) == (0, True)
     assert all(f"body.{block}.conv.weight" in pictures(run)["The learned M"] for block in range(4))
@@ -70,7 +70,7 @@ def test_train_and_evaluate_class_folders(fewstep_cli, tmp_path):
 
 @pytest.mark.parametrize("recipe", ["sinusoid", "images"])
 def test_held_out_tasks_do_not_depend_on_the_seed(recipe, tmp_path):
-    flags = {"data": str(write_classes(tmp_path, NAMES))} if recipe == "images" else {}
+    flags = {"data": str(write_classes(tmp_path, NAMES)), "backbone": "conv4"} if recipe == "images" else {}
     one, two = (load_data(resolve(recipe, flags | {"seed": seed})) for seed in (1, 2))
     for split in ("val", "test"):
         assert_close(next(iter(one.tasks(split))), next(iter(two.tasks(split))))
@@ -160,8 +160,10 @@ def test_each_recipe_builds_and_prints_as_a_file_that_reads_back(name, fewstep_c
     config = resolve(str(tmp_path / "mine.toml"), {})
     assert config == resolve(name, {})
     own = RECIPES[name].base() | RECIPES[name].for_method(config.method)
-    assert (config["dataset"], config["iterations"]) == (own["dataset"], own["iterations"])
-    if name != "table" and not config.inputs.reinforcement:  # their models follow from the columns or the spaces
+    assert config["dataset"] == own["dataset"]
+    assert config.inputs.pretrained == (name in ("images", "text"))
+    assert name == "images" or config["iterations"] == own["iterations"]
+    if name not in ("table", "images", "text") and not config.inputs.reinforcement:  # their models follow from files
         with torch.device("meta"):
             learner = build_learner(config, Layout(64))
         assert "gap" not in config["method"] or learner.preconditioner.learned()

@@ -88,9 +88,10 @@ def test_every_recipe_has_defaults_for_every_method_that_suits_it(recipe):
             continue
         if method.regresses or resolve(recipe, {})["dataset"] != "sinusoid":
             config = resolve(recipe, {"method": name})
-            assert method.family == "maml" or name in RECIPES[recipe].methods
+            assert method.family == "maml" or method.has_prior or name in RECIPES[recipe].methods
             assert (config["coefficient"] > 0) == name.endswith(("-fc", "-hv", "-wc"))
-            if method.family != "maml" or recipe in ("sinusoid", "cifar-fs", "meta-dataset-paper-all"):
+            every = recipe in ("sinusoid", "cifar-fs", "meta-dataset-paper-all")
+            if (every or method.family != "maml") and not config.inputs.pretrained:
                 with torch.device("meta"):
                     build_learner(config, Layout(64))
 

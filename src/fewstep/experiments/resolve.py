@@ -55,7 +55,7 @@ def resolve(recipe: str | None, flags: Mapping[str, Any], quiet: bool = False, e
     if "dataset" in changes and kind_of(changes["dataset"]).reinforcement != kind.reinforcement:
         raise FewstepError(f"The recipe {name} does not suit {option('dataset')} {changes['dataset']}. Leave one out.")
     begun = {key: earlier[key] for key in ("backbone", "rank")} if earlier else {}
-    given = {"dataset": RECIPES[name].base()["dataset"]} | begun | changes
+    given = ({} if name == "images" else {"backbone": RECIPES[name].base()["backbone"]}) | begun | changes
     chosen = with_variant(RECIPES[name], kind.variant(given, objects.get("data")))
     if earlier and "method" not in changes and earlier.method.name in FORMER_METHODS.get(chosen.base()["method"], ()):
         changes["method"] = flags["method"] = earlier.method.name

@@ -85,13 +85,14 @@ class Images(InputKind, ImageSettings):
 
     @classmethod
     def variant(cls, settings: Mapping[str, Any], in_memory: Any) -> str | None:
-        """A user's own images get a pretrained backbone, unless a setting describes a built-in one."""
+        """Where no backbone is named, a user's own images get a pretrained one, unless a setting rules that out."""
         if "backbone" in settings:
             pretrained = is_pretrained(str(settings["backbone"]))
         else:
-            own = settings.get("dataset") == "images" and not discovery.find(Path(str(settings.get("data", ""))))
+            own = not (settings.get("data") and discovery.find(Path(str(settings["data"]))))
             built_in = settings.keys() & _OF_BUILT_IN or settings.get("channels", 3) != 3
-            pretrained = own and not built_in and int(settings.get("image_size", SMALLEST_SIZE)) >= SMALLEST_SIZE
+            small = isinstance(size := settings.get("image_size"), int | float) and size < SMALLEST_SIZE
+            pretrained = own and not built_in and not small
         return pretrained_variant(settings) if pretrained else None
 
     @property
