@@ -13,6 +13,6 @@ for method in ${*:-maml meta-sgd meta-curvature gap ridge}; do
         --validation-episodes 10 --test-episodes 5 --out "$out/$method"
 done
 [ $# -eq 0 ] || exit 0
-ways=(default steps=5,lr=6e-3 steps=5,lr=6e-3,r_fc=0.02 "$out"/{maml,meta-sgd,meta-curvature,gap,ridge} --half 1 --tasks 16)
+ways=(default steps=5,lr=6e-3 steps=5,lr=6e-3,r_fc=0.02 "$out"/{maml,meta-sgd,meta-curvature,gap,ridge} --half 1 --tasks 12)
 python "$(dirname "$0")/photo_tuning.py" "$signs" "${ways[@]}" --tracks
 python "$(dirname "$0")/photo_tuning.py" "$birds" "${ways[@]}"

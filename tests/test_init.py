@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import fewstep
 from fewstep.cli.main import main
-from fewstep.models import ResNet18, hub
+from fewstep.models import ResNet18
 
 FLAGS = ["--engine", "plain", "--iterations", 1, "--validation-episodes", 2, "--test-episodes", 2, "--ways", 2]
 FLAGS += ["--queries", 1, "--test-queries", 1, "--image-size", 16, "--batch-size", 1, "--backbone", "resnet18"]
@@ -119,7 +119,7 @@ def test_timms_weights_bring_their_scaling_and_a_caveat(timm, photos, tmp_path, 
         0,
     ]
     with monkeypatch.context() as patch:
-        patch.setattr(hub, "_file", lambda name, file: timm / file)
+        patch.setattr("huggingface_hub.hf_hub_download", lambda name, file: str(timm / file))
         status, out, err = fewstep_cli(*command, "--init", "timm/resnet18.a1_in1k", "--out", tmp_path / "first")
     assert status == 0, err
     run = tmp_path / "second"

@@ -100,9 +100,9 @@ def test_a_dataset_trains_as_its_folders_do(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"data": Photos(lambda image: image * torch.rand(()))}, "Remove its random transform"),
-        ({"data": Photos(lambda image: image - 0.5)}, "without normalising them"),
-        ({"data": 7}, "Give `data` a path, a data frame, or a Dataset"),
+        ({"data": Photos(lambda image: image * torch.rand(())), "backbone": "conv4"}, "Remove its random transform"),
+        ({"data": Photos(lambda image: image - 0.5), "backbone": "conv4"}, "without normalising them"),
+        ({"data": 7, "backbone": "conv4"}, "Give `data` a path, a data frame, or a Dataset"),
         ({"inner_rl": 0.1}, "Unknown setting 'inner_rl'. Did you mean 'inner_lr'"),
         ({"shots": 0}, "`shots` must be from 1"),
         ({"method": torch.nn.Linear}, "is not an inner rule"),

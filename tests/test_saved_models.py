@@ -27,7 +27,7 @@ def test_a_model_of_version_1_predicts_as_it_did(name, tmp_path):
 def test_runs_of_version_1_adapt_as_they_did(tmp_path):
     (row,) = fewstep.adapt(FIXTURES / "table-run-v1", ROWS[:10]).predict(ROWS[10])
     assert [row.prediction] == pytest.approx(EXPECTED["table"], abs=2e-3)
-    adapted = fewstep.adapt(FIXTURES / "pretrained-run-v1", write_classes(tmp_path, CLASSES, 5))
+    adapted = fewstep.adapt(FIXTURES / "pretrained-run-v1", write_classes(tmp_path, CLASSES, 5), tune=False)
     saved = fewstep.load(FIXTURES / "models-v1" / "dinov2.fewstep")
     assert_close(adapted.extractor.body.state_dict(), saved.extractor.body.state_dict(), rtol=0, atol=0)
 

@@ -130,7 +130,7 @@ def test_training_takes_a_manifest_and_classes_of_uneven_size(fewstep_cli, tmp_p
     )
     command = ["train", "--data", table, "--image-size", 16, "--width", 4, *TINY, "--out"]
     status, _, err = fewstep_cli(*command, tmp_path / "a")
-    assert (status, "recipe images, which suits this data: gap on the backbone conv4" in err) == (0, True)
+    assert (status, "recipe images, which suits this data: ridge on the backbone conv4" in err) == (0, True)
     assert ImageSet.read(table).fingerprints() == ImageSet.read(folder).fingerprints()
     assert "'small' has 2 image" in fewstep_cli(*command, tmp_path / "b", "--queries", 5)[2]
 

@@ -278,7 +278,7 @@ _TASKS = ["--ways", 2, "--shots", 2, "--queries", 2, "--test-queries", 2, *TINY]
 def test_training_evaluating_diagnosing_and_adapting(method, many_classes, encoder, fewstep_cli, as_json, tmp_path):
     run = tmp_path / "run"
     status, _, err = fewstep_cli(
-        "train", "--data", many_classes, "--backbone", encoder, "--method", method, "--out", run, *_TASKS
+        "train", "--data", many_classes, "--backbone", encoder, "--method", method, "--blocks", 1, "--out", run, *_TASKS
     )
     assert status == 0 and "recipe text" in err, err
     assert as_json("evaluate", run, "--fine-tuner", "ridge")["mean"] > 0.6

@@ -14,7 +14,7 @@ from fewstep.data.images.sources import ImageFile
 from fewstep.errors import FewstepError, check_count
 from fewstep.resizing import CORNERS, SQUARE, Resize
 
-VERSION = 3  # part of the cache's key: raise it when `_decode` gives other pixels, or refuses more
+VERSION = 4  # part of the cache's key: raise it when `_decode` gives other pixels, or refuses more
 MAX_PIXELS = 150_000_000
 _DRAFT_ABOVE = 2**24  # pixels. A larger JPEG is decoded at a half, a quarter or an eighth of its size
 _DRAFT_MARGIN = 3  # a reduced JPEG stays at least this many times larger than its final size
@@ -111,7 +111,7 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     if low < 0 or high > white or (white > 1 and 0 < high < (white + 1) * _NEARLY_BLACK / 256):
         raise FewstepError(f"its values run from {low:g} to {high:g}, and {expected}, so it needs rescaling")
     if image.mode == "F":
-        return (image.point(lambda value: value * 255 + 0.5) if white == 1 else image).convert("L")
+        return image.point(lambda value: value * (255 / white) + 0.5).convert("L")
     levels = (np.arange(white + 1) / (white / 255)).round().astype(np.uint8)
     return Image.fromarray(levels[values])
 

@@ -30,6 +30,7 @@ from fewstep.settings import setting
 log = logging.getLogger("fewstep")
 
 AUGMENTATIONS = ("rotations", "flips", "crop", "jitter")
+_FOLDERS = "a folder of class folders, or a zip of one,"
 _OF_BUILT_IN = {"width", "init", "standardize", "normalization"}
 
 
@@ -154,6 +155,9 @@ class Images(InputKind, ImageSettings):
         return ImageFormat(self.image_size, self.channels, self.invert, layout.preparation)
 
     def _new_layout(self) -> Layout:
+        """A wrong path is reported before anything is downloaded."""
+        if self.pretrained and self.is_users_data and self.in_memory is None and not self._path(_FOLDERS).exists():
+            raise FewstepError(f"{self.data} does not exist. Give {_FOLDERS} with {option('data')}.")
         try:
             backbone = read_backbone(self.backbone, self.image_size) if self.pretrained else None
         except FewstepError as error:
@@ -165,7 +169,7 @@ class Images(InputKind, ImageSettings):
 
     def _read(self, splits: Sequence[Split], resize: Resize | None) -> ImageSet:
         if self.data or self.dataset == "images":
-            path = self._path("a folder of class folders, or a zip of one,")
+            path = self._path(_FOLDERS)
         else:
             path = omniglot.download() if self.dataset == "omniglot" else cifar.download()
         if has_records(path):
