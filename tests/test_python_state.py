@@ -366,3 +366,17 @@ def test_random_models_under_random_changes(seed, graphs, float64, monkeypatch):
 
     assert_close(run("auto"), run("plain"))
     assert graphs
+
+
+def test_a_mapping_that_loads_on_demand_is_not_made_to_load(graphs):
+    class Registry(collections.OrderedDict):  # as transformers lists its models
+        def keys(self):
+            raise ImportError
+
+        __iter__ = values = items = keys
+
+    model = nn.Linear(3, 3)
+    model.registry = Registry()
+    trainer = fewstep.Trainer(fewstep.MAML(model, steps=1), [classification((3,))], 1)
+    trainer.step()
+    assert (trainer.engine, len(graphs)) == ("compiled", 1)

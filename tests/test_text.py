@@ -79,7 +79,7 @@ def test_each_fold_tunes_without_its_held_out_examples(encoder, monkeypatch):
 
     def spy(self, model, texts, *rest):
         tuned.append({each.numpy().tobytes() for each in texts})
-        return real(self, model, texts, *rest)
+        return real(Tuning(lr=3e-3), model, texts, *rest)  # random weights need larger steps
 
     monkeypatch.setattr(Tuning, "tuned", spy)
     reports = []

@@ -195,7 +195,8 @@ class Snapshot:
         return "instance"
 
     def _container(self, value: Any) -> Hashable:
-        if isinstance(value, dict | set | frozenset) and not self._own.keys().isdisjoint(map(id, value)):
+        keys = dict.keys(value) if isinstance(value, dict) else value if isinstance(value, set | frozenset) else ()
+        if not self._own.keys().isdisjoint(map(id, keys)):
             raise UntraceableError(f"{self._path} has parameters as keys, and a trace has others in their place")
         self._follow(self._watch.contents(value))
         if not is_library_class(type(value)):

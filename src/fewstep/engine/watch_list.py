@@ -69,15 +69,15 @@ class WatchList:
     def contents(self, container: Any) -> list[object]:
         """Watch and return a container's members, or a mapping's keys and then its values."""
         self.restoring(container)
-        if isinstance(container, Mapping):  # a subclass may give copies in the place of views
-            base: Any = next(each for each in (OrderedDict, dict, MappingProxyType) if isinstance(container, each))
+        if isinstance(container, Mapping):
+            base = _base_of(container)
             return [*self.members(base.keys(container)), *self.members(base.values(container))]
         return list(container) if isinstance(container, tuple | frozenset) else self.members(container)
 
     def restoring(self, container: object) -> None:
         """Have `restore` refill a mutable container with what it holds now."""
         if isinstance(container, dict | list | set | deque):
-            contents = dict(container) if isinstance(container, dict) else list(container)
+            contents = dict(_base_of(container).items(container)) if isinstance(container, dict) else list(container)
             self.undoing.append(functools.partial(_refill, container, contents))
 
     def item(self, store: Mapping[str, Any], key: str, value: Any) -> Any:
@@ -132,8 +132,14 @@ def _bytes_of(tensor: Tensor) -> bytes:
     return repr(layout_of(tensor)).encode() + flat.view(torch.uint8).numpy().tobytes()
 
 
+def _base_of(mapping: Mapping[Any, Any]) -> Any:
+    """The type whose methods read what is stored. A subclass's own may give copies, or load their items on demand."""
+    return next(each for each in (OrderedDict, dict, MappingProxyType) if isinstance(mapping, each))
+
+
 def _refill(container: Any, contents: Any) -> None:
-    now = [*container, *container.values()] if isinstance(container, dict) else list(container)
+    base = _base_of(container) if isinstance(container, dict) else None
+    now = [*base.keys(container), *base.values(container)] if base else list(container)
     old = [*contents, *contents.values()] if isinstance(contents, dict) else contents
     if len(now) != len(old) or not all(map(operator.is_, now, old)):
         container.clear()

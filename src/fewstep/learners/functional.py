@@ -114,7 +114,7 @@ def loose_values(module: nn.Module) -> Iterator[Any]:
 
 def _members(value: Any, depth: int = 3) -> Iterator[Any]:
     if isinstance(value, _PLAIN) and depth:
-        for member in value.values() if isinstance(value, dict) else value:
+        for member in dict.values(value) if isinstance(value, dict) else value:  # a subclass may load on demand
             yield from _members(member, depth - 1)
     else:
         yield value
