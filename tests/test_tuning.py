@@ -188,10 +188,18 @@ def test_a_run_of_tuning(method, published, fewstep_cli, as_json, tmp_path):
     assert latest.lr.abs().max() > 0 and any(each.up.any() for each in latest.model.adapters.layers[1:2])
     assert fewstep_cli(*command, "--out", run, "--iterations", 5)[0] == 0
     assert as_json("evaluate", run, "--steps", 2)["steps"] == 2
-    assert as_json("diagnose", run)["r_fc"] > 0
+    assert as_json("evaluate", run, "--without-preconditioner")["without_preconditioner"]
+    shutil.copy(run / "latest.safetensors", run / "best.safetensors")
+    assert as_json("diagnose", run)["travel"] > 0
     new = write_classes(tmp_path / "new", "xyz", 2)
     assert as_json("adapt", run, new, "--out", tmp_path / "model.fewstep")["classes"] == 3
     assert fewstep.load(tmp_path / "model.fewstep").extractor.adapters is None
+
+
+def test_tuning_is_compared_with_a_head_on_the_same_tasks(hub, as_json, tmp_path):
+    flags = ["--data", write_classes(tmp_path / "data", NAMES), "--image-size", 32, "--seeds", 0, *TINY[:-2]]
+    found = as_json("compare", "--methods", "gap", "ridge", *flags, "--test-steps", 1, "--out", tmp_path / "both")
+    assert len(found["differences"]) == 1
 
 
 def test_a_run_that_only_harms_ends_as_the_frozen_backbone(published, tmp_path):

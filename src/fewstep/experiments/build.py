@@ -12,6 +12,7 @@ from fewstep.experiments.settings import OptimizerSettings
 from fewstep.inputs.kind import Layout
 from fewstep.learners.base import Learner
 from fewstep.learners.maml import MAML
+from fewstep.learners.tuning import TuningLearner
 from fewstep.training.schedules import Schedule, cosine_decay, linear_decay, plateaus, step_decay
 from fewstep.training.trainer import Trainer
 
@@ -61,6 +62,6 @@ def build_schedule(settings: OptimizerSettings, iterations: int) -> Schedule | N
 
 def drop_preconditioner(learner: Learner, name: str) -> None:
     """Have the learner of the method `name` adapt by plain gradient steps."""
-    if not isinstance(learner, MAML) or learner.preconditioner is None:
+    if not isinstance(learner, MAML | TuningLearner) or learner.preconditioner is None:
         raise FewstepError(f"{name} has no preconditioner. Leave out {option('without_preconditioner')}.")
     learner.preconditioner = None

@@ -31,6 +31,7 @@ from fewstep.heads.choices import fine_tuners_for
 from fewstep.learners.base import Learner
 from fewstep.learners.maml import MAML
 from fewstep.learners.stepping import SteppingLearner
+from fewstep.learners.tuning import TuningLearner
 from fewstep.report.diagnosis import diagnosis_sections
 from fewstep.training.distributed.process_group import SINGLE_PROCESS
 from fewstep.training.evaluation import score_share, take_share
@@ -141,7 +142,7 @@ def _measure(run: Run, learner: Learner, iteration: int, data: Data) -> tuple[Di
     if classes:
         tightness, theorem = geometry.clustering(features, labels), geometry.theorem(features, labels)
         shape = Geometry(classes, len(x), tightness, theorem, geometry.discriminant_plane(features, labels))
-    if isinstance(learner, SteppingLearner):
+    if isinstance(learner, SteppingLearner | TuningLearner):
         moved = travel(learner, test_tasks(data, TRAVEL_TASKS), run.config.learner.test_steps)
     summaries = {name: data.summary(each) for name, each in scores.items()}
     found = _preconditioning(learner, data) if isinstance(learner, MAML) and learner.preconditioner else None

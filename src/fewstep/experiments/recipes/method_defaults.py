@@ -100,7 +100,6 @@ _TUNING = {
     "engine": "plain",
     "iterations": 100,
     "validation_episodes": 20,
-    "test_episodes": 50,
 }
 WITH_ADAPTERS: Defaults = {
     **PRETRAINED,

@@ -206,7 +206,8 @@ def with_variant(recipe: Recipe, variant: str | None) -> Recipe:
         tasks = ("dataset", "ways", "shots", "max_ways", "max_support", "max_queries")
         recipe = replace(recipe, settings=_IMAGES | {name: recipe.base()[name] for name in tasks} | _PRETRAINED)
     if variant == "pretrained":
-        return replace(recipe, settings=recipe.settings | {"method": "gap"}, methods=method_defaults.WITH_ADAPTERS)
+        settings = recipe.settings | {"method": "gap", "test_episodes": 50}  # tuning takes seconds for each
+        return replace(recipe, settings=settings, methods=method_defaults.WITH_ADAPTERS)
     if variant == "pretrained blocks":
         return replace(recipe, methods=method_defaults.PRETRAINED)
     changes: dict[str | None, Any] = {
