@@ -12,6 +12,6 @@ run() {
 }
 
 run plain --method maml --steps 15 --test-steps 15 --inner-lr 2e-3 --iterations 1 --lr 0 --preconditioner-lr 0
-for method in maml meta-sgd meta-curvature gap protonet; do
+for method in gap maml protonet meta-sgd meta-curvature; do
     run "$method" --method "$method"
 done

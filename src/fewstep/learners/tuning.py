@@ -1,6 +1,6 @@
 """Tuning a pretrained network's adapters on a support set, and meta-learning how to.
 
-benchmarks/trials.csv has the trials behind the constants.
+benchmarks/trials.csv has trials of the rates and the steps.
 """
 
 import itertools
