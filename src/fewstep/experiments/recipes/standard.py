@@ -206,7 +206,7 @@ def with_variant(recipe: Recipe, variant: str | None) -> Recipe:
         tasks = ("dataset", "ways", "shots", "max_ways", "max_support", "max_queries")
         recipe = replace(recipe, settings=_IMAGES | {name: recipe.base()[name] for name in tasks} | _PRETRAINED)
     if variant == "pretrained":
-        settings = recipe.settings | {"method": "gap", "test_episodes": 50}  # tuning takes seconds for each
+        settings = recipe.settings | {"method": "maml", "test_episodes": 50}  # tuning takes seconds for each
         return replace(recipe, settings=settings, methods=method_defaults.WITH_ADAPTERS)
     if variant == "pretrained blocks":
         return replace(recipe, methods=method_defaults.PRETRAINED)
