@@ -142,7 +142,8 @@ def test_adapt_tunes_by_default_and_never_on_a_photo_that_it_scores(published, m
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({}, ("facebook/dinov2-small", "gap", "tuning")),
+        ({}, ("facebook/dinov2-small", "maml", "tuning")),
+        ({"method": "gap"}, ("facebook/dinov2-small", "gap", "tuning")),
         ({"method": "ridge"}, ("facebook/dinov2-small", "ridge", "head")),
         ({"method": "gap", "blocks": 2}, ("facebook/dinov2-small", "gap", "maml")),
         ({"backbone": "conv4"}, ("conv4", "ridge", "head")),
@@ -161,7 +162,8 @@ def test_a_run_that_began_under_other_defaults_keeps_them(hub, tmp_path):
     flags = {"data": write_classes(tmp_path / "data", "ab", 1)}
     for given, then in (
         ({}, {"backbone": "conv4", "method": "gap"}),
-        ({"backbone": "some/model"}, {"method": "ridge"}),
+        ({"backbone": "some/model"}, {"method": "ridge", "blocks": 1}),
+        ({}, {}),
         ({"backbone": "some/model", "method": "gap"}, {"blocks": 1}),
     ):
         earlier = resolve(None, flags | given | then)

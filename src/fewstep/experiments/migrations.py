@@ -61,11 +61,7 @@ _VERSION_1_SETTINGS: dict[str, Any] = {
 
 # A recipe's value of these has changed since a release. A run keeps its own, so the command that began it resumes it.
 CHANGED_DEFAULTS = frozenset({"inner_loss", "standardize", "image_size"})
-FORMER_METHODS = {
-    "gp": ("ridge", "maml"),
-    "ridge": ("gap",),
-    "gap": ("ridge",),
-}  # likewise, by the method that is now the default
+FORMER_METHODS = {"gp": ("ridge", "maml"), "ridge": ("gap",)}  # likewise, by the method that is now the default
 
 
 def migrated(record: Mapping[str, Any]) -> dict[str, Any]:
