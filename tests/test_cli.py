@@ -162,7 +162,7 @@ def test_each_recipe_builds_and_prints_as_a_file_that_reads_back(name, fewstep_c
     own = RECIPES[name].base() | RECIPES[name].for_method(config.method)
     assert config["dataset"] == own["dataset"]
     assert config.inputs.pretrained == (name in ("images", "text"))
-    assert name == "images" or config["iterations"] == own["iterations"]
+    assert config["iterations"] == (100 if name == "images" else own["iterations"])
     if name not in ("table", "images", "text") and not config.inputs.reinforcement:  # their models follow from files
         with torch.device("meta"):
             learner = build_learner(config, Layout(64))

@@ -20,8 +20,8 @@ from fewstep.data.tables.table_set import TableSet
 from fewstep.data.tables.table_tasks import TableTasks
 from fewstep.devices import exact_cudnn, faster_dense_layers
 from fewstep.heads import Prototypes
-from fewstep.heads import choices as heads
 from fewstep.heads.balanced import centred, ridge
+from fewstep.heads.choices import fit_default
 from fewstep.heads.fitted import LinearMap
 
 PENALTIES = tuple(10.0**power for power in range(-3, 6))
@@ -90,8 +90,7 @@ def frozen_accuracies(extractor: nn.Module, head: str, episodes: Iterable[Episod
         return torch.stack([known[key] for key in keys])
 
     def accuracy(episode: Episode) -> float:
-        y = episode.support_y.cpu()
-        fitted = next(iter(heads.candidates(head, y).values()))(features(episode.support_x), y)
+        fitted = fit_default(head, features(episode.support_x), episode.support_y.cpu())
         return float((fitted(features(episode.query_x)).values.argmax(1) == episode.query_y.cpu()).double().mean())
 
     return list(map(accuracy, episodes))

@@ -89,5 +89,10 @@ def candidates(
     return dict(fits if work <= _MOST_TO_COMPARE else fits[:1])
 
 
+def fit_default(method: str, features: Tensor, y: Tensor) -> FittedHead:
+    """Fit one of `ADAPT_HEADS` with its first setting."""
+    return next(iter(candidates(method, y).values()))(features, y)
+
+
 def _as_module(solve: Callable[[Tensor, Tensor], LinearMap], features: Tensor, y: Tensor) -> FittedHead:
     return FittedLinear(*solve(features, y))

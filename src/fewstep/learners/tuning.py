@@ -17,7 +17,7 @@ from fewstep.data.images.augmentation import random_views, shrink
 from fewstep.data.labels import task_classes
 from fewstep.devices import exact_cudnn, faster_dense_layers, mixed_precision
 from fewstep.errors import check_count, check_rate
-from fewstep.heads.choices import candidates
+from fewstep.heads.choices import fit_default
 from fewstep.learners.base import Learner, Scorer, Tensors, plain_settings
 from fewstep.learners.batch import Batch
 from fewstep.learners.features import Extractor
@@ -151,8 +151,7 @@ class TuningLearner(Learner):
     def _tuned_with_head(self, x: Any, y: Tensor, steps: int | None) -> tuple[Tunable, Any]:
         model = self.tuned(lambda rows: x[list(rows)], F.one_hot(y).bool(), steps)
         with torch.no_grad(), exact_cudnn(), faster_dense_layers():
-            features, fit = model(x), next(iter(candidates(self._head, y).values()))
-            return model, fit(features.cpu(), y.cpu()).to(features.device)
+            return model, fit_default(self._head, model(x).cpu(), y.cpu()).to(x.device)
 
     def _features(self, weights: Tensors, x: Tensor) -> Tensor:
         with holding(self.model, tensors_of(self.model) | weights), mixed_precision(x.device):
