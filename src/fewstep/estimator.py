@@ -22,7 +22,10 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     Args:
         backbone: "vectors" for rows of numbers. For photos or texts, a hub name, a backbone's folder or a run.
-        method, tune, image_size, device: as for `fewstep.adapt`.
+        method: the head, as for `fewstep.adapt`.
+        tune: False keeps a pretrained backbone frozen.
+        image_size: for a backbone, by default its own.
+        device: where to compute.
 
     Attributes:
         classes_: the labels, in the order of the columns of `predict_proba`.

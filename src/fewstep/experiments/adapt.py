@@ -82,7 +82,8 @@ def adapt(
         tune: False keeps a pretrained backbone frozen. By default it is tuned, unless its run takes steps on whole
             blocks, or photos have several labels.
         image_size: for a backbone, by default its own. A run keeps the size that it was trained at.
-        text, target: the columns of texts and of labels, if they are not the ones expected.
+        text: the column of texts, if it is not the one expected.
+        target: the column of labels, likewise.
         separator: what stands between the labels of one example, such as ";". With "", every label is one class.
         classify: for vectors, whether labels that are numbers are classes (True) or a quantity to predict (False). It
             is needed only where they could be either.
