@@ -20,7 +20,10 @@ called: set[str] = set()
 
 def watch(event: str, arguments: tuple) -> None:
     if event == "subprocess.Popen":
-        compiled.update(Path(word).resolve() for word in map(str, arguments[1]) if word.endswith(".cpp"))
+        words = list(map(str, arguments[1]))
+        if "-I" in words:
+            folder, source = words[words.index("-I") + 1 :][:2]
+            compiled.add(Path(folder, Path(source).name).resolve())
     elif event == "ctypes.dlsym":  # a kernel's symbol is looked up when it is first called
         called.add(Path(arguments[0]._name or "").name.partition("-")[0])  # noqa: SLF001 - ctypes documents it
 

@@ -1,4 +1,4 @@
-"""Time one outer step of Conv-4 beside higher, and beside learn2learn and torchopt if they are installed.
+"""Time one outer step of Conv-4 beside higher, and beside learn2learn, torchopt and JAX if they are installed.
 
     python benchmarks/conv_step.py [--parts speed memory start evaluation] [--sizes 28 84] [--width 64] [--device cuda]
 
@@ -8,20 +8,20 @@ gets the same model, written with ordinary modules. Memory and starting are meas
 
 import argparse
 import copy
+import importlib.util
 import itertools
 import os
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import other_libraries
+import timing
 import torch
-import torch.nn.functional as F
 from machine import describe
+from timing import Work
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 from torch.utils.flop_counter import FlopCounterMode
@@ -30,7 +30,6 @@ import fewstep
 from fewstep.engine.allocator import keep_freed_memory
 
 TASKS, STEPS, RATE, WAYS, QUERIES = 4, 5, 0.01, 5, 75
-Work = Callable[[], object]
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("--parts", nargs="+", default=["speed", "memory", "start", "evaluation"])
@@ -70,27 +69,6 @@ def peer_step(peer: other_libraries.Peer, size: int, steps: int = STEPS) -> Work
     return lambda: (outer.zero_grad(), peer(model, episodes, steps, RATE), outer.step())
 
 
-def seconds(work: Work, least: float = 0.0) -> float:
-    start, calls = time.perf_counter(), 0
-    while not calls or time.perf_counter() - start < least:
-        work()
-        calls += 1
-        if options.device.type == "cuda":
-            torch.cuda.synchronize()
-    return (time.perf_counter() - start) / calls
-
-
-def multiply_rate() -> float:
-    """FLOP/s of the faster of PyTorch's two libraries: its BLAS can be far from a CPU's limit."""
-    square, images = torch.randn(1024, 1024, device=options.device), torch.randn(32, 256, 16, 16, device=options.device)
-    images, filters = images.contiguous(memory_format=torch.channels_last), images.new_ones(256, 256, 3, 3)
-    works = {
-        2 * 1024**3: lambda: square @ square,
-        18 * 256 * images.numel(): lambda: F.conv2d(images, filters, padding=1),
-    }
-    return max(flops / seconds(work) for flops, work in works.items() for _ in range(10))
-
-
 def check_agreement(size: int) -> None:
     """In float64, where no ReLU or pool is decided by rounding."""
     model, episodes = conv4(size).double(), batch(size, torch.float64)[: TASKS if size == 28 else 1]
@@ -107,24 +85,15 @@ def check_agreement(size: int) -> None:
             sys.exit("The meta-gradients disagree.")
 
 
-def compare(works: dict[str, Work], rounds: int, flops: float = 0) -> list[dict[str, float]]:
-    """Rounds take turns, and each is compared with its own round of the first work, so that drift cancels."""
-    for work in works.values():
-        work()
-    times, first = (
-        [{name: seconds(work, 0.4) for name, work in works.items()} for _ in range(rounds)],
-        next(iter(works)),
-    )
-    rate = multiply_rate()
-    print(
-        f"{'':24}{'ms':>8}{'speed-up':>10}{'quartiles':>12}" + (f"  share of {rate / 1e9:.0f} GFLOP/s" if flops else "")
-    )
-    for name in works:
-        low, middle, high = statistics.quantiles(each[first] / each[name] for each in times)
-        median = statistics.median(each[name] for each in times)
-        share = f"{flops / median / rate:10.0%}" if flops else ""
-        print(f"{name:24}{1e3 * median:8.0f}{middle:9.2f}×{f'{low:.2f}–{high:.2f}':>12}{share}", flush=True)
-    return times
+def jax_steps(size: int) -> dict[str, Work]:
+    import jax_maml
+
+    expected, steps = fewstep.Trainer(learner(conv4(size)), batch(size), engine="plain").step(), {}
+    for form in ("batched", "looped"):
+        batches = jax_maml.stacked(tasks(size), TASKS, 1)
+        steps[f"JAX, {form}"] = step = jax_maml.trainer(jax_maml.conv4(conv4(size)), batches, STEPS, RATE, form)
+        torch.testing.assert_close(step(), expected, rtol=2e-3, atol=0)
+    return steps
 
 
 def speed() -> None:
@@ -135,25 +104,27 @@ def speed() -> None:
             works["higher"]()
         print(f"\n{size} px, width {options.width}: higher does {counter.get_total_flops() / 1e9:.0f} GFLOP a step")
         check_agreement(size)
+        if size == 28 and options.device.type == "cpu" and importlib.util.find_spec("jax"):
+            works |= jax_steps(size)
         ours = {
             "MAML": (None, {}),
             "GAP": (fewstep.GAP(), {}),
             "Approximate GAP": (fewstep.ApproximateGAP(), {}),
             "MAML, bf16": (None, {"precision": "bf16"}),
-            "MAML, plain path": (None, {"engine": "plain"}),
         }
         for name, (preconditioner, settings) in ours.items():
             works[name] = fewstep.Trainer(learner(conv4(size), preconditioner), batch(size), **settings).step
-        times = compare(works, 11 if size == 28 else 3, counter.get_total_flops())
-        low, middle, high = statistics.quantiles(each["GAP"] / each["MAML"] for each in times)
-        print(f"GAP's time over MAML's: {middle:.2f}× ({low:.2f}–{high:.2f})")
+        times = timing.take_turns(works, 9 if size == 28 else 3)
+        timing.show(times, "higher", counter.get_total_flops(), options.device)
+        print(f"GAP's time over MAML's: {timing.ratio(times, 'GAP', 'MAML')}")
 
 
 def evaluation() -> None:
     print("\nEvaluating 100 tasks at 28 px with 10 steps, tracing included")
     episodes = list(itertools.islice(tasks(28), 100))
     model = learner(conv4(28))
-    compare({e: lambda e=e: fewstep.evaluate(model, episodes, steps=10, engine=e) for e in ("plain", "auto")}, 3)
+    works = {e: lambda e=e: fewstep.evaluate(model, episodes, steps=10, engine=e) for e in ("plain", "auto")}
+    timing.show(timing.take_turns(works, 3), "plain")
 
 
 def child(kind: str, count: int) -> None:
@@ -192,7 +163,7 @@ def start() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name, steps in (("nothing cached", 5), ("cached", 5), ("cached, 50 steps", 50)):
             caches = {"FEWSTEP_CACHE": folder, "TORCHINDUCTOR_CACHE_DIR": folder}
-            print(f"{name:18}{seconds(lambda: in_new_process('GAP', steps, **caches)):.1f} s", flush=True)  # noqa: B023
+            print(f"{name:18}{timing.seconds(lambda: in_new_process('GAP', steps, **caches)):.1f} s", flush=True)  # noqa: B023
 
 
 if __name__ == "__main__":
@@ -200,8 +171,7 @@ if __name__ == "__main__":
     if options.child:
         child(options.child[0], int(options.child[1]))
     else:
-        card = f"{torch.cuda.get_device_name(options.device)}; " if options.device.type == "cuda" else ""
-        print(f"{card}{describe()}, two threads")
+        print(f"{describe(options.device)}, two threads")
         # A child's peak starts from its parent's, so memory comes first.
         for part in (memory, start, evaluation, speed):
             if part.__name__ in options.parts:

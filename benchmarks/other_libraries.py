@@ -9,18 +9,22 @@ from torch import nn
 
 import fewstep
 
-Peer = Callable[[nn.Module, Sequence[fewstep.Episode], int, float], None]
+Peer = Callable[[nn.Module, Sequence[fewstep.Episode], int, float], object]
 
 
-def with_higher(model: nn.Module, episodes: Sequence[fewstep.Episode], steps: int, rate: float) -> None:
+def with_higher(
+    model: nn.Module, episodes: Sequence[fewstep.Episode], steps: int, rate: float, loss: Callable = F.cross_entropy
+) -> float:
     import higher
 
-    inner = torch.optim.SGD(model.parameters(), lr=rate)
+    inner, total = torch.optim.SGD(model.parameters(), lr=rate), 0
     for support_x, support_y, query_x, query_y in episodes:
         with higher.innerloop_ctx(model, inner, copy_initial_weights=False) as (fast, optimizer):
             for _ in range(steps):
-                optimizer.step(F.cross_entropy(fast(support_x), support_y))
-            (F.cross_entropy(fast(query_x), query_y) / len(episodes)).backward()
+                optimizer.step(loss(fast(support_x), support_y))
+            (part := loss(fast(query_x), query_y) / len(episodes)).backward()
+        total += part.detach()
+    return float(total)
 
 
 def with_learn2learn(model: nn.Module, episodes: Sequence[fewstep.Episode], steps: int, rate: float) -> None:

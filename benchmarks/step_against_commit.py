@@ -1,62 +1,66 @@
-"""Time `Trainer.step()` on the sinusoid MLP beside the same step at another commit, on one thread.
+"""Time GAP's `Trainer.step()` on Conv-4 at 84 px beside the same step at another commit.
 
-    python benchmarks/step_against_commit.py 640dcb8
+    python benchmarks/step_against_commit.py 640dcb8 [WIDTH...]
 
-Two versions cannot share a process, so each has its own, and they take turns.
+The work is 4 tasks, 5 second-order steps and 5 + 75 images. Two versions cannot share a process, so each has its own,
+and they take turns.
 """
 
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import timing
+import torch
 from machine import describe
 
 ROOT = Path(__file__).parent.parent
-ROUNDS = 60
 WORKER = """
-import sys, time, torch, fewstep
-torch.set_num_threads(1)
+import sys, torch, fewstep
+from fewstep.engine.allocator import keep_freed_memory
+keep_freed_memory()
 torch.manual_seed(0)
-learner = fewstep.MAML(fewstep.models.MLP(1, 1), torch.nn.functional.mse_loss)
-trainer = fewstep.Trainer(learner, fewstep.data.SinusoidTasks(), 4, clip=10.0, engine="compiled")
-print([round(trainer.step(), 3) for _ in range(3)], flush=True)
+model = fewstep.models.Conv4(3, 5, image_size=84, width=int(sys.argv[1]))
+learner = fewstep.MAML(model, preconditioner=fewstep.GAP(), normalization="transductive")
+y = torch.arange(80) % 5
+tasks = [fewstep.Episode(x[:5], y[:5], x[5:], y[5:]) for x in torch.rand(4, 80, 3, 84, 84)]
+trainer = fewstep.Trainer(learner, tasks, 4, clip=10.0, engine="compiled")
 for _ in sys.stdin:
-    start = time.process_time()
-    for _ in range(200):
-        trainer.step()
-    print((time.process_time() - start) / 200, flush=True)
+    print(trainer.step(), flush=True)
 """
 
 
-def start(source: Path) -> subprocess.Popen[str]:
+def start(source: Path, width: int) -> subprocess.Popen[str]:
     environment = os.environ | {"PYTHONPATH": str(source)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    return subprocess.Popen([sys.executable, "-c", WORKER], env=environment, text=True, **pipes)
+    return subprocess.Popen([sys.executable, "-c", WORKER, str(width)], env=environment, text=True, **pipes)
 
 
-def seconds_per_step(worker: subprocess.Popen[str]) -> float:
+def step(worker: subprocess.Popen[str]) -> float:
     print(file=worker.stdin, flush=True)
     return float(worker.stdout.readline())
 
 
-def main() -> None:
+def multiplications(width: int) -> int:
+    """What the convolutions need by their definition: three passes over the queries, and nine over each support set."""
+    first, rest = 27 * width * 84**2, 9 * width**2 * (42**2 + 21**2 + 10**2)
+    return 4 * (75 * (2 * first + 3 * rest) + 5 * 5 * (4 * first + 9 * rest))
+
+
+def main(commit: str, widths: list[int]) -> None:
+    print(describe())
     with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.run(["git", "archive", sys.argv[1], "src"], cwd=ROOT, check=True, capture_output=True)
+        archive = subprocess.run(["git", "archive", commit, "src"], cwd=ROOT, check=True, capture_output=True)
         subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-        with start(Path(folder, "src")) as theirs, start(ROOT / "src") as ours:
-            losses = theirs.stdout.readline(), ours.stdout.readline()
-            if losses[0] != losses[1]:
-                sys.exit(f"The two disagree: {losses}")
-            rounds = [(seconds_per_step(theirs), seconds_per_step(ours)) for _ in range(ROUNDS)]
-    before, now = (1e3 * statistics.median(times) for times in zip(*rounds, strict=True))
-    low, middle, high = statistics.quantiles(ours / theirs for theirs, ours in rounds)
-    print(f"{describe()}, one thread")
-    print(f"{sys.argv[1]}: {before:.3f} ms. This checkout: {now:.3f} ms.")
-    print(f"Ratio of times {middle:.2f}, quartiles {low:.2f}–{high:.2f} over {ROUNDS} rounds")
+        for width in widths:
+            with start(Path(folder, "src"), width) as theirs, start(ROOT / "src", width) as ours:
+                torch.testing.assert_close(step(ours), step(theirs), rtol=5e-3, atol=0)
+                times = timing.take_turns({commit: lambda: step(theirs), "this checkout": lambda: step(ours)}, 7, 0.5)
+            print(f"\nWidth {width}")
+            timing.show(times, commit, 2 * multiplications(width))
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1], [int(each) for each in sys.argv[2:]] or [32, 128])

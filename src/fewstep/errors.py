@@ -51,6 +51,19 @@ def keyword_settings(names: Collection[str]) -> Iterator[None]:
         _keywords = before
 
 
+Wording = tuple[Mapping[str, str] | None, Collection[str]]
+
+
+def current_wording() -> Wording:
+    """How messages are worded, for `set_wording` in a process that works for this one."""
+    return _flags, _keywords
+
+
+def set_wording(wording: Wording) -> None:
+    global _flags, _keywords
+    _flags, _keywords = wording
+
+
 def option(name: str, python: str | None = None) -> str:
     """Spell a setting for the caller: --image-size for a command, and `image_size` in Python.
 

@@ -15,16 +15,12 @@ State = tuple[dict[str, Tensor], dict[str, Any]]  # plain tensors and JSON
 
 
 def capture(device: torch.device) -> State:
-    numpy_state: Any = np.random.get_state()
-    name, keys, *rest = numpy_state
-    return _capture_torch(device), {"python": random.getstate(), "numpy": [name, keys.tolist(), *rest]}
+    return _capture_torch(device), _capture_python()
 
 
 def restore(device: torch.device, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
     _restore_torch(device, tensors)
-    version, words, gaussian = state["python"]
-    random.setstate((version, tuple(words), gaussian))
-    np.random.set_state(tuple(state["numpy"]))
+    _restore_python(state)
 
 
 class Stream:
@@ -33,33 +29,37 @@ class Stream:
     def __init__(self, device: torch.device, *key: int) -> None:
         self._device = device
         self._key = key
-        self.state: State | None = None
+        self.rewind()
+
+    def rewind(self) -> None:
+        self._in_torch: dict[str, Tensor] | None = None
+        self._in_python: dict[str, Any] | None = None
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        before = capture(self._device)
+        before = _capture_python()
         try:
-            if self.state is None:
-                _seed(self._device, self._first_seed())
+            if self._in_python is None:
+                _seed_python(self._first_seed())
             else:
-                restore(self._device, *self.state)
-            yield
-            self.state = capture(self._device)
+                _restore_python(self._in_python)
+            with self.active_in_torch():
+                yield
+            self._in_python = _capture_python()
         finally:
-            restore(self._device, *before)
+            _restore_python(before)
 
     @contextlib.contextmanager
     def active_in_torch(self) -> Iterator[None]:
         """Like `active`, but for PyTorch's generators only, at a tenth of the cost."""
-        if self.state is None:
-            with self.active():
-                yield
-            return
         before = _capture_torch(self._device)
         try:
-            _restore_torch(self._device, self.state[0])
+            if self._in_torch is None:
+                _seed_torch(self._device, self._first_seed())
+            else:
+                _restore_torch(self._device, self._in_torch)
             yield
-            self.state = _capture_torch(self._device), self.state[1]
+            self._in_torch = _capture_torch(self._device)
         finally:
             _restore_torch(self._device, before)
 
@@ -72,15 +72,31 @@ def set_apart(device: torch.device) -> Iterator[None]:
     """Use a fixed seed inside the block, and restore the generators afterwards so that training is unaffected."""
     before = capture(device)
     try:
-        _seed(device, _HELD_OUT_SEED)
+        _seed_python(_HELD_OUT_SEED)
+        _seed_torch(device, _HELD_OUT_SEED)
         yield
     finally:
         restore(device, *before)
 
 
-def _seed(device: torch.device, seed: int) -> None:
+def _seed_python(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
+
+
+def _capture_python() -> dict[str, Any]:
+    numpy_state: Any = np.random.get_state()
+    name, keys, *rest = numpy_state
+    return {"python": random.getstate(), "numpy": [name, keys.tolist(), *rest]}
+
+
+def _restore_python(state: dict[str, Any]) -> None:
+    version, words, gaussian = state["python"]
+    random.setstate((version, tuple(words), gaussian))
+    np.random.set_state(tuple(state["numpy"]))
+
+
+def _seed_torch(device: torch.device, seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)

@@ -1,18 +1,15 @@
 """The commands and their flags. Those of `train` come from the configuration's fields."""
 
 import argparse
-import inspect
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from fewstep.errors import FewstepError, did_you_mean
-from fewstep.experiments.config import FIELDS, SETTING_GROUPS
-from fewstep.experiments.methods import METHODS
-from fewstep.heads.choices import ADAPT_HEADS, FINE_TUNERS
-from fewstep.inputs.registry import DATASETS
+from fewstep.cli.catalogue import ADAPT_HEADS, DATASETS, FIELDS, FINE_TUNERS, GROUPS, METHODS
+from fewstep.errors import FewstepError, check_choice, command_line, did_you_mean, option
+from fewstep.settings import checked, normal_spelling
 from fewstep.version import __version__
 
 # The flags of `evaluate` that change a field of the run's configuration: (field, help).
@@ -70,8 +67,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         description="Score a run, with its own settings by default. Or score a model on the examples of --data.",
     )
     evaluate.add_argument("run", type=Path, metavar="RUN|MODEL", help="made by `fewstep train` or `fewstep adapt`")
-    for option, (name, text) in _TEST_FLAGS.items():
-        _add_field(evaluate, list(dict.fromkeys([option, flag(name)])), name, text)
+    for spelling, (name, text) in _TEST_FLAGS.items():
+        _add_field(evaluate, list(dict.fromkeys([spelling, flag(name)])), name, text)
     evaluate.add_argument("--split", choices=("test", "val"), default="test", help="tune on val, report on test")
     evaluate.add_argument("--checkpoint", choices=("best", "latest"), default="best", help="default: best")
     evaluate.add_argument("--without-preconditioner", action="store_true", help="adapt by plain gradient steps")
@@ -84,9 +81,9 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     )
     diagnose.add_argument("run", type=Path, metavar="RUN", help="a folder made by `fewstep train`")
     diagnose.add_argument("other", type=Path, nargs="?", metavar="OTHER", help="a second run, to set beside it")
-    for option in ("--data", "--shots", "--queries", "--episodes", "--device"):
-        name, text = _TEST_FLAGS[option]
-        _add_field(diagnose, list(dict.fromkeys([option, flag(name)])), name, text)
+    for spelling in ("--data", "--shots", "--queries", "--episodes", "--device"):
+        name, text = _TEST_FLAGS[spelling]
+        _add_field(diagnose, list(dict.fromkeys([spelling, flag(name)])), name, text)
     diagnose.add_argument("--out", type=Path, metavar="FILE.html", help="the report; by default RUN's own")
 
     diagnose.add_argument(
@@ -132,7 +129,20 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parsed.flags = _spellings(command, sys.argv[1:] if arguments is None else arguments)
     if parsed.command == "compare":
         parsed.flags |= {"method": "--methods", "seed": "--seeds"}
+    with command_line(parsed.flags):
+        _check_values(parsed)
     return parsed
+
+
+def _check_values(parsed: argparse.Namespace) -> None:
+    """Refuse a value that no run could have, before anything slow is imported."""
+    if parsed.command not in ("train", "compare"):
+        return
+    for name, value in settings(parsed).items():
+        checked(FIELDS[name], value)
+    for name in getattr(parsed, "methods", None) or [getattr(parsed, "method", METHODS[0])]:
+        if ":" not in name and not name.lower().endswith(".py"):
+            check_choice(option("method"), normal_spelling(name), METHODS)
 
 
 def _spellings(command: argparse.ArgumentParser, arguments: Sequence[str]) -> dict[str, str]:
@@ -238,7 +248,7 @@ def _add_recipe(parser: argparse.ArgumentParser) -> None:
 def _add_settings(parser: argparse.ArgumentParser, first: Any, without: Sequence[str]) -> None:
     """Add a flag for each setting: the common ones to the group `first`, and the rest under their owner's title."""
     remaining = [name for name in FIELDS if name not in without]
-    sections = [(None, _COMMON), *((owner.__doc__, inspect.get_annotations(owner)) for owner in SETTING_GROUPS)]
+    sections = [(None, _COMMON), *GROUPS]
     for title, names in sections:
         group = first if title is None else parser.add_argument_group(title)
         for name in [name for name in names if name in remaining]:

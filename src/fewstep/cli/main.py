@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 
-INTERRUPTED = 130
+INTERRUPTED, BROKEN_PIPE = 130, 141
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -22,6 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         # An exception that is raised inside torch's import can abort the process, and there is nothing yet to save.
         with _on_ctrl_c(_exit_at_once):
+            if status := _refusal(arguments):
+                return status
             from fewstep.cli.commands import run
         with _on_ctrl_c(interrupt):
             return run(arguments)
@@ -34,6 +36,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         if arguments is None and _handles_ctrl_c():  # the process is ending, and torch is slow to unload
             signal.signal(signal.SIGINT, _exit_at_once)
+
+
+def _refusal(arguments: Sequence[str] | None) -> int:
+    """Give help, or refuse bad arguments, before torch takes seconds to load. Returns the exit status of a refusal."""
+    from fewstep.cli.arguments import parse
+    from fewstep.cli.streams import checked_stdout, forgiving_stderr
+    from fewstep.errors import FewstepError
+
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # under torchrun, the processes first agree on which of them speaks
+        return 0
+    try:
+        with checked_stdout():
+            parse(arguments)
+    except BrokenPipeError:
+        return BROKEN_PIPE
+    except FewstepError as error:
+        if (stderr := forgiving_stderr()) is not None:
+            print(f"Error: {error}", file=stderr, flush=True)
+        return 1
+    return 0
 
 
 def _exit_at_once(number: int, frame: FrameType | None) -> None:

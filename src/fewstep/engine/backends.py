@@ -1,6 +1,7 @@
-"""Making a graph callable: as it is, or as machine code from PyTorch's Inductor."""
+"""Making a graph callable: as it is, as generated C++, or as machine code from PyTorch's Inductor."""
 
 import functools
+import logging
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,11 +13,15 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from fewstep.engine.batching import examples
+from fewstep.engine.codegen import function
+from fewstep.engine.codegen.lowering import Lowered, UnsupportedError
 from fewstep.engine.errors import NO_COMPILER, CannotCompileError
 from fewstep.engine.graphs import draws, inputs_of, is_random, outputs_of, part, with_reshapes, without_alphas
 from fewstep.engine.native.library import FUNCTIONS
 from fewstep.engine.tracing import cause, quietly
 from fewstep.randomness import Stream
+
+log = logging.getLogger("fewstep")
 
 T = TypeVar("T")
 Runnable = Callable[..., Sequence[Tensor]]  # (the task's random stream or None, *the graph's inputs)
@@ -49,6 +54,20 @@ def _with_stream(stream: Stream | None, operator: Callable[..., T], *arguments: 
         return operator(*arguments, **options)
 
 
+def generated(graphs: Sequence[GraphModule], shared: int, width: int, summed: bool) -> list[Runnable] | None:
+    """Compile graphs as `function.build` describes. Returns None unless it can compile all of them."""
+    try:
+        functions = function.build(list(map(Lowered, graphs)), shared, width, summed)
+    except (UnsupportedError, CannotCompileError) as error:
+        log.debug("No C++ is generated for this graph: %s", error)
+        return None
+    return [functools.partial(_without_stream, each) for each in functions]
+
+
+def _without_stream(run: Callable[..., Sequence[Tensor]], stream: Stream | None, *tensors: Tensor) -> Sequence[Tensor]:
+    return run(*tensors)
+
+
 def inductor(graph: GraphModule) -> Runnable:
     """Compile a graph to machine code."""
     import torch._inductor  # slow to import, and of no use to a program that only adapts
@@ -62,10 +81,10 @@ def inductor(graph: GraphModule) -> Runnable:
     random = draws(graph)
     try:
         with quietly(), torch.no_grad():
-            function = torch._inductor.compile(without_alphas(graph), [*inputs], options=options)  # noqa: SLF001
+            compiled = torch._inductor.compile(without_alphas(graph), [*inputs], options=options)  # noqa: SLF001
     except Exception as error:
         raise CannotCompileError(f"compiling failed: {cause(error)}") from error
-    return lambda stream, *tensors: _with_stream(stream if random else None, function, *tensors)
+    return lambda stream, *tensors: _with_stream(stream if random else None, compiled, *tensors)
 
 
 def require_compiler() -> None:

@@ -142,10 +142,15 @@ def join_decompositions(graph: GraphModule, solver: Any) -> GraphModule:
     return GraphModule(graph, new)
 
 
+def storage_of(value: Tensor) -> int:
+    """Identify the memory of a traced tensor, which its views share."""
+    return value.untyped_storage()._cdata  # noqa: SLF001
+
+
 def _memory(node: Node) -> dict[int, int]:
     """The storages of a node's results, which views share, and their sizes."""
-    storages = [value.untyped_storage() for value in tree_leaves(node.meta.get("val")) if isinstance(value, Tensor)]
-    return {storage._cdata: storage.nbytes() for storage in storages}  # noqa: SLF001
+    values = [value for value in tree_leaves(node.meta.get("val")) if isinstance(value, Tensor)]
+    return {storage_of(value): value.untyped_storage().nbytes() for value in values}
 
 
 def _written(node: Node) -> set[int]:

@@ -11,8 +11,10 @@ from torch.fx import GraphModule
 from fewstep.data.episode import Episode, tensors_in
 from fewstep.data.labels import assuming
 from fewstep.engine import backends
+from fewstep.engine.backends import Runnable
 from fewstep.engine.batching import Plan, batched, plan
 from fewstep.engine.cuda_graphs import Captured
+from fewstep.engine.draws import Draws, has_separate_draws
 from fewstep.engine.eager import task_gradient, trainable
 from fewstep.engine.graphs import draws, writes_inputs
 from fewstep.engine.stepwise import Stepwise
@@ -26,7 +28,9 @@ log = logging.getLogger("fewstep")
 
 UNROLLED_STEPS = 5  # up to here a small model is compiled whole, which saves the calls between its steps
 
-Task = Callable[..., Sequence[Tensor]]  # (random stream, *the learner's tensors, *a chunk's) → [loss, *gradients]
+Task = Callable[
+    ..., Sequence[Tensor]
+]  # (the tasks' random streams, *the learner's tensors, *a chunk's) → [loss, *gradients]
 
 
 class Program:
@@ -35,7 +39,7 @@ class Program:
     def __init__(self, task: Task, plan: Plan, captured: bool) -> None:
         self.plan = plan
         self._task = task
-        self._captured = Captured(lambda tensors, chunk: task(None, *tensors, *chunk)) if captured else None
+        self._captured = Captured(lambda tensors, chunk: task([None], *tensors, *chunk)) if captured else None
 
     def results(
         self, tensors: Sequence[Tensor], episodes: Sequence[Episode], streams: Sequence[Stream | None]
@@ -43,8 +47,9 @@ class Program:
         """[loss, *gradients] summed over each chunk of the episodes, in their order."""
 
         def run(start: int) -> Sequence[Tensor]:
-            chunk = _joined(episodes[start : start + self.plan.width])
-            return self._captured(tensors, chunk) if self._captured else self._task(streams[start], *tensors, *chunk)
+            chunk = slice(start, start + self.plan.width)
+            given = _joined(episodes[chunk])
+            return self._captured(tensors, given) if self._captured else self._task(streams[chunk], *tensors, *given)
 
         return backends.on_threads(run, range(0, len(episodes), self.plan.width), self.plan.workers)
 
@@ -68,33 +73,47 @@ def runs_directly(learner: nn.Module) -> bool:
 def compile_program(learner: Learner, episodes: Sequence[Episode], half: bool, chunk_size: int | None) -> Program:
     """Compile for the shape that `episodes` share, at a width that divides their number."""
     direct, device = runs_directly(learner), episodes[0].support_y.device
-    if not direct:
-        backends.require_compiler()
     with assuming(learner.count_classes(episodes[0])):
         stepwise = _stepwise(learner, episodes[0], half)
         graphs = stepwise.graphs() if stepwise else [unrolled(learner, episodes[0], half)]
-    chosen, ready = plan(graphs, len(episodes), device, direct, chunk_size), {graph: graph for graph in graphs}
-    repeatable = not any(draws(graph) or writes_inputs(graph) for graph in graphs)
+    captured = device.type == "cuda" and not any(draws(graph) or writes_inputs(graph) for graph in graphs)
+    drawn = {graph: Draws(graph) for graph in graphs if has_separate_draws(graph)}
+    plain = [drawn[graph].graph if graph in drawn else graph for graph in graphs]
+    chosen, shared = plan(plain, len(episodes), device, direct, chunk_size), len(tensors_of(learner))
+    if (runnables := backends.generated(plain, shared, chosen.width, summed=not stepwise)) is None:
+        if direct:
+            runnables, drawn = list(map(backends.direct, graphs)), {}
+        else:
+            runnables, chosen = _through_inductor(plain, shared, chosen, summed=not stepwise)
+    tasks = {graph: _with_draws(run, drawn.get(graph)) for graph, run in zip(graphs, runnables, strict=True)}
+    if stepwise is None:
+        return Program(tasks[graphs[0]], chosen, captured)
+    stepwise.prepare(tasks)
+    return Program(functools.partial(_totals, stepwise, trainable(learner), chosen.width > 1), chosen, captured)
+
+
+def _through_inductor(
+    graphs: list[GraphModule], shared: int, chosen: Plan, summed: bool
+) -> tuple[list[Runnable], Plan]:
+    """Compile for several tasks at once if possible, and return the plan that holds."""
+    backends.require_compiler()
     if chosen.width > 1:
         try:
             with quietly():
-                ready = {g: batched(g, len(tensors_of(learner)), chosen.width, summed=not stepwise) for g in graphs}
+                graphs = [batched(graph, shared, chosen.width, summed) for graph in graphs]
         except Exception as error:  # such as an operator with no batching rule
             log.warning("Computing the tasks one by one, which is slower, because batching failed: %s.", cause(error))
             chosen = Plan()
-    if not direct:
-        log.info("Compiling the meta-gradient. The first time takes about a minute, and the result is cached.")
+    log.info("Compiling the meta-gradient. The first time takes about a minute, and the result is cached.")
+    # The first stage of plain MAML only hands the weights on.
+    idle = [all(node.op != "call_function" for node in graph.graph.nodes) for graph in graphs]
+    return [(backends.direct if skip else backends.inductor)(g) for g, skip in zip(graphs, idle, strict=True)], chosen
 
-    def make(graph: GraphModule) -> backends.Runnable:
-        # The first stage of plain MAML only hands the weights on.
-        idle = all(node.op != "call_function" for node in ready[graph].graph.nodes)
-        return (backends.direct if direct or idle else backends.inductor)(ready[graph])
 
-    if stepwise is None:
-        return Program(make(graphs[0]), chosen, captured=device.type == "cuda" and repeatable)
-    stepwise.prepare(make)
-    task: Task = functools.partial(_totals, stepwise, trainable(learner), chosen.width > 1)
-    return Program(task, chosen, captured=device.type == "cuda" and repeatable)
+def _with_draws(run: Runnable, separate: Draws | None) -> Task:
+    if separate is None:  # a graph that draws for itself has one task
+        return lambda streams, *tensors: run(streams[0], *tensors)
+    return lambda streams, *tensors: run(None, *tensors, *separate.make(streams))
 
 
 def unrolled(learner: Learner, episode: Episode, half: bool = False) -> GraphModule:

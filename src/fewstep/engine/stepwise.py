@@ -7,7 +7,7 @@ from those, except for the last few steps, whose activations were kept.
 
 import copy
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,6 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fewstep.data.episode import Episode
-from fewstep.engine.backends import Runnable
 from fewstep.engine.eager import trainable
 from fewstep.engine.errors import CannotCompileError
 from fewstep.engine.graphs import inputs_of, outputs_of, part, size_of
@@ -46,7 +45,7 @@ class _Stage:
 
 
 class Stepwise:
-    """Computes [loss, *gradients] from a random stream, the learner's tensors and an episode's, after `prepare`."""
+    """Computes [loss, *gradients] from the tasks' random streams, the learner's tensors and an episode's, after `prepare`."""
 
     def __init__(self, learner: MAML, episode: Episode, half: bool) -> None:
         self._learner, self._half = learner, half
@@ -73,7 +72,7 @@ class Stepwise:
         ending = trace(learner, self._in_training(self._finish), (episode, state), half)
         self._end, self._end_reached = ending.graph, _present(ending.holes[1:])
         self._kept = min(KEPT_STEPS, KEPT_BYTES // max(1, *(stage.size for stage in self._stages)))
-        self._run: dict[GraphModule, Runnable] = {}
+        self._run: Mapping[GraphModule, Callable[..., Sequence[Tensor]]] = {}
 
     def graphs(self) -> list[GraphModule]:
         replayed = [
@@ -82,21 +81,22 @@ class Stepwise:
         both = (graph for stage in self._stages for graph in (stage.forward, stage.backward))
         return list(dict.fromkeys([*both, *replayed, self._end]))
 
-    def prepare(self, make: Callable[[GraphModule], Runnable]) -> None:
-        self._run = {graph: make(graph) for graph in self.graphs()}
+    def prepare(self, runners: Mapping[GraphModule, Callable[..., Sequence[Tensor]]]) -> None:
+        """Take a function for each of `graphs()`, of the tasks' random streams and the graph's inputs."""
+        self._run = runners
 
-    def __call__(self, stream: Stream | None, *given: Tensor) -> list[Tensor | None]:
+    def __call__(self, streams: Sequence[Stream | None], *given: Tensor) -> list[Tensor | None]:
         state: Sequence[Tensor] = ()
-        tape: list[tuple[Stream | None, Sequence[Tensor]]] = []
+        tape: list[tuple[list[Stream | None], Sequence[Tensor]]] = []
         for index, stage in enumerate(self._stages):
-            rewound, cut = copy.copy(stream), self._entries + stage.decompositions
-            results = self._run[stage.forward](stream, *given, *state)
+            rewound, cut = list(map(copy.copy, streams)), self._entries + stage.decompositions
+            results = self._run[stage.forward](streams, *given, *state)
             tape.append(
                 (rewound, [*state, *results[self._entries : cut]] if self._recomputes(index) else results[cut:])
             )
             state = results[: self._entries]
         del results
-        loss, *gradients = self._run[self._end](stream, *given, *state)
+        loss, *gradients = self._run[self._end](streams, *given, *state)
         sums: list[Tensor | None] = [None] * len(self._weights)
         cotangents = self._collect(self._end_reached, gradients, sums, state)
         for index, stage in reversed(list(enumerate(self._stages))):
@@ -104,7 +104,7 @@ class Stepwise:
             if self._recomputes(index):
                 saved = self._run[stage.replay or stage.forward](rewound, *given, *saved)
                 saved = saved if stage.replay else saved[self._entries :]
-            gradients = list(self._run[stage.backward](None, *given, *saved, *cotangents))
+            gradients = list(self._run[stage.backward]([None], *given, *saved, *cotangents))
             cotangents = self._collect(stage.reached, gradients, sums, state if index else ())
         return [loss, *sums]
 

@@ -124,11 +124,11 @@ def _trace(
     return Trace(graph, *found)
 
 
-def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:
+def record(function: Callable[..., Any], inputs: Sequence[Tensor], decompositions: Any = None) -> GraphModule:
     """Trace a function of tensors, without computing any values."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+    return make_fx(function, decompositions, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
 
 
 @contextlib.contextmanager

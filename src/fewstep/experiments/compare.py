@@ -1,6 +1,7 @@
 """Training methods × seeds, and scoring them all on the same test tasks."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,12 @@ from fewstep.experiments.resuming import (
     superseded_by,
 )
 from fewstep.experiments.run import CONFIG, REPORT, SPLIT, Run, open_run, write_json
+from fewstep.experiments.side_by_side import side_by_side, worker_count
 from fewstep.files import first_bytes, is_bookkeeping, is_foreign, sole_writer, write_whole
 from fewstep.report.comparison import comparison_page
 from fewstep.training.checkpoints import finite_or_null
+
+log = logging.getLogger("fewstep")
 
 RESULTS = "comparison.json"
 MAX_RUNS = 1000
@@ -68,10 +72,15 @@ def compare(planned: Mapping[Path, Config], folder: Path, fine_tuner: str | None
         by_method.setdefault(config.method.name, []).append(place)
 
     tested: dict[Path, Compared] = {}
+    order = sorted(planned, key=lambda place: place not in begun)  # these refuse other data at once
     with sole_writer(folder):
-        for place in sorted(planned, key=lambda place: place not in begun):  # these refuse other data at once
-            with watch(planned[place], place) as on_step:
-                tested[place] = train_and_score(planned[place], place, on_step)
+        with contextlib.ExitStack() as stack:
+            if (workers := worker_count(planned)) > 1:
+                log.info("Making %d runs at a time. Their progress is shown one after another.", workers)
+                train_and_score = stack.enter_context(side_by_side(planned, list(begun), fine_tuner, order, workers))
+            for place in order:
+                with watch(planned[place], place) as on_step:
+                    tested[place] = train_and_score(planned[place], place, on_step)
         comparison = Comparison(
             metric=next(iter(tested.values())).scores.metric,
             seeds=[planned[place].training.seed for place in by_method[first.method.name]],

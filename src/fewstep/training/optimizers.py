@@ -12,6 +12,7 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from fewstep.engine.eager import trainable
+from fewstep.engine.native.adam import BETAS, EPSILON, NativeAdam
 from fewstep.errors import DivergenceError, FewstepError, check_rate, option
 from fewstep.learners.base import Learner
 from fewstep.rules.base import InnerRule
@@ -52,9 +53,11 @@ class OuterOptimizer(abc.ABC):
         clip: the largest norm of the meta-gradient, or None.
         settings: what a checkpoint must have been made with, as JSON values.
         norms: for each trainable parameter, the norm of its last gradient summed over the tasks, before clipping.
+        may_be_native: whether the update may use a native kernel, which rounds differently.
     """
 
     settings: dict[str, object]
+    may_be_native = False
 
     def __init__(self, learner: Learner, clip: float | None) -> None:
         if clip is not None and not clip > 0:
@@ -92,21 +95,21 @@ class OuterOptimizer(abc.ABC):
             with torch.no_grad():
                 (torch._foreach_add_ if losses else torch._foreach_copy_)(self._gradients, gradients)
             losses.append(loss)
-        with torch.no_grad():
-            measured = torch.stack([*torch._foreach_norm(self._gradients), *losses])  # noqa: SLF001
-            return self._clip_and_update(measured, tasks, factor)
+        return self._clip_and_update(losses, tasks, factor)
 
-    def _clip_and_update(self, measured: Tensor, tasks: int, factor: float) -> float:
-        """`measured` holds each gradient's norm and then the losses, so that the device is read only once."""
-        mean_loss, norm = self._read(measured, tasks)
-        shrink = self.clip / norm if self.clip is not None and norm > self.clip else 1.0
-        torch._foreach_mul_(self._gradients, shrink / tasks)
+    @torch.no_grad()
+    def _clip_and_update(self, losses: list[Tensor], tasks: int, factor: float) -> float:
+        mean_loss, scale = self._read(self._measured(losses).tolist(), tasks)
+        torch._foreach_mul_(self._gradients, scale)
         self._update(factor)
         return mean_loss
 
-    def _read(self, measured: Tensor, tasks: int) -> tuple[float, float]:
-        """Return the mean loss and the norm of its gradient, after checking that both are finite."""
-        values = measured.tolist()
+    def _measured(self, losses: list[Tensor]) -> Tensor:
+        """Each gradient's norm and then the losses, in one tensor, so that the device is read only once."""
+        return torch.stack([*torch._foreach_norm(self._gradients), *losses])  # noqa: SLF001
+
+    def _read(self, values: list[float], tasks: int) -> tuple[float, float]:
+        """Return the mean loss and the factor that averages and clips its gradient, if all is finite."""
         self.norms = norms = values[: len(self._weights)]
         mean_loss, norm = sum(values[len(norms) :]) / tasks, math.hypot(*norms) / tasks
         if not math.isfinite(mean_loss):
@@ -114,7 +117,7 @@ class OuterOptimizer(abc.ABC):
         if not math.isfinite(norm):
             name = next(name for name, size in zip(self.names, norms, strict=True) if not math.isfinite(size))
             raise DivergenceError(f"the meta-gradient of {name} is not finite")
-        return mean_loss, norm
+        return mean_loss, (self.clip / norm if self.clip is not None and norm > self.clip else 1.0) / tasks
 
     @abc.abstractmethod
     def _update(self, factor: float) -> None:
@@ -173,6 +176,7 @@ class BuiltInOptimizer(OuterOptimizer):
                 old[known[k]] if k in known else new for k, new in zip(self._keys, state[moment], strict=True)
             ]
         self._state = state
+        self._native: NativeAdam | None = None
         of_model = {id(weight) for weight in self._learner.model.parameters()}
         self._decaying = [i for i, weight in enumerate(weights) if self._weight_decay and id(weight) in of_model]
         self._fused = all(w.device.type in ("cpu", "cuda") and w.is_floating_point() for w in weights)
@@ -185,16 +189,30 @@ class BuiltInOptimizer(OuterOptimizer):
             if members := [i for i, weight in enumerate(weights) if (id(weight) in of_rule) == in_rule]:
                 self._groups.append((rate, [[column[i] for i in members] for column in columns]))
 
-    def _clip_and_update(self, measured: Tensor, tasks: int, factor: float) -> float:
-        if not self._checks_last:
-            return super()._clip_and_update(measured, tasks, factor)
+    def _clip_and_update(self, losses: list[Tensor], tasks: int, factor: float) -> float:
+        if self.may_be_native and self._is_adam and (native := self._native_adam()).applies:
+            mean_loss, scale = self._read([*native.norms(), *map(Tensor.item, losses)], tasks)
+            native.update(scale, self._rates[0] * factor, self._rates[1] * factor, self._weight_decay)
+            return mean_loss
+        return (self._update_unless_diverged if self._checks_last else super()._clip_and_update)(losses, tasks, factor)
+
+    def _native_adam(self) -> NativeAdam:
+        if self._native is None or not self._native.is_current():
+            of_rule = rule_parameter_ids(self._learner)
+            in_rule = [index for index, weight in enumerate(self._weights) if id(weight) in of_rule]
+            self._native = NativeAdam([self._weights, self._gradients, *self._state.values()], in_rule, self._decaying)
+        return self._native
+
+    @torch.no_grad()
+    def _update_unless_diverged(self, losses: list[Tensor], tasks: int, factor: float) -> float:
+        measured = self._measured(losses)
         scale: Any = 1 / tasks
         if self.clip is not None:
             norm = measured[: len(self._weights)].double().norm() / tasks
             scale = ((self.clip / norm).clamp_max(1) / tasks).to(measured.dtype)
         torch._foreach_mul_(self._gradients, scale)
         self._update(factor, skip=measured.isfinite().all().logical_not().float())
-        return self._read(measured, tasks)[0]
+        return self._read(measured.tolist(), tasks)[0]
 
     def _update(self, factor: float, skip: Tensor | None = None) -> None:
         for index in self._decaying:
@@ -209,11 +227,11 @@ class BuiltInOptimizer(OuterOptimizer):
             fused=self._fused,
             found_inf=skip,
             amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
+            beta1=BETAS[0],
+            beta2=BETAS[1],
             lr=rate,
             weight_decay=0.0,
-            eps=1e-8,
+            eps=EPSILON,
             maximize=False,
         )
 

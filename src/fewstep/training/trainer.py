@@ -203,6 +203,7 @@ class Trainer(Loop):
         if self._parallel is not None or self._changes_seen != self._engine.changes:
             self._optimizer.refresh(may_change=self._parallel is None)
             self._changes_seen, self._buffers = self._engine.changes, list(self.learner.buffers())
+        self._optimizer.may_be_native = self._parallel is None and self._engine.path == "compiled"
         before = [buffer.clone() for buffer in self._buffers]
         try:
             if self._parallel is not None:

@@ -11,9 +11,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -35,8 +36,30 @@ FUNCTIONS: dict[object, Callable[..., Any]] = {}  # by operator: the same, witho
 
 _SOURCES = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-O2", "-ftree-vectorize", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fPIC"]
+_FLAGS += ["-fno-trapping-math"]  # or a loop that chooses between two values is not vectorised
 _FLAGS += ["-fvisibility=hidden"]  # the builds for each type use the same names
 _OPERATORS = torch.library.Library("fewstep", "FRAGMENT")
+
+
+class Call(NamedTuple):
+    source: str
+    kernel: str
+    dtype: torch.dtype
+    arguments: tuple[Tensor | int | float, ...]
+
+
+_recorded: ContextVar[list[Call] | None] = ContextVar("recorded", default=None)
+
+
+@contextlib.contextmanager
+def recording_kernels() -> Iterator[list[Call]]:
+    """List the kernels that are called on a trace's tensors."""
+    calls: list[Call] = []
+    token = _recorded.set(calls)
+    try:
+        yield calls
+    finally:
+        _recorded.reset(token)
 
 
 def operator(function: F) -> F:
@@ -54,6 +77,8 @@ def call(source: str, kernel: str, dtype: torch.dtype, *arguments: Tensor | int 
     """Tensors go as pointers, and the number of threads is added. The kernel runs without Python's lock."""
     if isinstance(arguments[0], torch._subclasses.FakeTensor):  # noqa: SLF001
         load(source, dtype)  # so that a failure to build shows while there is still another path to take
+        if (calls := _recorded.get()) is not None:
+            calls.append(Call(source, kernel, dtype, arguments))
         return
     function = getattr(load(source, dtype), kernel)
     if function.argtypes is None:
@@ -62,9 +87,9 @@ def call(source: str, kernel: str, dtype: torch.dtype, *arguments: Tensor | int 
     function(*[v.data_ptr() if isinstance(v, Tensor) else v for v in arguments], torch.get_num_threads())
 
 
-def available() -> bool:
+def available(source: str = "winograd") -> bool:
     try:
-        load("winograd", torch.float32)
+        load(source, torch.float32)
     except CannotCompileError:
         return False
     return True
@@ -72,11 +97,16 @@ def available() -> bool:
 
 @functools.cache
 def load(source: str, dtype: torch.dtype) -> ctypes.CDLL:
+    return build(source, (_SOURCES / f"{source}.cpp").read_text(encoding="utf-8"), dtype)
+
+
+def build(name: str, text: str, dtype: torch.dtype) -> ctypes.CDLL:
+    """Compile C++, which may include the headers in this folder, unless the result is in the cache."""
     command, machine = _compiler()
     command = [*command, *TYPES[dtype]]
-    texts = [path.read_text(encoding="utf-8") for path in (_SOURCES / f"{source}.cpp", *sorted(_SOURCES.glob("*.h")))]
-    key = hashlib.sha256(repr((command, machine, texts)).encode()).hexdigest()[:20]
-    kept = cache_folder() / "kernels" / f"{source}-{key}.so"
+    included = [path.read_text(encoding="utf-8") for path in sorted(_SOURCES.glob("*.h"))]
+    key = hashlib.sha256(repr((command, machine, text, included)).encode()).hexdigest()[:20]
+    kept = cache_folder() / "kernels" / f"{name}-{key}.so"
     with contextlib.suppress(OSError):
         contents = kept.read_bytes()
         if contents == _sealed(contents[:-32]):  # loading a damaged library would crash
@@ -84,7 +114,9 @@ def load(source: str, dtype: torch.dtype) -> ctypes.CDLL:
     # Windows cannot delete a library that is loaded. So the kept copy is the one to load, unless there is none.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         built = Path(folder) / kept.name
-        _run([*command, "-shared", str(_SOURCES / f"{source}.cpp"), "-o", str(built)])
+        source = built.with_name(f"{name}.cpp")
+        source.write_text(text, encoding="utf-8")
+        _run([*command, "-shared", "-I", str(_SOURCES), str(source), "-o", str(built)])
         try:
             write_whole(kept, _sealed(built.read_bytes()))
             return ctypes.CDLL(str(kept))

@@ -3,13 +3,14 @@
 import math
 import weakref
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_LARGE_BYTES = 2**20
+LARGE_BYTES = 2**20
 _ALIGNMENT = 64
 
 _free: defaultdict[int, list[Any]] = defaultdict(list)  # by size, a power of two. Pages never written cost nothing
@@ -23,9 +24,16 @@ def pixels(images: Tensor) -> Tensor:
 def new_images(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """Allocate an uninitialised channels-last tensor."""
     dtype, (_, channels, height, width) = dtype or like.dtype, shape
-    size = math.prod(shape) * dtype.itemsize
-    if size < _LARGE_BYTES or type(like) is not Tensor:
+    if type(like) is not Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu", memory_format=torch.channels_last)
+    return new_tensor(shape, (channels * height * width, 1, channels * width, channels), dtype)
+
+
+def new_tensor(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Allocate an uninitialised tensor, whose strides leave no gaps."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < LARGE_BYTES:
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
     capacity = 1 << (size - 1).bit_length()
     free = _free[capacity]
     try:
@@ -34,11 +42,7 @@ def new_images(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> T
         block = np.empty(capacity + _ALIGNMENT, np.uint8)
     used = block[-block.ctypes.data % _ALIGNMENT :][:size]
     weakref.finalize(used, free.append, block)
-    storage, strides = (
-        torch.from_numpy(used).untyped_storage(),
-        (channels * height * width, 1, channels * width, channels),
-    )
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(torch.from_numpy(used).untyped_storage(), 0, shape, strides)
 
 
 def release() -> None:

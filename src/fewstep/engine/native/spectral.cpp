@@ -8,10 +8,16 @@ namespace spectral {
 using wide = Vec<double>;
 constexpr int N = WIDTH<double>;
 
+template <int SPAN> INLINE double sum_of_halves(wide lanes) {
+    if constexpr (SPAN == 0) return lanes[0];
+    else {
+        wide other = lanes;
+        swap_blocks<SPAN, double>(lanes, other, std::make_index_sequence<N>());
+        return sum_of_halves<SPAN / 2>(lanes + other);
+    }
+}
 INLINE double sum(wide lanes) {
-    double total = 0;
-    UNROLL for (int i = 0; i < N; i++) total += lanes[i];
-    return total;
+    return sum_of_halves<N / 2>(lanes);
 }
 
 // A symmetric matrix whose rows are padded with zeros, on its way to being diagonal.
@@ -102,6 +108,76 @@ struct Symmetric {
     }
 };
 
+// Eigenvalues that add up to less than this share of all are the gradient's own rounding errors.
+constexpr double NEGLIGIBLE = sizeof(real) == 4 ? 1e-12 : 2e-16;
+
+// Cholesky's method with pivoting: A ≈ Lᵀ L. Returns the number of rows in L, or 0 if that would be over `most`.
+i64 factor(const Symmetric& gram, i64 most, double* l) {
+    const i64 row = gram.row;
+    std::vector<double> left(row), weights(most + 1);
+    for (i64 i = 0; i < gram.size; i++) left[i] = gram.a[i * row + i];
+    for (i64 k = 0; k < most; k++) {
+        i64 pivot = std::max_element(left.begin(), left.end()) - left.begin();
+        double *line = l + k * row, scale = 1 / std::sqrt(left[pivot]);
+        std::copy_n(gram.a + pivot * row, row, line);
+        for (i64 i = 0; i < k; i++) weights[i] = -l[i * row + pivot] * scale;
+        weights[k] = scale;
+        Product<double>{weights.data(), 0, 1, l, row, line, 0}.run(1, k + 1, row);
+        left[pivot] = 0;
+        wide total{};
+        for (i64 j = 0; j < row; j += N) {
+            wide rest = load(&left[j]) - load(line + j) * load(line + j);
+            rest = rest > 0 ? rest : wide{};
+            store(&left[j], rest), total += rest;
+        }
+        if (sum(total) <= NEGLIGIBLE) return k + 1;
+    }
+    return 0;
+}
+
+// Multiplies each of `count` rows by I − v vᵀ, where v is zero before `first`.
+INLINE void reflect(double* rows, i64 count, i64 row, const double* v, i64 first) {
+    for (double* line = rows; line < rows + count * row; line += row) {
+        wide overlaps{};
+        for (i64 j = first; j < row; j += N) overlaps += load(line + j) * load(v + j);
+        double overlap = sum(overlaps);
+        for (i64 j = first; j < row; j += N) store(line + j, load(line + j) - overlap * load(v + j));
+    }
+}
+
+// A dense layer's gradient has at most the rank of the number of examples. With L = R Q, for a triangular R and an
+// orthogonal Q, only the small matrix Rᵀ R needs its eigenvectors. Returns false if the rank is too high to gain.
+bool diagonalize_low_rank(Symmetric& gram) {
+    const i64 size = gram.size, row = gram.row, most = size * 3 / 4;
+    double* l = scratch<double, 18>(most * row);
+    const i64 rank = factor(gram, most, l), narrow = padded(rank, N);
+    if (rank == 0) return false;
+    double* r = scratch<double, 19>(3 * rank * narrow);
+    Symmetric small{rank, narrow, r + rank * narrow, r + 2 * rank * narrow};
+    std::fill_n(r, rank * narrow, 0);
+    for (i64 k = 0; k < rank; k++) {
+        double* v = l + k * row;
+        std::copy_n(v, k, r + k * narrow), std::fill_n(v, k, 0);
+        wide squares{};
+        for (i64 j = 0; j < row; j += N) squares += load(v + j) * load(v + j);
+        double norm = std::sqrt(sum(squares)), scale = 1 / std::sqrt(norm * (norm + std::abs(v[k])) + 1e-300);
+        v[k] -= r[k * narrow + k] = v[k] > 0 ? -norm : norm;
+        for (i64 j = 0; j < row; j += N) store(v + j, load(v + j) * scale);
+        reflect(v + row, rank - k - 1, row, v, k / N * N);
+    }
+    Product<double>{r, 1, narrow, r, narrow, small.a, narrow}.run(rank, rank, narrow);
+    small.tridiagonalize();
+    small.diagonalize();
+    std::fill_n(gram.basis, size * row, 0);
+    for (i64 i = 0; i < size; i++) {
+        if (i < rank) std::copy_n(small.basis + i * narrow, rank, gram.basis + i * row);
+        else gram.basis[i * row + i] = 1;
+        gram.diagonal[i] = i < rank ? small.diagonal[i] : 0;
+    }
+    for (i64 k = rank - 1; k >= 0; k--) reflect(gram.basis, size, row, l + k * row, k / N * N);
+    return true;
+}
+
 void decompose(const real* matrix, i64 rows, i64 columns, double* eigenvalues, real* basis) {
     constexpr i64 DEPTH = 64, PANEL = Product<double>::VECTORS * N;
     i64 row = padded(rows, N);
@@ -125,8 +201,7 @@ void decompose(const real* matrix, i64 rows, i64 columns, double* eigenvalues, r
         for (i64 j = i; j < rows; j++)
             gram.a[j * row + i] = gram.a[i * row + j] = unit ? gram.a[i * row + j] * unit : 0;
     }
-    gram.tridiagonalize();
-    gram.diagonalize();
+    if (!unit || !diagonalize_low_rank(gram)) gram.tridiagonalize(), gram.diagonalize();
     std::vector<i64> order(rows);
     std::iota(order.begin(), order.end(), 0);
     std::stable_sort(order.begin(), order.end(), [&](i64 i, i64 j) { return gram.diagonal[i] > gram.diagonal[j]; });
@@ -154,7 +229,8 @@ struct Matrix {
         return copy;
     }
     void save(real* to) const {
-        for (i64 i = 0; to != values && i < rows; i++) std::copy_n(values + i * row, columns, to + i * columns);
+        for (i64 i = 0; to != values && i < rows; i++)
+            for (i64 j = 0; j < columns; j += W) store(to + i * columns + j, load(values + i * row + j), columns - j);
     }
     real& operator()(i64 i, i64 j) const { return values[i * row + j * column]; }
     Matrix T() const { return {values, columns, rows, column, row}; }
@@ -213,29 +289,33 @@ KERNEL in_basis_backward(real* upstream, real* matrix, const real* diagonal, rea
                up = Matrix::of<14>(upstream + at, rows, columns);
         Matrix result = Matrix::of<13>(to_matrix + at, rows, columns).product(preconditioner(ut, m), up);
 
-        double largest = std::max<double>(std::sqrt(eigenvalues[task * rows]), std::numeric_limits<real>::min());
-        Matrix unit = Matrix::make<9>(rows, rows);
-        for (i64 i = 0; i < rows; i++)
+        // Only the first `rank` rows of Uᵀ G are not zero.
+        const double* values = eigenvalues + task * rows;
+        const i64 rank = std::max<i64>(1, std::find(values, values + rows, 0.0) - values);
+        double largest = std::max<double>(std::sqrt(values[0]), std::numeric_limits<real>::min());
+        Matrix unit = Matrix::make<9>(rank, rows);
+        for (i64 i = 0; i < rank; i++)
             for (i64 j = 0; j < rows; j += W) store(&unit(i, j), load(&ut(i, j)) / real(largest));
-        Matrix rotated = Matrix::make<15>(rows, columns).product(unit, Matrix::of<12>(matrix + at, rows, columns));
-        Matrix turned = Matrix::make<16>(columns, rows);
-        transpose(rotated.values, rows, columns, rotated.row, turned.values, turned.row);
-        Matrix overlap = Matrix::make<10>(rows, rows).product(ut, unit.product(up, turned));
-        for (i64 i = 0; i < rows; i++) to_diagonal[task * rows + i] = overlap(i, i) * largest;
+        Matrix rotated = Matrix::make<15>(rank, columns).product(unit, Matrix::of<12>(matrix + at, rows, columns));
+        Matrix turned = Matrix::make<16>(columns, rank), narrow = Matrix::make<9>(rows, rank);
+        transpose(rotated.values, rank, columns, rotated.row, turned.values, turned.row);
+        Matrix overlap = Matrix::make<10>(rows, rank).product(ut, narrow.product(up, turned));
+        for (i64 i = 0; i < rows; i++) to_diagonal[task * rows + i] = i < rank ? overlap(i, i) * largest : 0;
         if (tau >= 0) {
-            std::vector<double> relative(eigenvalues + task * rows, eigenvalues + (task + 1) * rows);
+            std::vector<double> relative(values, values + rows);
             for (double& value : relative) value = value / largest / largest;
-            Matrix coupling = Matrix::make<17>(rows, rows);
-            transpose(overlap.values, rows, rows, overlap.row, coupling.values, coupling.row);
+            Matrix coupling = Matrix::make<17>(rows, rank);
+            std::fill(&coupling(rank, 0), &coupling(rows, 0), 0);
+            transpose(overlap.values, rank, rank, overlap.row, coupling.values, coupling.row);
             for (i64 i = 0; i < rows; i++) {
                 real *line = &coupling(i, 0), *other = &overlap(i, 0);
 #pragma omp simd
-                for (i64 j = 0; j < rows; j++) {
+                for (i64 j = 0; j < rank; j++) {
                     double gap = relative[i] - relative[j], damping = tau * (relative[i] + relative[j]) + noise;
                     line[j] = (line[j] + other[j]) * (m[i] - m[j]) * real(gap / (gap * gap + damping * damping));
                 }
             }
-            result.product(unit.product(ut.T(), coupling), rotated, true);
+            result.product(narrow.product(ut.T(), coupling), rotated, true);
         }
         result.save(to_matrix + at);
     });

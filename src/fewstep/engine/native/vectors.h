@@ -42,15 +42,27 @@ using stored = real;
 INLINE i64 chunks(i64 count, i64 size) { return (count + size - 1) / size; }
 INLINE i64 padded(i64 count, i64 size = W) { return chunks(count, size) * size; }
 
+#if defined(__AVX512F__) && !defined(__clang__)
+#define MASKS
+using Words = Lanes<int, 16>::type;
+template <class T> INLINE uint16_t words(i64 left) { return (1u << std::max<i64>(left, 0) * sizeof(T) / 4) - 1; }
+#endif
+
 // Both touch only the first `left` lanes, if there are fewer than a whole vector.
 template <class V, class T> INLINE V fetch(const T* from, i64 left) {
     V whole;
     if (__builtin_expect(left * i64(sizeof(T)) >= i64(sizeof(V)), 1)) return memcpy(&whole, from, sizeof(V)), whole;
+#ifdef MASKS
+    if constexpr (sizeof(V) == 64) return V(__builtin_ia32_loaddqusi512_mask((const int*)from, Words{}, words<T>(left)));
+#endif
     V part{};
     return memcpy(&part, from, std::max<i64>(left, 0) * sizeof(T)), part;
 }
 template <class V, class T> INLINE void put(T* to, V value, i64 left) {
     if (__builtin_expect(left * i64(sizeof(T)) >= i64(sizeof(V)), 1)) return void(memcpy(to, &value, sizeof(V)));
+#ifdef MASKS
+    if constexpr (sizeof(V) == 64) return __builtin_ia32_storedqusi512_mask((int*)to, Words(value), words<T>(left));
+#endif
     V part = value;
     memcpy(to, &part, std::max<i64>(left, 0) * sizeof(T));
 }
@@ -138,8 +150,7 @@ template <class T> struct Product {
 
     template <int R, int V> INLINE void fitting(i64 i, i64 j, i64 depth, i64 rows, i64 vectors) const {
         if constexpr (V > 1)
-            if (vectors < V) return fitting<R, V / 2>(i, j, depth, rows, vectors),
-                vectors > V / 2 ? fitting<R, V / 2>(i, j + V / 2 * N, depth, rows, vectors - V / 2) : void();
+            if (vectors < V) return fitting<R, V - 1>(i, j, depth, rows, vectors);
         if constexpr (R > 1)
             if (rows < R) return fitting<R - 1, V>(i, j, depth, rows, V);
         block<R, V>(i, j, depth);

@@ -2,7 +2,9 @@
 //
 //     Y = Aᵀ [(G w Gᵀ) ∘ (Bᵀ X B)] A
 //
-// A tile of 4×4 outputs takes 36 multiplications for each pair of channels, where the definition takes 144.
+// A tile of 4×4 outputs takes 36 multiplications for each pair of channels, where the definition takes 144. Along
+// each side, only the first output needs the first of the 6 places, and only the last needs the last. So a tile at the
+// edge that gives 3 outputs leaves one place out, and one that gives its middle 2 leaves out both.
 #include "vectors.h"
 
 namespace winograd {
@@ -79,7 +81,7 @@ struct Planes {
     real* values;
     i64 row, plane;
     template <int SLOT> static Planes make(i64 rows, i64 columns) {
-        i64 plane = rows * padded(columns) + W;
+        i64 plane = (rows + 1) * padded(columns) + W;  // a tile that leaves a place out still touches its next row
         return {scratch<real, SLOT>(36 * plane), padded(columns), plane};
     }
     INLINE real* at(i64 place, i64 index = 0, i64 column = 0) const {
@@ -92,48 +94,104 @@ struct Images {
     i64 height, width, channels;
 };
 
-struct Tiles {
-    i64 down, across, count;
-    Tiles(i64 images, const Images& out)
-        : down(chunks(out.height, 4)), across(chunks(out.width, 4)), count(images * down * across) {}
+// The outputs from `first` to before `end` that a tile gives along one side, and where the tile starts.
+struct Span {
+    i64 first, end;
 
-    // Where the tile's SIDE×SIDE pixels are, or `outside`.
-    template <int SIDE> INLINE void locate(i64 tile, Images x, i64 padding, real* outside, real** pixels) const {
-        i64 image = tile / (down * across), top = tile / across % down * 4 - padding,
-            left = tile % across * 4 - padding;
-        for (i64 i = top; i < top + SIDE; i++)
-            for (i64 j = left; j < left + SIDE; j++) {
-                bool inside = i >= 0 && i < x.height && j >= 0 && j < x.width;
-                *pixels++ = inside ? x.values + ((image * x.height + i) * x.width + j) * x.channels : outside;
-            }
+    // A side that would end in 4 and 1 outputs ends in 3 and 2.
+    Span(i64 index, i64 side) : first(4 * index), end(std::min(first + 4, side)) {
+        if (side % 4 == 1 && side > 1) first -= first == side - 1, end -= end == side - 1;
+    }
+    INLINE i64 start() const { return first - !uses(0); }
+    INLINE bool uses(int kind) const { return kind == 1 || end - first > (kind == 0 ? 2 : 3); }
+};
+
+// How many tiles of a block have used each place so far. Places are of three kinds: first, inner and last.
+struct Counts {
+    i64 counts[3][3] = {};
+
+    static constexpr int kind(int place) { return (place + 3) / 4; }
+    INLINE i64 of(int i, int j) const { return counts[kind(i)][kind(j)]; }
+    INLINE i64 of(int place) const { return of(place / 6, place % 6); }
+    INLINE void add(Span rows, Span columns) {
+        UNROLL for (int i = 0; i < 3; i++)
+            UNROLL for (int j = 0; j < 3; j++) counts[i][j] += rows.uses(i) && columns.uses(j);
+    }
+};
+
+struct Tiles {
+    i64 height, width, down, across, count;
+    Tiles(i64 images, const Images& out)
+        : height(out.height), width(out.width), down(chunks(height, 4)), across(chunks(width, 4)),
+          count(images * down * across) {}
+
+    // body(pixels, counts) for each tile of a block. `pixels` says where its 6×6 inputs or its 4×4 outputs are, and
+    // has `outside` for those that are not in the image, or that another tile gives.
+    template <int SIDE, class Body>
+    INLINE Counts each(i64 first, i64 size, Images x, i64 padding, real* outside, Body body) const {
+        Counts counts;
+        real* pixels[SIDE * SIDE];
+        i64 image = first / (down * across), row = first / across % down, column = first % across;
+        for (i64 tile = 0; tile < size; tile++) {
+            const Span rows(row, height), columns(column, width);
+            const i64 top = rows.start() - padding, left = columns.start() - padding;
+            real* corner = x.values + ((image * x.height + top) * x.width + left) * x.channels;
+            const auto inside = [](i64 at, Span span, i64 side) {
+                return SIDE == 6 ? (at >= 0) & (at < side) : (at >= span.first) & (at < span.end);
+            };
+            UNROLL for (int i = 0; i < SIDE; i++)
+                UNROLL for (int j = 0; j < SIDE; j++) {
+                    bool found = inside(top + i, rows, x.height) & inside(left + j, columns, x.width);
+                    pixels[i * SIDE + j] = found ? corner + (i * x.width + j) * x.channels : outside;
+                }
+            body(pixels, counts);
+            counts.add(rows, columns);
+            if (++column == across && (column = 0, ++row == down)) row = 0, image++;
+        }
+        return counts;
     }
 
-    template <class M> void gather(Images x, i64 padding, i64 first, i64 size, Planes to) const {
-        real *zeros = scratch<real, 0>(x.channels), *pixels[36];
-        for (i64 tile = 0; tile < size; tile++) {
-            locate<M::IN>(first + tile, x, padding, zeros, pixels);
+    template <class M> Counts gather(Images x, i64 padding, i64 first, i64 size, Planes to) const {
+        return each<M::IN>(first, size, x, padding, scratch<real, 0>(x.channels), [&](real** pixels, Counts used) {
             each_vector(x.channels, [&](i64 c, i64 left) {
                 both_sides<M>([&](int i, int j) { return load(pixels[i * M::IN + j] + c, left); },
-                              [&](int i, int j, vec value) { store(to.at(i * 6 + j, tile, c), value); });
+                              [&](int i, int j, vec value) { store(to.at(i * 6 + j, used.of(i, j), c), value); });
             });
-        }
+        });
     }
 
     void scatter(Planes from, i64 first, i64 size, Images y) const {
-        real *unused = scratch<real, 1>(y.channels), *pixels[16];
-        for (i64 tile = 0; tile < size; tile++) {
-            locate<4>(first + tile, y, 0, unused, pixels);
+        each<4>(first, size, y, 0, scratch<real, 1>(y.channels), [&](real** pixels, Counts used) {
             each_vector(y.channels, [&](i64 c, i64 left) {
-                both_sides<At>([&](int i, int j) { return load(from.at(i * 6 + j, tile, c)); },
+                both_sides<At>([&](int i, int j) { return load(from.at(i * 6 + j, used.of(i, j), c)); },
                                [&](int i, int j, vec value) { store(pixels[i * 4 + j] + c, value, left); });
             });
-        }
+        });
     }
 
     template <class Body> static INLINE void each_vector(i64 channels, Body body) {
         i64 c = 0;
         for (; c + W <= channels; c += W) body(c, W);
         if (c < channels) body(c, channels - c);
+    }
+};
+
+// Asks memory for the pixels of the next block, a few at a time, while this block is multiplied.
+struct Prefetch {
+    static constexpr i64 LINE = 64, LARGE = 1 << 21;
+    const char* bytes;
+    i64 total, tiles, margin, done = 0, step = 0;
+
+    Prefetch(Images x, i64 images, i64 tiles)
+        : bytes((const char*)x.values), total(images * x.height * x.width * x.channels * sizeof(real)), tiles(tiles),
+          margin(4 * x.width * x.channels * sizeof(real)) {}
+
+    void aim(i64 first, i64 end) {
+        done = std::max(done, total / tiles * first);
+        step = total < LARGE ? 0 : chunks(std::min(total, total / tiles * end + margin) - done, 36 * LINE);
+    }
+    INLINE void some() {
+        for (i64 i = 0; i < step; i++, done += LINE) __builtin_prefetch(bytes + done, 0, 2);
     }
 };
 
@@ -166,11 +224,13 @@ void convolve(Images x, const real* weight, bool backward, Images y, i64 images,
         Planes packed =
             backward ? pack(weight, y.channels, x.channels, true) : pack(weight, x.channels, y.channels, false);
         Planes in = Planes::make<5>(block, x.channels), out = Planes::make<6>(block, y.channels);
+        Prefetch inputs(x, images, tiles.count), outputs(y, images, tiles.count);
         for (i64 size; (size = std::min(block, end - first)) > 0; first += size) {
-            tiles.gather<Bt>(x, padding, first, size, in);
-            for (int place = 0; place < 36; place++)
+            inputs.aim(first + size, first + 2 * size), outputs.aim(first, first + size);
+            Counts used = tiles.gather<Bt>(x, padding, first, size, in);
+            for (int place = 0; place < 36; place++, inputs.some(), outputs.some())
                 Product<real>{in.at(place), in.row, 1, packed.at(place), packed.row, out.at(place), out.row}
-                    .run(size, x.channels, out.row);
+                    .run(used.of(place), x.channels, out.row);
             tiles.scatter(out, first, size, y);
         }
     });
@@ -197,12 +257,14 @@ KERNEL convolve_to_weight(real* x, real* upstream, real* gradient, i64 images, i
     share(tiles.count, parts, [&](i64 part, i64 start, i64 end) {
         Planes sums = Planes::make<4>(inputs, outputs);
         Planes in = Planes::make<5>(block, inputs), out = Planes::make<6>(block, outputs);
+        Prefetch xs(from, images, tiles.count), ys(to, images, tiles.count);
         for (i64 first = start, size; (size = std::min(block, end - first)) > 0; first += size) {
-            tiles.gather<Bt>(from, padding, first, size, in);
+            xs.aim(first + size, first + 2 * size), ys.aim(first + size, first + 2 * size);
+            Counts used = tiles.gather<Bt>(from, padding, first, size, in);
             tiles.gather<A>(to, 0, first, size, out);
-            for (int place = 0; place < 36; place++)
+            for (int place = 0; place < 36; place++, xs.some(), ys.some())
                 Product<real>{in.at(place), 1, in.row, out.at(place), out.row, sums.at(place), sums.row, first > start}
-                    .run(inputs, size, length);
+                    .run(inputs, used.of(place), length);
         }
         for (i64 row = 0; row < inputs; row++)
             for (i64 c = 0; c < length; c += W)

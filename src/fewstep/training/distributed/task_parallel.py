@@ -82,7 +82,7 @@ class TaskParallel:
                 return sums[: len(own)]
             buffers.undo()
             for stream in batch.streams:
-                stream.state = None
+                stream.rewind()
             self._taking_turns = True
             if processes.is_main:
                 log.warning(
