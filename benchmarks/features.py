@@ -13,7 +13,7 @@ import fewstep
 from fewstep.data.caching import cached_array
 from fewstep.data.images.decoding import decode_all
 from fewstep.data.images.folders import list_classes
-from fewstep.devices import faster_dense_layers
+from fewstep.engine.inference import fast_inference
 
 WAYS = 5
 
@@ -63,7 +63,7 @@ def _features(model: fewstep.Model, weights: str, files: list) -> np.ndarray:
     def parts() -> Iterator[np.ndarray]:
         for start in range(0, len(files), 16):
             pixels = np.stack([inputs.pixels(file.location, file.location) for file in files[start : start + 16]])
-            with torch.no_grad(), faster_dense_layers():
+            with torch.no_grad(), fast_inference():
                 part = model.extractor(model.encoder(inputs.tensor(pixels)))
             yield part.numpy()
 

@@ -3,7 +3,8 @@
     python benchmarks/photo_tuning.py FOLDER [WAY...] [--tracks] [--half 0|1] [--image-size N] [--tasks N] [--shots K]
 
 FOLDER holds class folders. A WAY is a run's folder, or settings of plain tuning, such as
-steps=5,lr=4e-3 or r_fc=0.1, which adds R_FC to the loss.
+steps=5,lr=4e-3. Three more are for trials: r_fc=0.1 adds R_FC to the loss, views=0.5 weakens the random views, and
+side=168 raises the limit on the size at which images are tuned.
 The default is `fewstep adapt`'s tuning. The peer is `adapt --no-tune`, with its choice of a head. The tuned side skips
 cross-validation, which would take five times as long, unless you give --whole. See features.py.
 """
@@ -11,9 +12,11 @@ cross-validation, which would take five times as long, unless you give --whole. 
 import argparse
 import contextlib
 import copy
+import functools
 import json
 import logging
 import resource
+import sys
 import time
 from pathlib import Path
 from unittest import mock
@@ -25,13 +28,14 @@ from machine import describe
 
 import fewstep
 from fewstep import measures
-from fewstep.devices import faster_dense_layers
 from fewstep.engine.allocator import keep_freed_memory
+from fewstep.engine.inference import fast_inference
 from fewstep.learners import tuning
 from fewstep.learners.tuning import TuningLearner
 from fewstep.training.intervals import ci95
 
 QUERIES = 10
+TRIALS = ("r_fc", "views", "side")
 
 
 def main() -> None:
@@ -61,11 +65,12 @@ def main() -> None:
                 inputs = model.format
                 x, questions = (inputs.tensor(np.stack([inputs.pixels(f, f) for f in part])) for part in (known, asked))
             else:
-                with faster_dense_layers(), _with_r_fc(_settings(way).get("r_fc", 0)):
+                with fast_inference(), _trial(**{n: v for n, v in _settings(way).items() if n in TRIALS}):
                     model = learners[way].adapt(x, y)
             seconds[way] += (time.perf_counter() - started) / given.tasks
-            with torch.no_grad(), faster_dense_layers():
+            with torch.no_grad(), fast_inference():
                 scores[way].append(100 * (model(questions).argmax(1) == truth).double().mean().item())
+        print({way: values[-1] for way, values in scores.items()}, file=sys.stderr, flush=True)
     print(describe(), vars(given), f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024} MB", sep="\n")
     for way, values in scores.items():
         gains, last = (np.subtract(values, scores[other]).tolist() for other in ("frozen", given.ways[0]))
@@ -78,7 +83,7 @@ def main() -> None:
 def _learner(way: str, backbone: torch.nn.Module) -> torch.nn.Module:
     if Path(way).is_dir():
         return fewstep.load_learner(way, checkpoint="latest")  # the best may be the untrained one
-    settings = {name: value for name, value in _settings(way).items() if name != "r_fc"}
+    settings = {name: value for name, value in _settings(way).items() if name not in TRIALS}
     return TuningLearner(copy.deepcopy(backbone), **settings)
 
 
@@ -86,13 +91,14 @@ def _settings(way: str) -> dict:
     return {name: json.loads(value) for name, value in (each.split("=") for each in way.split(",") if "=" in each)}
 
 
-def _with_r_fc(coefficient: float) -> contextlib.AbstractContextManager:
+def _trial(r_fc: float = 0, views: float = 1, side: int = 112) -> contextlib.AbstractContextManager:
     plain = tuning.prototype_loss
 
     def loss(x: torch.Tensor, members: torch.Tensor) -> torch.Tensor:
-        return plain(x, members) + coefficient * measures.r_fc(x, members.int().argmax(1))
+        return plain(x, members) + r_fc * measures.r_fc(x, members.int().argmax(1))
 
-    return mock.patch.object(tuning, "prototype_loss", loss if coefficient else plain)
+    weaker = functools.partial(tuning.random_views, strength=views)
+    return mock.patch.multiple(tuning, prototype_loss=loss if r_fc else plain, random_views=weaker, _SIDES=(56, side))
 
 
 if __name__ == "__main__":

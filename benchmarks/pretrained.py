@@ -60,7 +60,7 @@ def session_of(model: fewstep.Model) -> onnxruntime.InferenceSession:
 
 
 def probabilities(model: fewstep.Model, inputs: list) -> np.ndarray:
-    return np.array([list(each.probabilities.values()) for each in model.predict(inputs)])
+    return np.array([each.probabilities for each in model.predict(inputs)])
 
 
 def report(title: str, works: dict[str, timing.Work], counted: timing.Work) -> None:

@@ -53,13 +53,14 @@ def float64():
 
 @pytest.fixture
 def graphs(monkeypatch):
-    """Run traced graphs as they are, without the minute that compiling each would take, and list them."""
+    """Run traced graphs as they are, without the time that compiling each would take, and list them."""
     import torch._inductor
 
     from fewstep.engine import backends
 
     seen = []
     monkeypatch.setattr(backends, "require_compiler", lambda: None)
+    monkeypatch.setattr(backends, "generated", lambda *_, **__: None)
     monkeypatch.setattr(torch._inductor, "compile", lambda graph, inputs, options: seen.append(graph) or graph)
     return seen
 

@@ -11,6 +11,7 @@ from helpers import NAMES, ROOT, TINY, contents, needs_compiler, pictures, write
 from torch.testing import assert_close
 
 import fewstep
+from fewstep.cli import catalogue
 from fewstep.experiments.build import build_learner
 from fewstep.experiments.data import load_data
 from fewstep.experiments.recipes import RECIPES
@@ -255,3 +256,17 @@ def test_a_compiled_run_survives_kills_and_a_second_writer(fewstep_cli, tmp_path
     assert json.loads((run / "config.json").read_text())["engine"] == "compiled"
     for name in ("latest.safetensors", "best.safetensors"):
         assert_close(*(checkpoints.load(folder / name).tensors for folder in (run, tmp_path / "whole")), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["train", "--help"], ["train", "--shots", "0"], ["compare", "--methods", "gapp"], ["x"]]
+)
+def test_help_and_bad_arguments_need_no_torch(arguments):
+    program = "import sys; sys.modules['torch'] = None; from fewstep.cli.main import main; sys.exit(main())"
+    done = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
+    assert done.stdout.startswith("usage:") if "--help" in arguments else done.stderr.startswith("Error:")
+    assert done.returncode == ("--help" not in arguments)
+
+
+def test_the_catalogue_of_flags_is_current():
+    assert catalogue.current() == catalogue.RECORD, "Run: python -m fewstep.cli.catalogue"

@@ -94,6 +94,17 @@ def test_compiled_conv_net_on_two_threads_equals_plain_and_repeats(two_threads):
     assert torch.get_num_threads() == 2
 
 
+@needs_compiler
+@pytest.mark.skipif(not os.environ.get("FEWSTEP_TEST_COMPILE_ALL"), reason="compiles for minutes")
+def test_a_batched_conv_net_through_inductor_as_on_a_gpu(monkeypatch, caplog, float64):
+    monkeypatch.setattr(compiling, "runs_directly", lambda _: False)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    learner = gap_learner(fewstep.models.Conv4(1, 3, image_size=17, width=8))
+    episodes = [classification((1, 17, 17)) for _ in range(2)]
+    assert assert_matches_plain(Engine(learner, "compiled"), learner, episodes, 1e-6) == 1
+    assert "one by one" not in caplog.text
+
+
 def test_a_model_may_view_what_a_rewritten_layer_returns(graphs, float64):
     def features(m, x):
         return F.max_pool2d(m.conv(x).tanh(), 2).view(len(x), -1)
@@ -111,16 +122,17 @@ def test_compiled_dropout_ties_and_buffers_equal_plain():
 
 
 @needs_compiler
-def test_compiled_code_is_cached_between_processes():
+def test_compiled_code_is_cached_between_processes(tmp_path):
     program = (
-        "import fewstep, torch; from torch._dynamo.utils import counters;"
-        "learner = fewstep.MAML(torch.nn.Linear(1, 1), torch.nn.functional.mse_loss, steps=1);"
-        "fewstep.Trainer(learner, fewstep.data.SinusoidTasks(), engine='compiled').step();"
-        "print(counters['inductor']['fxgraph_cache_hit'], counters['inductor']['fxgraph_cache_miss'])"
+        "import fewstep, sys, torch; sys.addaudithook(lambda e, a: e == 'subprocess.Popen' and print(*a[1]));"
+        "learner = fewstep.MAML(torch.nn.Linear(1, 1), torch.nn.functional.mse_loss, steps=1, lr=0.0123);"
+        "fewstep.Trainer(learner, fewstep.data.SinusoidTasks(), engine='compiled').step()"
     )
-    runs = [subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True) for _ in "12"]
-    assert runs[1].stdout.split() == ["1", "0"]
-    assert runs[1].stderr == ""
+    environment = os.environ | {"FEWSTEP_CACHE": str(tmp_path)}
+    runs = [
+        subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True) for _ in "12"
+    ]
+    assert [("generated.cpp" in run.stdout, run.stderr) for run in runs] == [(True, ""), (False, "")]
 
 
 def test_no_compiler_takes_the_plain_path_and_says_so_once(tmp_path):

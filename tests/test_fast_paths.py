@@ -112,7 +112,8 @@ def test_many_steps_of_other_models_are_batched(name, graphs, float64):
     assert assert_matches_plain(Engine(learner, "compiled"), learner, episodes, tolerance=1e-5) == 1
 
 
-def test_many_steps_through_inductor_replay_their_dropout():
+def test_many_steps_through_inductor_replay_their_dropout(monkeypatch):
+    monkeypatch.setattr("fewstep.engine.backends.generated", lambda *_, **__: None)
     learner = fewstep.MAML(nn.Sequential(nn.Linear(6, 3), nn.Dropout(0.5)), steps=stepwise.KEPT_STEPS + 2, lr=0.1)
     assert_matches_plain(Engine(learner, "compiled"), learner, [classification((6,)) for _ in range(2)], 1e-5)
 

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
+from fewstep.engine import inference
 from fewstep.engine.fast_layers import FastLayers
-from fewstep.engine.native import convolution, library, memory, spectral
+from fewstep.engine.native import convolution, library, memory, spectral, stem
 from fewstep.learners import normalization
 from fewstep.rules import gap
 
@@ -168,3 +169,41 @@ def test_a_damaged_or_unwritable_cache_costs_only_a_build(tmp_path, monkeypatch)
     assert kept.stat().st_size > 5000
     monkeypatch.setenv("FEWSTEP_CACHE", str(kept))
     assert library.load.__wrapped__("fold", torch.float32).fold_forward
+
+
+@given(st.integers(2, 70), st.floats(0, 1), st.sampled_from([torch.float32, torch.float64]))
+def test_a_gradient_of_low_rank(rows, share, dtype):
+    rank = 1 + int(share * (rows - 1))
+    left, right = (torch.linalg.qr(random(size, rank).detach())[0] for size in (rows, rows + 3))
+    matrix, diagonal = (left * torch.logspace(0, -2, rank) @ right.T).to(dtype), torch.rand(rows, dtype=dtype)
+    eigenvalues, basis = spectral.spectrum(matrix)
+    assert_close(basis @ basis.T, torch.eye(rows, dtype=dtype))
+    assert_close(eigenvalues[:rank].float(), torch.logspace(0, -4, rank), rtol=1e-4, atol=0)
+    assert distance(spectral.scale(matrix, diagonal, 0.01), gap.scale(matrix, diagonal, 0.01)) < 1e-4
+
+
+@given(*[st.integers(1, 3)] * 2, *[st.integers(1, 20)] * 2, st.integers(0, 2))
+def test_the_moments_of_patches(images, inputs, height, width, padding):
+    x = random(images, inputs, height + 2 - min(padding, 1) * 2, width + 2 - min(padding, 1) * 2).detach() + 3
+    patches = F.unfold(x, 3, padding=padding).transpose(0, 1).flatten(1)
+    assert_close(stem.patch_moments(x, padding), (patches.mean(1), patches.cov(correction=0)))
+
+
+@given(st.integers(1, 60), st.integers(1, 60), st.integers(1, 40), st.booleans(), st.sampled_from([None, 9.0]))
+def test_attention(queries, keys, width, masked, scale):
+    query, key, value = (torch.randn(2, count, 3, width).transpose(1, 2) for count in (queries, keys, keys))
+    mask = torch.rand(2, 1, 1, keys) < 0.5 if masked else None
+    expected = F.scaled_dot_product_attention(query.double(), key.double(), value.double(), mask, scale=scale)
+    assert_close(inference.attention(query, key, value, mask, scale), expected.float(), rtol=1e-4, atol=1e-4)
+
+
+def test_attention_is_native_only_without_gradients_and_passes_nan_on(monkeypatch):
+    calls, x, attention = [], torch.randn(4, 4, 64, 64), inference.attention
+    monkeypatch.setattr(inference, "attention", lambda *given: calls.append(1) or attention(*given))
+    x[0, 0, 0, 0] = torch.nan
+    with inference.fast_inference():
+        expected = F.scaled_dot_product_attention(x, x, x)
+        with torch.no_grad():
+            F.scaled_dot_product_attention(x, x, x, is_causal=True)
+            assert_close(F.scaled_dot_product_attention(x, x, x), expected, equal_nan=True)
+    assert len(calls) == 1

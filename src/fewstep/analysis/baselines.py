@@ -18,7 +18,8 @@ from fewstep.data.groups import Groups
 from fewstep.data.stream import TaskStream
 from fewstep.data.tables.table_set import TableSet
 from fewstep.data.tables.table_tasks import TableTasks
-from fewstep.devices import exact_cudnn, faster_dense_layers
+from fewstep.devices import exact_cudnn
+from fewstep.engine.inference import fast_inference
 from fewstep.heads import Prototypes
 from fewstep.heads.balanced import centred, ridge
 from fewstep.heads.choices import fit_default
@@ -85,7 +86,7 @@ def frozen_accuracies(extractor: nn.Module, head: str, episodes: Iterable[Episod
     def features(x: Tensor) -> Tensor:
         keys = [digest_of(each.cpu().numpy().tobytes()) for each in x]
         if new := [row for row, key in enumerate(keys) if key not in known]:
-            with exact_cudnn(), faster_dense_layers():
+            with exact_cudnn(), fast_inference():
                 known.update(zip((keys[row] for row in new), extractor(x[new].to(device)).cpu(), strict=True))
         return torch.stack([known[key] for key in keys])
 

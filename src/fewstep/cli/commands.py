@@ -16,6 +16,7 @@ from fewstep.cli.processes import cooperating, current_process_group
 from fewstep.cli.progress import messages, watch_training
 from fewstep.cli.streams import checked_stdout
 from fewstep.cli.tables import aligned, comparison_text, diagnosis_text, result_text
+from fewstep.engine.allocator import keep_freed_memory
 from fewstep.errors import FewstepError, command_line
 from fewstep.experiments.memory import is_out_of_memory, out_of_memory_text
 from fewstep.experiments.procedure import TestOptions, procedure_for
@@ -36,6 +37,7 @@ def run(arguments: Sequence[str] | None) -> int:
                 parsed = parse(arguments)
                 until_reported.enter_context(command_line(parsed.flags))
                 _check_can_run(parsed.command, processes.size)
+                keep_freed_memory()
                 _COMMANDS[parsed.command](parsed, console)
         except BrokenPipeError:  # the reader, such as `head`, has had enough
             return 141

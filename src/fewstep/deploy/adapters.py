@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fewstep.analysis.cross_validation import splits
 from fewstep.deploy.estimate import Grouping
-from fewstep.devices import faster_dense_layers
+from fewstep.engine.inference import fast_inference
 from fewstep.errors import DivergenceError, FewstepError, advice
 from fewstep.heads.balanced import balanced_indices
 from fewstep.heads.base import Head
@@ -167,7 +167,7 @@ class TuningAdapter(Adapter):
         if key not in self._tuned:
             extractor, parts = self._tuner.tuned(self._rows(fitted), self._advance), []
             for rows in torch.arange(self._total).split(_EMBEDDED_AT_ONCE):
-                with faster_dense_layers():
+                with fast_inference():
                     parts.append(extractor(self._take(rows.tolist()).to(next(extractor.parameters()).device)).cpu())
                 self._advance(_EMBEDDING_COST * len(rows))
             features, kept = torch.cat(parts), extractor if fitted is None else nn.Identity()
@@ -297,7 +297,7 @@ def extractor_of(learner: Learner, support: Support, y: Tensor) -> nn.Module:
 @torch.no_grad()
 def extract_features(function: Callable[[Tensor], Tensor], support: Support, device: torch.device) -> Tensor:
     parts = []
-    with progress("embedding", len(support)) as advance, faster_dense_layers():
+    with progress("embedding", len(support)) as advance, fast_inference():
         for x in support.batches():
             parts.append(function(x.to(device)).cpu())
             advance(len(x))

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from fewstep.data.tables.schema import digits, has_large_offset
 from fewstep.deploy import exporting
 from fewstep.deploy.overwriting import check_export_path, check_model_path
-from fewstep.devices import exact_cudnn, faster_dense_layers, to_float64
+from fewstep.devices import exact_cudnn, to_float64
+from fewstep.engine.inference import fast_inference
 from fewstep.errors import FewstepError, option
 from fewstep.files import write_whole
 from fewstep.heads.choices import FITTED_HEADS
@@ -353,7 +354,7 @@ class Model(nn.Module):
         """Return each input's outputs as Python values, or None where one of them is not finite."""
         if not inputs:
             return []
-        with torch.no_grad(), exact_cudnn(), faster_dense_layers():
+        with torch.no_grad(), exact_cudnn(), fast_inference():
             outputs = self._all_outputs(self._batch(inputs), interval)
         finite = torch.stack([y.isfinite().reshape(len(y), -1).all(1).cpu() for y in outputs.values()]).all(0)
         rows = zip(finite.tolist(), *(y.tolist() for y in outputs.values()), strict=True)

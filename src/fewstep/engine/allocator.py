@@ -9,7 +9,7 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 def keep_freed_memory() -> None:
     """Have glibc keep freed blocks. A conv net's step otherwise spends much time faulting the same pages in again.
 
-    It changes the whole process, so the command line calls it and the library does not.
+    It changes the whole process, so commands and runs call it, and `Trainer` and models do not.
     """
     if platform.libc_ver()[0] == "glibc":
         for option, size in ((_M_MMAP_THRESHOLD, 2**25), (_M_TRIM_THRESHOLD, 2**30), (_M_TOP_PAD, 2**26)):

@@ -45,7 +45,7 @@ class _Stage:
 
 
 class Stepwise:
-    """Computes [loss, *gradients] from the tasks' random streams, the learner's tensors and an episode's, after `prepare`."""
+    """Computes [loss, *gradients] from random streams, the learner's tensors and the episodes', after `prepare`."""
 
     def __init__(self, learner: MAML, episode: Episode, half: bool) -> None:
         self._learner, self._half = learner, half

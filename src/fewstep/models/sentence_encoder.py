@@ -159,7 +159,7 @@ def build_transformer(settings: Mapping[str, Any], weights: Mapping[str, Tensor]
                 None,
                 config=config,
                 state_dict={name: each.clone() for name, each in weights.items()},
-                attn_implementation="eager",  # the others have no second derivative
+                attn_implementation="sdpa" if architecture._supports_sdpa else "eager",  # noqa: SLF001
                 output_loading_info=True,
             )
     if missing := [name for name in report["missing_keys"] if not name.startswith("pooler.")]:

@@ -74,4 +74,4 @@ class ImagePool(Pool):
         return self._scaled(self.values[rows])
 
     def _scaled(self, pixels: NDArray[np.uint8]) -> torch.Tensor:
-        return torch.from_numpy(255 - pixels if self.invert else pixels).float() / 255
+        return torch.from_numpy(255 - pixels if self.invert else pixels).float().div_(255)

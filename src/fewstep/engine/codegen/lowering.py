@@ -228,7 +228,7 @@ class Lowered:
         self.steps.append(Step(loops.loops(f"{text} = {formula.text}", index.shape, [start, *reads]), (to,), reads))
 
     def _native(self, node: Any) -> None:
-        """Run an operator's Python function on the trace's tensors, and repeat the copies and the call that it makes."""
+        """Run an operator's Python function on the trace's tensors, and repeat its copies and its kernel's call."""
         arguments, options = map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
         with _results(node)[0].fake_mode, _Copies() as copies, library.recording_kernels() as calls:  # type: ignore[attr-defined]
             results = tree_leaves(library.FUNCTIONS[node.target](*arguments, **options))

@@ -8,16 +8,8 @@ namespace spectral {
 using wide = Vec<double>;
 constexpr int N = WIDTH<double>;
 
-template <int SPAN> INLINE double sum_of_halves(wide lanes) {
-    if constexpr (SPAN == 0) return lanes[0];
-    else {
-        wide other = lanes;
-        swap_blocks<SPAN, double>(lanes, other, std::make_index_sequence<N>());
-        return sum_of_halves<SPAN / 2>(lanes + other);
-    }
-}
 INLINE double sum(wide lanes) {
-    return sum_of_halves<N / 2>(lanes);
+    return across<double>(lanes, [](wide a, wide b) { return a + b; });
 }
 
 // A symmetric matrix whose rows are padded with zeros, on its way to being diagonal.

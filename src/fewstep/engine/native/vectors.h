@@ -109,6 +109,16 @@ INLINE void swap_blocks(Vec<T>& a, Vec<T>& b, std::index_sequence<L...>) {
     a = low;
 }
 
+// Combines all lanes, half of them at a time.
+template <class T, int SPAN = WIDTH<T> / 2, class Combine> INLINE T across(Vec<T> lanes, Combine combine) {
+    if constexpr (SPAN == 0) return lanes[0];
+    else {
+        Vec<T> other = lanes;
+        swap_blocks<SPAN, T>(lanes, other, std::make_index_sequence<WIDTH<T>>());
+        return across<T, SPAN / 2>(combine(lanes, other), combine);
+    }
+}
+
 template <int SPAN, class T> INLINE void transpose_square(Vec<T>* rows) {
     if constexpr (SPAN > 0) {
         UNROLL for (int i = 0; i < WIDTH<T>; i++)

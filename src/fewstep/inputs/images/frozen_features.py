@@ -16,7 +16,8 @@ from fewstep.data.class_tasks import Pool
 from fewstep.data.groups import ranges
 from fewstep.data.images.image_set import ImageSet
 from fewstep.data.stream import SPLIT_WORDS, Split
-from fewstep.devices import exact_cudnn, faster_dense_layers
+from fewstep.devices import exact_cudnn
+from fewstep.engine.inference import fast_inference
 from fewstep.models.hub import Backbone
 from fewstep.models.pretrained_net import Pretrained
 from fewstep.training.trainer import usable_device
@@ -59,7 +60,7 @@ class FrozenPool(Pool):
             device = usable_device(self.device)
             model.to(device)
             for start in range(0, len(rows), _BATCH):
-                with torch.no_grad(), exact_cudnn(), faster_dense_layers():
+                with torch.no_grad(), exact_cudnn(), fast_inference():
                     part = model.trunk(pool.take(rows[start : start + _BATCH]).to(device)).numpy(force=True)
                 if start == 0:
                     text = "Computing the frozen features of %s %s images, once. They take %.0f MB in the cache."
