@@ -22,7 +22,7 @@ LIBRARIES = ROOT / "build" / "gpu-libraries"
 SECONDS = 570
 
 # What the tests and benchmarks below import, apart from torch and what comes with it.
-NEEDED = ["pytest", "pytest-xdist", "hypothesis", "pillow", "safetensors", "platformdirs", "pooch", "rich", "chardet"]
+NEEDED = ["pytest", "pytest-xdist", "hypothesis", "pillow", "safetensors", "platformdirs"]
 
 
 def parts(device: str) -> dict[str, tuple[float, list[str]]]:

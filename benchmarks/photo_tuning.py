@@ -53,6 +53,7 @@ def main() -> None:
     learners = {way: _learner(way, backbone) for way in given.ways}
     scores: dict[str, list[float]] = {way: [] for way in ("frozen", *given.ways)}
     seconds = dict.fromkeys(scores, 0.0)
+    flattery: dict[str, list[float]] = {way: [] for way in scores}  # the printed estimate minus the accuracy
     for _ in range(given.tasks):
         support, queries = features.draw(random, images, shots=given.shots)
         queries = [each[:QUERIES] for each in queries]
@@ -65,11 +66,13 @@ def main() -> None:
                 inputs = model.format
                 x, questions = (inputs.tensor(np.stack([inputs.pixels(f, f) for f in part])) for part in (known, asked))
             else:
-                with fast_inference(), _trial(**{n: v for n, v in _settings(way).items() if n in TRIALS}):
+                with fast_inference(), trial(**{n: v for n, v in _settings(way).items() if n in TRIALS}):
                     model = learners[way].adapt(x, y)
             seconds[way] += (time.perf_counter() - started) / given.tasks
             with torch.no_grad(), fast_inference():
                 scores[way].append(100 * (model(questions).argmax(1) == truth).double().mean().item())
+            if (estimate := getattr(model, "summary", {}).get("mean")) is not None:
+                flattery[way].append(100 * estimate - scores[way][-1])
         print({way: values[-1] for way, values in scores.items()}, file=sys.stderr, flush=True)
     print(describe(), vars(given), f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024} MB", sep="\n")
     for way, values in scores.items():
@@ -78,6 +81,8 @@ def main() -> None:
             f"{way}: {np.mean(values):.1f} ± {ci95(values):.1f}, gain {np.mean(gains):+.1f} ± {ci95(gains):.1f}, over "
             f"the first way {np.mean(last):+.1f} ± {ci95(last):.1f}, {seconds[way]:.1f} s"
         )
+        if len(errors := flattery[way]) > 1:
+            print(f"  estimate minus accuracy: {np.mean(errors):+.1f} ± {ci95(errors):.1f} on {len(errors)} tasks")
 
 
 def _learner(way: str, backbone: torch.nn.Module) -> torch.nn.Module:
@@ -91,7 +96,7 @@ def _settings(way: str) -> dict:
     return {name: json.loads(value) for name, value in (each.split("=") for each in way.split(",") if "=" in each)}
 
 
-def _trial(r_fc: float = 0, views: float = 1, side: int = 112) -> contextlib.AbstractContextManager:
+def trial(r_fc: float = 0, views: float = 1, side: int = 112) -> contextlib.AbstractContextManager:
     plain = tuning.prototype_loss
 
     def loss(x: torch.Tensor, members: torch.Tensor) -> torch.Tensor:

@@ -62,7 +62,7 @@ FIRST_ORDER = {
 def test_first_order_learners_compile_conv_nets_and_others_when_asked(name, backbone, graphs, two_threads, float64):
     plain = FIRST_ORDER[name](Blueprint(backbone, 8, 1, 17).build(3))
     traced, episodes = copy.deepcopy(plain), [classification((1, 17, 17)) for _ in range(4)]
-    paths, engines = [], ("auto", "compiled") if backbone == "mlp" else ("plain", "auto")
+    paths, engines = [], ("plain", "compiled" if backbone == "mlp" else "auto")
     for learner, engine in zip((plain, traced), engines, strict=True):
         trainer = fewstep.Trainer(learner, episodes, 2, optimizer="sgd", lr=0.1, engine=engine)
         trainer.fit(2)
@@ -193,7 +193,7 @@ def test_episodes_of_different_sizes_in_one_batch(graphs, caplog, float64):
     learner = gap_learner(zoo.dense(), steps=1)
     engine = Engine(learner, "compiled")
     for _ in range(2):
-        assert_matches_plain(engine, learner, [classification((4, 6), support=n) for n in (3, 4, 3, 5, 6, 7)])
+        assert_matches_plain(engine, learner, [classification((4, 6), support=n) for n in (4, 5, 4, 6, 7, 8)])
     assert len(graphs) == MAX_SHAPES
     assert caplog.text.count("many sizes") == 1
 

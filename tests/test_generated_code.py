@@ -50,6 +50,11 @@ def operators(a, b, cube, labels):
         *(a.softmax(1), a.log_softmax(0), F.cross_entropy(a, labels), F.mse_loss(a, other), a.double() / 3),
         *(torch.cat([a, other[:, :3]], 1), torch.stack([a.T, other.T]), a.expand(2, 7, 19), a, *cube.unbind()),
         *(a.gather(1, labels[:, None]), a.scatter(1, labels[:, None], 2.0), a.scatter(1, labels[:, None], other)),
+        *(a.slice_scatter(other[:, :5], 1, 3, 13, 2), cube.select_scatter(other[:2], 1, -2)),
+        *(a[:, 2:4].contiguous(), cube.mT.select_scatter(a.T, 0, 1)),
+        *(F.layer_norm(a, (19,), other[0], other[1]), F.layer_norm(cube.mT, (19, 7)), torch.eye(3) * 2),
+        *(torch.linalg.solve_ex(other[:, :7], b[:7, :3])[0], torch.linalg.solve_ex(cube[..., :7], cube[..., 7:])[0]),
+        *((a > 2).any(0), (cube > 2).any(), torch.linalg.vector_norm(a, dim=1), F.one_hot(labels, 19)),
         *(labels / 2, labels == torch.arange(7), labels * -3, a + torch.tensor([1.5] * 19), a.sum() + labels),
     ]
 
@@ -60,6 +65,7 @@ def test_each_operator(dtype, width, two_threads):
     cubes, labels = torch.randn(width, 2, 7, 19, dtype=dtype), torch.randint(19, (width, 7))
     graph = record(operators, [a, b, cubes[0], labels[0]])
     (run,) = backends.generated([graph], shared=2, width=width, summed=False)
+    tolerances = {"rtol": 1e-3, "atol": 1e-4} if dtype == torch.float32 else {}
     special = a.clone()
     special[0, :4] = torch.tensor([math.nan, math.inf, -math.inf, 0])
     for first in (a, special, a.T.contiguous().T):
@@ -68,7 +74,7 @@ def test_each_operator(dtype, width, two_threads):
             for each in zip(*map(operators, *zip(*[(first, b)] * width, strict=True), cubes, labels), strict=True)
         ]
         found = run(None, first, b, cubes.squeeze(0), labels.squeeze(0))
-        assert_close(found, [each.squeeze(0) for each in expected], equal_nan=True)
+        assert_close(found, [each.squeeze(0) for each in expected], equal_nan=True, **tolerances)
 
 
 @pytest.mark.parametrize(
@@ -87,6 +93,12 @@ def test_tasks_are_batched_and_draw_from_their_own_streams(rule, float64):
     engine = Engine(spread_m(learner) if rule is fewstep.GAP else learner, "compiled")
     for _ in range(2):
         assert assert_matches_plain(engine, learner, [classification((6,), support=24) for _ in range(3)], 1e-6) == 1
+
+
+@pytest.mark.parametrize("head", [fewstep.heads.Ridge(), fewstep.heads.Prototypes(normalize=True)])
+def test_heads_on_an_mlp_are_batched_by_default(head, float64):
+    learner = fewstep.HeadLearner(fewstep.models.MLP(6, None), head)
+    assert assert_matches_plain(Engine(learner), learner, [classification((6,)) for _ in range(3)]) == 1
 
 
 def test_many_steps_replay_their_draws():

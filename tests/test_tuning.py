@@ -139,6 +139,13 @@ def test_adapt_tunes_by_default_and_never_on_a_photo_that_it_scores(published, m
     assert_close(fewstep.adapt(folder, list(x), y, image_size=32)(queries), model(queries))
 
 
+@pytest.mark.parametrize(("rows", "tune", "tuned"), [("0459", None, False), ("01458", None, True), ("048", True, True)])
+def test_single_photos_are_tuned_on_only_if_asked(rows, tune, tuned, published):
+    (x, y, *_), rows = task(), list(map(int, rows))
+    summary = fewstep.adapt(published("dinov2")[0], list(x[rows]), y[rows], image_size=32, tune=tune).summary
+    assert (summary["tuned"], "not tuned" in " ".join(summary["notes"])) == (tuned, not tuned)
+
+
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [

@@ -29,7 +29,12 @@ def current() -> dict[str, Any]:
         limits = [limit for limit in field.metadata["range"] if math.isfinite(limit)]
         return {"type": kind, **field.metadata, "range": limits}
 
-    names = {"methods": METHODS, "datasets": DATASETS, "adapt_heads": ADAPT_HEADS, "fine_tuners": FINE_TUNERS}
+    names: dict[str, Any] = {
+        "methods": METHODS,
+        "datasets": DATASETS,
+        "adapt_heads": ADAPT_HEADS,
+        "fine_tuners": FINE_TUNERS,
+    }
     return {
         **{key: list(each) for key, each in names.items()},
         "groups": [[owner.__doc__, list(inspect.get_annotations(owner))] for owner in SETTING_GROUPS],

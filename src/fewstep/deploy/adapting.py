@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import logging
+import statistics
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -114,11 +116,7 @@ def adapt_source(
         predicted = "numbers" if classify else "classes"
         raise FewstepError(f"This run or backbone predicts {predicted}. Leave out {option('classify')}.")
     head = head or source.head
-    if tune is None and isinstance(source.learner, TuningLearner) and not source.learner.kept_share:
-        tune = False  # validation preferred the frozen backbone
-    if tune is None:  # a random crop of a photo could lose some of its several labels
-        by_own_steps = head is None and isinstance(source.learner, SteppingLearner)
-        tune = pretrained and not by_own_steps and (source.format.tunes_label_sets or not support.several)
+    tune, notes = _tunes_by_default(source, support, head) if tune is None and pretrained else (bool(tune), [])
     head = head or ("auto" if tune or support.several else None)
     keeps_outputs = head is None and source.with_outputs is not None
     classes, y = support.targets(source.format.shared_classes if keeps_outputs else ())
@@ -135,7 +133,7 @@ def adapt_source(
         summary["suspects"] = found.suspects(support.names, support.labels, lambda guess: offset + found.scale * guess)
         return Model(support.format, found.extractor.cpu(), [found.head.cpu()], offset=offset, **options)
     summary["suspects"] = found.suspects(support.names, support.labels, lambda guess: classes[int(guess)])
-    summary["notes"] += [NAMES_NOTE] if ways.uses_names else []
+    summary["notes"] += [*notes, NAMES_NOTE] if ways.uses_names else notes
     summary["tuned"] = tuned = found.adapter.changes_extractor
     names, trained_head = ways.names, ways.trained_head if ways.trained_head and can_save(ways.trained_head) else None
     if tuned and (named := support.format.class_names(classes)):
@@ -162,6 +160,21 @@ def adapt_source(
     if support.several:
         options["label_sets"] = {"separator": separator, "at_least_one": bool(y.any(1).all())}
     return Classifier(support.format, found.extractor.cpu(), [found.head.cpu()], **options)
+
+
+def _tunes_by_default(source: Source, support: Support, head: str | None) -> tuple[bool, list[str]]:
+    """Whether to tune a pretrained backbone, and what to tell the user about that."""
+    learned = source.learner if isinstance(source.learner, TuningLearner) else None
+    if learned and not learned.kept_share:
+        return False, []  # validation preferred the frozen backbone
+    if head is None and isinstance(source.learner, SteppingLearner):
+        return False, []
+    if not source.format.tunes_on_views:
+        return True, []
+    if support.several or learned or statistics.median(Counter(support.labels).values()) > 1:
+        return not support.several, []
+    noun = support.format.noun
+    return False, [f"The backbone was not tuned, because most classes have one {noun}. Give two or more of each."]
 
 
 def _ways(

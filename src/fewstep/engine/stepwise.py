@@ -104,7 +104,7 @@ class Stepwise:
             if self._recomputes(index):
                 saved = self._run[stage.replay or stage.forward](rewound, *given, *saved)
                 saved = saved if stage.replay else saved[self._entries :]
-            gradients = list(self._run[stage.backward]([None], *given, *saved, *cotangents))
+            gradients = list(self._run[stage.backward]([None] * len(streams), *given, *saved, *cotangents))
             cotangents = self._collect(stage.reached, gradients, sums, state if index else ())
         return [loss, *sums]
 

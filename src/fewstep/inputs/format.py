@@ -40,7 +40,8 @@ class InputFormat(abc.ABC):
             `fewstep.adapt`, which builds it with no arguments.
         noun: what messages call one input.
         first_head: the one of `ADAPT_HEADS` that "auto" starts from, for classes.
-        tunes_label_sets: whether a pretrained extractor is tuned by default where examples have several labels.
+        tunes_on_views: whether tuning takes random views of the examples. By default it is then skipped where examples
+            have several labels, one of which a crop could lose, and where most classes have a single example.
         has_one_label: whether it is a mistake for equal inputs to have different labels.
         reads_lines: whether `read` takes an open file, such as stdin.
         free_dimensions: names those first dimensions of an export's input that may have any size.
@@ -51,7 +52,7 @@ class InputFormat(abc.ABC):
     needs_extractor: ClassVar[bool] = True
     noun: ClassVar[str] = "example"
     first_head: ClassVar[str] = "discriminant"
-    tunes_label_sets: ClassVar[bool] = False
+    tunes_on_views: ClassVar[bool] = False
     has_one_label: ClassVar[bool] = False
     reads_lines: ClassVar[bool] = False
     free_dimensions: ClassVar[Sequence[str]] = ("batch",)

@@ -10,10 +10,13 @@ from fewstep.data.episode import Episode, can_concatenate, checked, concatenate
 from fewstep.data.labels import holds_values, task_classes
 from fewstep.errors import FewstepError
 from fewstep.heads.base import Head
+from fewstep.heads.prototypes import Prototypes
+from fewstep.heads.ridge import Ridge
 from fewstep.learners.base import Loss
 from fewstep.learners.fitting import FittingLearner
 from fewstep.learners.functional import batch_norms, evaluating, tensors_of
 from fewstep.learners.normalization import Normalization
+from fewstep.models.mlp import MLP
 
 _REGRESSION_LOSSES = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
 
@@ -42,7 +45,8 @@ class HeadLearner(FittingLearner):
         self, model: nn.Module, head: Head, loss: Loss = F.cross_entropy, *, normalization: Normalization = "running"
     ) -> None:
         super().__init__(model, loss, normalization, copy.deepcopy(head))
-        self.compiles_by_default = head.pays_to_compile
+        compiles_quickly = type(model) is MLP and type(head) in (Prototypes, Ridge)
+        self.compiles_by_default = head.pays_to_compile or compiles_quickly
         if loss in _REGRESSION_LOSSES or isinstance(loss, nn.MSELoss | nn.L1Loss | nn.SmoothL1Loss | nn.HuberLoss):
             head.require_regression()
         if (weight := next(model.parameters(), None)) is not None and weight.is_floating_point():

@@ -20,6 +20,7 @@ from fewstep.learners.kernels import differentiable_kernels
 from fewstep.learners.normalization import Normalization
 from fewstep.learners.stepping import AdaptationData, SteppingLearner
 from fewstep.learners.wrapping import adapted_names, check_same_shape
+from fewstep.models.mlp import MLP
 
 _BETA2, _EPSILON = 0.999, 1e-8
 
@@ -77,6 +78,7 @@ class Reptile(SteppingLearner):
         super().__init__(model, loss, steps, lr, normalization)
         check_count("inner_batch", inner_batch)
         check_rate("clustering", clustering)
+        self.compiles_by_default = type(model) is MLP
         self.inner_batch = int(inner_batch)
         self.clustering = float(clustering)
         self._adapted = adapted_names(model, None)

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,9 +16,12 @@ from fewstep.engine.codegen.loops import Step, View
 from fewstep.engine.codegen.lowering import Lowered
 from fewstep.engine.native import library
 from fewstep.engine.native.memory import new_tensor
+from fewstep.errors import FewstepError
 
 _ALIGNMENT = 64
 _WORK_FOR_A_THREAD = 2**21  # multiplications. Less is done sooner than another thread can join in
+
+_is_cpu = operator.attrgetter("is_cpu")
 
 
 def build(graphs: Sequence[Lowered], shared: int, width: int, summed: bool) -> list["Function"]:
@@ -60,6 +64,8 @@ class Function:
         self._table = ctypes.c_void_p * (len(graph.inputs) + len(graph.constants) + len(self._new))
 
     def __call__(self, *given: Tensor) -> list[Tensor]:
+        if not all(map(_is_cpu, given)):
+            raise FewstepError("An episode is on another device than the model, which is on the CPU. Move it there.")
         inputs: Sequence[Tensor] = given
         if list(map(Tensor.stride, given)) != self._strides:
             pairs = zip(given, self._inputs, strict=True)

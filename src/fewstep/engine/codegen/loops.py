@@ -80,6 +80,14 @@ def product(to: View, a: View, b: View) -> Step:
     return Step(f"for (i64 i = 0; i < {math.prod(stack)}; i++) Fixed<{sizes}>::run({pointers});", (to,), (a, b))
 
 
+def solution(to: View, matrix: View, right: View) -> Step:
+    """Solve a linear system, or a stack of them. `matrix` and `right` are contiguous."""
+    *stack, rows, columns = right.shape
+    sizes = ", ".join(map(str, (C_TYPES[to.dtype], rows, columns, *to.strides[-2:])))
+    pointers = f"p0 + i * {rows * columns}, p1 + i * {rows * rows}, p2 + i * {rows * columns}"
+    return Step(f"for (i64 i = 0; i < {math.prod(stack)}; i++) solve<{sizes}>({pointers});", (to,), (matrix, right))
+
+
 def transposition(to: View, matrix: View) -> Step:
     """Copy a matrix whose columns are contiguous."""
     rows, columns = matrix.shape

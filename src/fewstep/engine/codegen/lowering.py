@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves
 from fewstep.engine.codegen import loops
 from fewstep.engine.codegen.formulas import ARITHMETIC, C_TYPES, COMPARISONS, SCALAR, literal
 from fewstep.engine.codegen.loops import Formula, Step, View
-from fewstep.engine.graphs import draws, inputs_of, outputs_of, storage_of, with_reshapes, writes_inputs
+from fewstep.engine.codegen.simplifying import SOLVE, dense_layout, simplified
+from fewstep.engine.graphs import draws, inputs_of, outputs_of, storage_of, writes_inputs
 from fewstep.engine.native import library
-from fewstep.engine.tracing import quietly, record
 
 aten = torch.ops.aten
 
@@ -28,7 +28,7 @@ _WORK_PER_ELEMENT = 100  # of a native kernel, roughly
 _ELEMENTWISE = {*ARITHMETIC, *COMPARISONS, aten.where, aten.clamp, aten.copy}
 _FILLS = {aten.full: 1, aten.full_like: 1, aten.scalar_tensor: 0}  # and which argument the value is
 _EMPTY = (aten.empty, aten.empty_strided, aten.empty_permuted)
-_REDUCTIONS = {aten.sum: ("0", "add_to"), aten.amax: ("-INFINITY", "raise_to")}
+_REDUCTIONS = {aten.sum: ("0", "add_to"), aten.amax: ("-INFINITY", "raise_to"), aten.any: ("false", "raise_to")}
 
 
 class UnsupportedError(Exception):
@@ -50,8 +50,11 @@ class Lowered:
         if draws(graph) or writes_inputs(graph):
             raise UnsupportedError("it draws or writes")
         _check_types(graph)
-        layouts = [_dense(node) for node in outputs_of(graph)]
-        graph = _decomposed(graph)
+        layouts = list(map(dense_layout, outputs_of(graph)))
+        try:
+            graph = simplified(graph)
+        except RuntimeError as error:
+            raise UnsupportedError(str(error)) from error
         _check_types(graph)
         self.kernels: dict[str, library.Call] = {}
         self.steps: list[Step] = []
@@ -139,8 +142,16 @@ class Lowered:
             _check_size(math.prod(a.shape) * b.shape[-1], MAX_MULTIPLICATIONS)
             self.work += math.prod(a.shape) * b.shape[-1]
             self._compute(node, lambda to: loops.product(to, a, b))
+        elif node.target is SOLVE and not node.kwargs and all(user.args[1] == 0 for user in node.users):
+            matrix, right = (self._contiguous(self._view(each)) for each in arguments)
+            if len(matrix.shape) != len(right.shape) or matrix.shape[:-1] != right.shape[:-1]:
+                raise UnsupportedError("a solve that broadcasts")
+            _check_size(math.prod(matrix.shape) * (matrix.shape[-1] + right.shape[-1]), MAX_MULTIPLICATIONS)
+            self.steps.append(loops.solution(self._declare(node.meta["val"][0]), matrix, right))
         elif packet is aten.cat:
             self._concatenate(node)
+        elif packet in (aten.slice_scatter, aten.select_scatter):
+            self._replace_part(node, aten.slice if packet is aten.slice_scatter else aten.select)
         elif packet in (aten.gather, aten.scatter) and len(arguments) <= 4 and not node.kwargs.get("reduce"):
             (self._gather if packet is aten.gather else self._scatter)(node)
         elif node.target is aten.arange.start_step and not node.meta["val"].is_floating_point():
@@ -190,11 +201,13 @@ class Lowered:
         texts, views = zip(*map(self._formula, operands, types), strict=True)
         return Formula(f"{C_TYPES[node.meta['val'].dtype]}({text.format(*texts)})", sum(views, ()))
 
-    def _reduction(self, node: Node, to: View) -> Step:
-        source: Any = node.args[0]
-        shape, named = source.meta["val"].shape, (*node.args, None)[1] or node.kwargs.get("dim")
-        reduced = [dim % max(1, len(shape)) for dim in named] if named else range(len(shape))  # type: ignore[union-attr]
-        if not to.is_contiguous() or (_packet(node) is aten.amax and not to.dtype.is_floating_point):
+    def _reduction(self, node: Any, to: View) -> Step:
+        source = node.args[0]
+        shape, named = source.meta["val"].shape, (*node.args, node.kwargs.get("dim"))[1]
+        named = [named] if isinstance(named, int) else named
+        reduced = [dim % max(1, len(shape)) for dim in named] if named else range(len(shape))
+        kinds = {aten.amax: to.dtype.is_floating_point, aten.any: to.dtype == torch.bool and named != []}
+        if not to.is_contiguous() or not kinds.get(_packet(node), True):
             raise UnsupportedError(str(node.target))
         _check_size(math.prod(shape[dim] for dim in reduced if shape), MAX_ELEMENTS)
         kept = tuple(1 if dim in reduced else size for dim, size in enumerate(shape))
@@ -213,6 +226,11 @@ class Lowered:
         for part in map(self._view, node.args[0]):
             self.steps.append(loops.assignment(to._replace(shape=part.shape), Formula("{}", (part,))))
             to = to._replace(offset=to.offset + part.shape[dim] * to.strides[dim])
+
+    def _replace_part(self, node: Any, select: Callable[..., Tensor]) -> None:
+        (whole, part, *place), result = node.args, node.meta["val"]
+        self.steps.append(loops.assignment(self._declare(result), self._formula(whole, result.dtype)))
+        self.steps.append(loops.assignment(self._view(select(result, *place)), self._formula(part, result.dtype)))
 
     def _gather(self, node: Any) -> None:
         source, index = self._view(node.args[0]), self._view(node.args[2])
@@ -301,37 +319,3 @@ def _check_types(graph: GraphModule) -> None:
             plain = value.is_cpu and value.layout == torch.strided and value.dtype in C_TYPES
             if not plain or not (value.numel() or node.target in library.FUNCTIONS):
                 raise UnsupportedError(f"a tensor of {value.dtype} and shape {tuple(value.shape)}")
-
-
-def _dense(node: Node) -> Tensor:
-    """An empty tensor with the node's order of dimensions in memory, and no gaps."""
-    value = node.meta["val"]
-    return torch.empty_like(torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta"))
-
-
-def _decomposed(graph: GraphModule) -> GraphModule:
-    """Trace again, with no writes in place and with PyTorch's simplest operators."""
-    inputs = [torch.empty_like(_dense(node), device="cpu") for node in inputs_of(graph)]
-    with quietly():
-        try:
-            graph = record(torch.func.functionalize(with_reshapes(graph)), inputs, _decompositions())
-        except RuntimeError as error:
-            raise UnsupportedError(str(error)) from error
-    graph.graph.eliminate_dead_code()
-    return graph
-
-
-@functools.cache
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    from torch._decomp import core_aten_decompositions, get_decompositions
-
-    def mean(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
-        total = x.sum(dim, keepdim, dtype=dtype)
-        return total / (x.numel() // total.numel())
-
-    def addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-        return a @ b + bias if beta == alpha == 1 else NotImplemented
-
-    more = get_decompositions([aten._softmax, aten._log_softmax, aten.leaky_relu, aten.gelu])  # noqa: SLF001
-    own = {aten.mean.default: mean, aten.mean.dim: mean, aten.addmm.default: addmm}
-    return {**dict(core_aten_decompositions().items()), **more, **own}

@@ -45,6 +45,28 @@ template <class T, i64 COUNT, i64 TASKS> STEP add_up(char* __restrict to, const 
         for (i64 i = 0; i < COUNT; i++) ((T*)to)[i] += ((const T*)(parts + task * stride))[i];
 }
 
+// X = A⁻¹ B, by Gaussian elimination with partial pivoting on the rows of [A B].
+template <class T, int SIZE, int COLUMNS, int X_ROW, int X_COLUMN> INLINE void solve(T* x, const T* a, const T* b) {
+    constexpr int LENGTH = SIZE + COLUMNS;
+    auto rows = reinterpret_cast<T(*)[LENGTH]>(scratch<T, 0>(SIZE * LENGTH));
+    for (int i = 0; i < SIZE; i++)
+        std::copy_n(a + i * SIZE, SIZE, rows[i]), std::copy_n(b + i * COLUMNS, COLUMNS, rows[i] + SIZE);
+    for (int k = 0; k < SIZE; k++) {
+        int pivot = k;
+        for (int i = k + 1; i < SIZE; i++) pivot = std::abs(rows[i][k]) > std::abs(rows[pivot][k]) ? i : pivot;
+        if (pivot != k) std::swap(rows[k], rows[pivot]);
+        for (int i = k + 1; i < SIZE; i++) {
+            const T factor = rows[i][k] / rows[k][k];
+            for (int j = k + 1; j < LENGTH; j++) rows[i][j] -= factor * rows[k][j];
+        }
+    }
+    for (int k = SIZE - 1; k >= 0; k--) {
+        for (int j = 0; j < COLUMNS; j++) x[k * X_ROW + j * X_COLUMN] = rows[k][SIZE + j] /= rows[k][k];
+        for (int i = 0; i < k; i++)
+            for (int j = SIZE; j < LENGTH; j++) rows[i][j] -= rows[i][k] * rows[k][j];
+    }
+}
+
 // C = A B, for sizes and strides that are known when compiling. C and the rows of B are contiguous.
 template <class T, int ROWS, int DEPTH, int COLUMNS, int A_ROW, int A_COLUMN, int B_ROW> struct Fixed {
     static constexpr int N = WIDTH<T>, PANEL = REGISTERS / 8 * N;

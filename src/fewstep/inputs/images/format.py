@@ -39,6 +39,7 @@ class ImageFormat(InputFormat):
     name = "images"
     noun = "image"
     has_one_label = True
+    tunes_on_views = True
 
     size: int
     channels: int

@@ -40,7 +40,6 @@ class TextFormat(InputFormat):
 
     name = "text"
     noun = "text"
-    tunes_label_sets = True
     reads_lines = True
     has_one_label = True
     exports_familiarity = True
