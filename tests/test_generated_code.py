@@ -40,7 +40,12 @@ def operators(a, b, cube, labels):
     ]
     other, written = cube[1], a.clone()
     written.mul_(2).add_(other, alpha=-0.3)
+    columns = cube.clone()
+    columns[..., 3], columns[1, 1::2, 4:9] = columns[..., 1] * a[:, 2], a[:3, :5]
+    columns[0].T[::2].mul_(3)
     return [
+        columns,
+        a[1:, ::2].slice_scatter(other[1:, :2], 1, 3, 5),
         *(function(a) for function in functions),
         *(function(a, other) for function in (torch.maximum, torch.minimum, torch.div, torch.lt, torch.ge, torch.eq)),
         *(a**3, a.abs() ** 0.3, 1 - a, torch.sub(a, other[0], alpha=2), written, a.T + b[:, :7], a[1:, ::2] * 2),
@@ -114,7 +119,11 @@ def test_conv4(normalization, two_threads, float64):
     learner = spread_m(
         fewstep.MAML(model, steps=stepwise.KEPT_STEPS + 1, rule=fewstep.GAP(), normalization=normalization)
     )
-    assert_matches_plain(Engine(learner, "compiled"), learner, [classification((3, 21, 21)) for _ in range(3)], 1e-6)
+    engine, episodes = Engine(learner, "compiled"), [classification((3, 21, 21)) for _ in range(3)]
+    assert_matches_plain(engine, learner, episodes, 1e-6)
+    first = list(engine.results(episodes, batch_of(3)))
+    for _ in range(30):  # the threads draw in any order
+        assert_close(list(engine.results(episodes, batch_of(3))), first, rtol=0, atol=0)
 
 
 def test_gap_on_gradients_of_low_rank_equals_the_plain_path_on_any_number_of_threads(two_threads):

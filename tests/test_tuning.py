@@ -17,6 +17,7 @@ from torch.testing import assert_close
 import fewstep
 from fewstep.data.episode import Episode
 from fewstep.data.images.augmentation import random_views
+from fewstep.deploy import selection
 from fewstep.experiments.resolve import resolve
 from fewstep.learners import tuning
 from fewstep.learners.tuning import TuningLearner, prototype_loss
@@ -139,10 +140,20 @@ def test_adapt_tunes_by_default_and_never_on_a_photo_that_it_scores(published, m
     assert_close(fewstep.adapt(folder, list(x), y, image_size=32)(queries), model(queries))
 
 
-@pytest.mark.parametrize(("rows", "tune", "tuned"), [("0459", None, False), ("01458", None, True), ("048", True, True)])
-def test_single_photos_are_tuned_on_only_if_asked(rows, tune, tuned, published):
-    (x, y, *_), rows = task(), list(map(int, rows))
-    summary = fewstep.adapt(published("dinov2")[0], list(x[rows]), y[rows], image_size=32, tune=tune).summary
+def test_single_examples_are_apart_if_their_mean_cosine_is_low():
+    def apart(cosine, y):
+        features = torch.cat([torch.eye(len(y)) * (1 - cosine) ** 0.5, torch.full((len(y), 1), cosine**0.5)], 1)
+        return selection.single_examples_are_apart(7 * features, torch.tensor(y))
+
+    assert [apart(0.24, [0, 1, 2]), apart(0.26, [0, 1, 2])] == [True, False]
+    assert [apart(0, [0, 1, 2, 2]), apart(0, [0, 1, 1, 2, 2])] == [True, False]
+
+
+@pytest.mark.parametrize(("limit", "tune", "tuned"), [(1, None, False), (-1, None, True), (1, True, True)])
+def test_single_photos_that_are_apart_are_tuned_on_only_if_asked(limit, tune, tuned, published, monkeypatch):
+    monkeypatch.setattr(selection, "_APART", limit)
+    x, y, *_ = task()
+    summary = fewstep.adapt(published("dinov2")[0], list(x[::4]), y[::4], image_size=32, tune=tune).summary
     assert (summary["tuned"], "not tuned" in " ".join(summary["notes"])) == (tuned, not tuned)
 
 

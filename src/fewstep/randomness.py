@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 _HELD_OUT_SEED = 2_718_281_829  # any number that nobody trains with
+_GENERATORS = threading.RLock()  # they are global, so threads take turns with their streams
 
 State = tuple[dict[str, Tensor], dict[str, Any]]  # plain tensors and JSON
 
@@ -52,16 +54,17 @@ class Stream:
     @contextlib.contextmanager
     def active_in_torch(self) -> Iterator[None]:
         """Like `active`, but for PyTorch's generators only, at a tenth of the cost."""
-        before = _capture_torch(self._device)
-        try:
-            if self._in_torch is None:
-                _seed_torch(self._device, self._first_seed())
-            else:
-                _restore_torch(self._device, self._in_torch)
-            yield
-            self._in_torch = _capture_torch(self._device)
-        finally:
-            _restore_torch(self._device, before)
+        with _GENERATORS:
+            before = _capture_torch(self._device)
+            try:
+                if self._in_torch is None:
+                    _seed_torch(self._device, self._first_seed())
+                else:
+                    _restore_torch(self._device, self._in_torch)
+                yield
+                self._in_torch = _capture_torch(self._device)
+            finally:
+                _restore_torch(self._device, before)
 
     def _first_seed(self) -> int:
         return int(np.random.SeedSequence(self._key).generate_state(1)[0])

@@ -3,8 +3,6 @@
 import contextlib
 import copy
 import logging
-import statistics
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -31,7 +29,7 @@ from fewstep.deploy.estimate import Grouping
 from fewstep.deploy.known_examples import KnownExamples, can_save
 from fewstep.deploy.labelling import one_class_each, read_with_label_sets
 from fewstep.deploy.model import Model
-from fewstep.deploy.selection import NAMES_NOTE, names_help, select
+from fewstep.deploy.selection import NAMES_NOTE, names_help, select, single_examples_are_apart
 from fewstep.devices import exact_cudnn
 from fewstep.errors import FewstepError, advice, check_count, option
 from fewstep.heads import Head
@@ -87,6 +85,12 @@ class _Ways(NamedTuple):
     names: Tensor | None = None  # the features of the class names, under the source's extractor
     uses_names: bool = False
     trained_head: Head | None = None
+    notes: Sequence[str] = ()
+
+
+class _Tuning(NamedTuple):
+    stack: contextlib.ExitStack  # holds the progress bar
+    optional: bool  # the user did not ask for it
 
 
 @exact_cudnn()
@@ -116,7 +120,8 @@ def adapt_source(
         predicted = "numbers" if classify else "classes"
         raise FewstepError(f"This run or backbone predicts {predicted}. Leave out {option('classify')}.")
     head = head or source.head
-    tune, notes = _tunes_by_default(source, support, head) if tune is None and pretrained else (bool(tune), [])
+    optional = tune is None and steps is None
+    tune = pretrained and _tunes_by_default(source, support, head) if tune is None else tune
     head = head or ("auto" if tune or support.several else None)
     keeps_outputs = head is None and source.with_outputs is not None
     classes, y = support.targets(source.format.shared_classes if keeps_outputs else ())
@@ -125,7 +130,8 @@ def adapt_source(
     trained_on = support.format.find_seen(support, run_examples)
     grouping = Grouping(y, copies.groups, torch.from_numpy(trained_on), support.format.noun)
     with contextlib.ExitStack() as work:
-        ways = _ways(source, support, grouping, classes, head, steps, work if tune else None, torch.device(device))
+        tuning = _Tuning(work, optional) if tune else None
+        ways = _ways(source, support, grouping, classes, head, steps, tuning, torch.device(device))
         found = select(ways.adapters, grouping, classes, support.target_scale or 1.0)
     summary, offset = {"backbone": source.name, **found.summary}, support.target_offset
     options: dict[str, Any] = {"summary": summary, "blueprint": source.blueprint, "scale": found.scale}
@@ -133,7 +139,7 @@ def adapt_source(
         summary["suspects"] = found.suspects(support.names, support.labels, lambda guess: offset + found.scale * guess)
         return Model(support.format, found.extractor.cpu(), [found.head.cpu()], offset=offset, **options)
     summary["suspects"] = found.suspects(support.names, support.labels, lambda guess: classes[int(guess)])
-    summary["notes"] += [*notes, NAMES_NOTE] if ways.uses_names else notes
+    summary["notes"] += [*ways.notes, NAMES_NOTE] if ways.uses_names else ways.notes
     summary["tuned"] = tuned = found.adapter.changes_extractor
     names, trained_head = ways.names, ways.trained_head if ways.trained_head and can_save(ways.trained_head) else None
     if tuned and (named := support.format.class_names(classes)):
@@ -162,19 +168,12 @@ def adapt_source(
     return Classifier(support.format, found.extractor.cpu(), [found.head.cpu()], **options)
 
 
-def _tunes_by_default(source: Source, support: Support, head: str | None) -> tuple[bool, list[str]]:
-    """Whether to tune a pretrained backbone, and what to tell the user about that."""
-    learned = source.learner if isinstance(source.learner, TuningLearner) else None
-    if learned and not learned.kept_share:
-        return False, []  # validation preferred the frozen backbone
+def _tunes_by_default(source: Source, support: Support, head: str | None) -> bool:
+    if isinstance(source.learner, TuningLearner) and not source.learner.kept_share:
+        return False  # validation preferred the frozen backbone
     if head is None and isinstance(source.learner, SteppingLearner):
-        return False, []
-    if not source.format.tunes_on_views:
-        return True, []
-    if support.several or learned or statistics.median(Counter(support.labels).values()) > 1:
-        return not support.several, []
-    noun = support.format.noun
-    return False, [f"The backbone was not tuned, because most classes have one {noun}. Give two or more of each."]
+        return False
+    return not (support.several and source.format.tunes_on_views)
 
 
 def _ways(
@@ -184,10 +183,10 @@ def _ways(
     classes: Sequence[Hashable] | None,
     head: str | None,
     steps: int | None,
-    tuning: contextlib.ExitStack | None,
+    tuning: _Tuning | None,
     device: torch.device,
 ) -> _Ways:
-    """With `tuning`, which holds its progress bar, the default is to tune the extractor."""
+    """With `tuning`, the default is to tune the extractor."""
     learner, y = source.learner and source.learner.to(device), grouping.y
     if learner is not None and learner.normalization == "transductive":
         learner.normalization = "support"  # a prediction must not depend on the rest of its batch
@@ -217,6 +216,10 @@ def _ways(
     names = extract_features(extractor, named, device) if named else None
     used = names if names is not None and names_help(features, names, grouping) else None
     adapters = head_adapters(extractor, features, y, fits, head is None and support.centred, used)
+    may_skip = tuning and tuning.optional and support.format.tunes_on_views and not isinstance(learner, TuningLearner)
+    if may_skip and single_examples_are_apart(features, y):
+        note = f"The backbone was not tuned, since it tells these single {support.format.noun}s apart already."
+        return _Ways(adapters, names, used is not None, trained_head, [note])
     if tuning is not None:
         assert isinstance(extractor, Tunable)
         take, members = tuning_examples(support, None if used is None else named, y)
@@ -229,7 +232,7 @@ def _ways(
             tuner = whole_encoder(extractor, take, features if used is None else torch.cat([features, used]), members)
         else:
             tuner = adapters_of(TuningLearner(copy.deepcopy(extractor)), take, members, own_steps)
-        tuned = TuningAdapter(tuner, take, len(members), grouping, fit, tuning)
+        tuned = TuningAdapter(tuner, take, len(members), grouping, fit, tuning.stack)
         adapters = {f"tuning and {default}": tuned, default: adapters[default]}
     return _Ways(adapters, names, used is not None, trained_head)
 

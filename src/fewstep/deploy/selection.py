@@ -20,6 +20,7 @@ from fewstep.heads.fitted import FittedHead, FittedLinear
 _MOST_FOR_NESTING = 200  # held-out examples. With more, a choice by two standard errors flatters no estimate
 NAMES_NOTE = "The class names fit their examples, so each counts as one more."
 _NAME_RANK = 0.6  # the share of other classes' names that must be farther from an example than its own. Chance is 0.5
+_APART = 0.25  # a mean cosine. With DINOv2, birds that tuning harmed were below it, and road signs that it helped above
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,15 @@ def names_help(features: Tensor, names: Tensor, grouping: Grouping) -> bool:
     ways, (fit, *_) = {"with": names, "without": None}, candidates("prototypes", y).values()
     predictors = {way: HeadAdapter(nn.Identity(), features, y, fit, names=each).predict for way, each in ways.items()}
     return cross_validation.choose(predictors, y, grouping.groups) == "with"
+
+
+def single_examples_are_apart(features: Tensor, y: Tensor) -> bool:
+    """Whether most classes have one example, and the classes' features are far apart. Tuning then does harm."""
+    members = F.one_hot(y).to(features)
+    if members.sum(0).quantile(0.5) > 1:
+        return False
+    means = F.normalize(members.T @ F.normalize(features, dim=1), dim=1)
+    return bool(((means @ means.T).sum() - len(means)) / (len(means) * (len(means) - 1)) < _APART)
 
 
 def _check_finite(method: str, *tensors: Tensor) -> None:

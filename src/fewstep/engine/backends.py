@@ -3,7 +3,6 @@
 import functools
 import logging
 import os
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -25,8 +24,6 @@ log = logging.getLogger("fewstep")
 
 T = TypeVar("T")
 Runnable = Callable[..., Sequence[Tensor]]  # (the task's random stream or None, *the graph's inputs)
-
-_GENERATOR = threading.Lock()
 
 
 def direct(graph: GraphModule, for_vmap: bool = False) -> Runnable:
@@ -50,7 +47,7 @@ def _with_stream(stream: Stream | None, operator: Callable[..., T], *arguments: 
     """Call an operator with PyTorch's generator set to the task's random stream."""
     if stream is None:
         return operator(*arguments, **options)
-    with _GENERATOR, stream.active_in_torch():
+    with stream.active_in_torch():
         return operator(*arguments, **options)
 
 

@@ -40,6 +40,8 @@ class _NativeAttention(TorchFunctionMode):
 def _suits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> bool:
     if not all(type(each) is Tensor and each.is_cpu and each.dtype == torch.float32 for each in (query, key, value)):
         return False
+    if any(map(torch._C._functorch.is_functorch_wrapped_tensor, (query, key, value))):  # noqa: SLF001
+        return False
     if query.ndim != 4 or key.shape != value.shape or key.shape != (*query.shape[:2], key.shape[-2], query.shape[3]):
         return False
     plain = mask is None or (mask.dtype == torch.bool and mask.ndim == 4 and mask.shape[1] == 1)

@@ -80,7 +80,7 @@ def adapt(
         steps: how many gradient steps. By default the run's own number for testing, or 15 to tune on photos.
             MAML and Reptile take up to 2,000 examples.
         tune: False keeps a pretrained backbone frozen. By default it is tuned, unless its run takes steps on whole
-            blocks, or photos have several labels or one photo of each class.
+            blocks, or photos have several labels, or it tells single photos of the classes apart already.
         image_size: for a backbone, by default its own. A run keeps the size that it was trained at.
         text: the column of texts, if it is not the one expected.
         target: the column of labels, likewise.

@@ -32,7 +32,7 @@ from fewstep.experiments.run import iterations_made
 log = logging.getLogger("fewstep")
 
 _FEWEST_ITERATIONS = 100  # in all. Fewer are done before the workers have started
-_THREADS_OF_A_CONV_NET = 4  # that one run uses well
+_THREADS_OF_A_CONV_NET = 4  # how many one run can keep busy
 _FLUSH_SECONDS = 0.1
 
 
@@ -60,30 +60,29 @@ def side_by_side(
     news: dict[Path, queue.SimpleQueue[tuple[str, Any]]] = {place: queue.SimpleQueue() for place in order}
     prepared = threading.Barrier(workers)  # no worker may find a folder that another has half made
     threads = str(max(1, torch.get_num_threads() // workers))
-    environment = os.environ | {"OMP_NUM_THREADS": threads, "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), threads)
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, sys.path))
+
+    def fail(error: Exception) -> None:
+        for each in news.values():
+            each.put(("error", error))
+        prepared.abort()
 
     def serve(worker: Any) -> None:
         try:
             _send(worker.stdin, (dict(planned), list(begun), fine_tuner, current_wording()))
             if (message := pickle.load(worker.stdout))[0] == "error":
-                for each in news.values():
-                    each.put(message)
-                prepared.abort()
+                fail(message[1])
             prepared.wait()
-            while (place := jobs.get()) is not None:
+            while message[0] != "error" and (place := jobs.get()) is not None:
                 _send(worker.stdin, place)
                 while (message := pickle.load(worker.stdout))[0] in ("log", "step"):
                     news[place].put(message)
                 news[place].put(message)
-                if message[0] == "error":
-                    return
-        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
-            text = "A process that made runs was killed, perhaps for lack of memory. The same comparison resumes."
-            for each in news.values():
-                each.put(("error", FewstepError(text)))
-            prepared.abort()
-        except threading.BrokenBarrierError:
-            pass
+        except (EOFError, OSError, pickle.UnpicklingError):
+            fail(FewstepError("A process that made runs was killed, perhaps for lack of memory. Run this again."))
+        except Exception as error:  # which comes after the first failure, if it only follows from that
+            fail(error)
 
     def train_and_score(config: Config, folder: Path, on_step: OnStep) -> Compared:
         while True:
@@ -119,6 +118,7 @@ def _send(pipe: Any, message: object, flush: bool = True) -> None:
 
 def _work() -> None:
     answers, flushed = os.fdopen(os.dup(1), "wb"), time.monotonic()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.dup2(2, 1)  # so that nothing that is printed gets among the answers
     jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
 

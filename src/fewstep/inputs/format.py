@@ -41,7 +41,7 @@ class InputFormat(abc.ABC):
         noun: what messages call one input.
         first_head: the one of `ADAPT_HEADS` that "auto" starts from, for classes.
         tunes_on_views: whether tuning takes random views of the examples. By default it is then skipped where examples
-            have several labels, one of which a crop could lose, and where most classes have a single example.
+            have several labels, one of which a crop could lose, and where single examples are far apart already.
         has_one_label: whether it is a mistake for equal inputs to have different labels.
         reads_lines: whether `read` takes an open file, such as stdin.
         free_dimensions: names those first dimensions of an export's input that may have any size.

@@ -47,8 +47,8 @@ def build(graphs: Sequence[Lowered], shared: int, width: int, summed: bool) -> l
 
 class _Entry(NamedTuple):
     source: str
-    for_sums: int  # the bytes of memory that it needs for the outputs that it adds up
-    for_each_thread: int
+    sum_bytes: int  # of memory, for the outputs that it adds up
+    thread_bytes: int
 
 
 class Function:
@@ -59,7 +59,7 @@ class Function:
         self._inputs = [_layout(view, 1 if index < shared else width) for index, view in enumerate(graph.inputs)]
         self._strides = [strides for _, strides, _ in self._inputs]
         self._parts = max(1, min(width, width * graph.work // _WORK_FOR_A_THREAD, torch.get_num_threads()))
-        memory = (entry.for_sums + self._parts * entry.for_each_thread,), (1,), torch.uint8
+        memory = (entry.sum_bytes + self._parts * entry.thread_bytes,), (1,), torch.uint8
         self._new = [*(_layout(view, 1 if summed else width) for view in graph.outputs), memory]
         self._table = ctypes.c_void_p * (len(graph.inputs) + len(graph.constants) + len(self._new))
 

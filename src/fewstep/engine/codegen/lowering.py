@@ -21,7 +21,7 @@ from fewstep.engine.native import library
 aten = torch.ops.aten
 
 # Past these, PyTorch's vectorised functions, pairwise sums and blocked products are better.
-MAX_ELEMENTS = 2**16  # for a function such as exp, or added up to one number
+MAX_ELEMENTS = 2**16  # that go through a function such as exp, or that are summed into one value
 MAX_MULTIPLICATIONS = 2**23  # in a product of matrices
 
 _WORK_PER_ELEMENT = 100  # of a native kernel, roughly
@@ -48,7 +48,7 @@ class Lowered:
 
     def __init__(self, graph: GraphModule) -> None:
         if draws(graph) or writes_inputs(graph):
-            raise UnsupportedError("it draws or writes")
+            raise UnsupportedError("it draws random numbers or writes to an input")
         _check_types(graph)
         layouts = list(map(dense_layout, outputs_of(graph)))
         try:
@@ -76,6 +76,9 @@ class Lowered:
             if node.op == "call_function" and not self._is_view(node):
                 self._lower(node)
         self._deliver(outputs_of(graph))
+        for view in (view for step in self.steps for view in (*step.writes, *step.reads)):
+            if (view.offset + _extent(view.shape, view.strides)) * view.dtype.itemsize > self.sizes[view.buffer]:
+                raise UnsupportedError("a view reaches past its tensor")
 
     def _deliver(self, results: list[Node]) -> None:
         """Have each result computed in its output's buffer, or else copied there."""
@@ -93,14 +96,15 @@ class Lowered:
         self.steps = [Step(step.code, renamed(step.writes), renamed(step.reads)) for step in self.steps]
 
     def _new(self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int] | None = None) -> View:
-        self.sizes.append(math.prod(shape) * dtype.itemsize)
         layout = loops.contiguous_strides(shape) if strides is None else tuple(strides)
+        self.sizes.append(_extent(shape, layout) * dtype.itemsize)
         return View(len(self.sizes) - 1, dtype, tuple(shape), layout)
 
     def _declare(self, value: Tensor) -> View:
         view = self._new(value.dtype, value.shape, value.stride())
+        self.sizes[-1] += int(value.storage_offset()) * value.itemsize  # a result can have the layout of a view
         self._buffers[storage_of(value)] = view.buffer
-        return view
+        return view._replace(offset=int(value.storage_offset()))
 
     def _view(self, node: Any) -> View:
         value = node.meta["val"] if isinstance(node, Node) else node
@@ -280,6 +284,11 @@ class _Copies(TorchDispatchMode):
         return result
 
 
+def _extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements a tensor spans, with any gaps between its own."""
+    return all(shape) * (1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)))
+
+
 def _indexed(source: View, dim: int, index: View) -> tuple[str, View]:
     """The text for the element of `source` that an element of `index` names, and the view to count from."""
     if not source.shape or len(index.shape) != len(source.shape):
@@ -316,6 +325,6 @@ def _check_size(size: int, limit: int) -> None:
 def _check_types(graph: GraphModule) -> None:
     for node in graph.graph.nodes:
         for value in _results(node):
-            plain = value.is_cpu and value.layout == torch.strided and value.dtype in C_TYPES
+            plain = value.is_cpu and value.layout == torch.strided and value.dtype in C_TYPES and not value.is_neg()
             if not plain or not (value.numel() or node.target in library.FUNCTIONS):
                 raise UnsupportedError(f"a tensor of {value.dtype} and shape {tuple(value.shape)}")

@@ -28,12 +28,12 @@ def simplified(graph: GraphModule) -> GraphModule:
     """Trace again, from inputs without gaps, with no writes in place and with PyTorch's simplest operators."""
     inputs = [torch.empty_like(dense_layout(node), device="cpu") for node in inputs_of(graph)]
     with quietly():
-        graph = record(torch.func.functionalize(with_reshapes(_solving_again(graph))), inputs, _decompositions())
+        graph = record(torch.func.functionalize(with_reshapes(_without_lu_factors(graph))), inputs, _decompositions())
     graph.graph.eliminate_dead_code()
     return graph
 
 
-def _solving_again(graph: GraphModule) -> GraphModule:
+def _without_lu_factors(graph: GraphModule) -> GraphModule:
     """Have a solve's derivative start from the matrix, since generated code does not keep its factors."""
     graph = GraphModule(graph, copy.deepcopy(graph.graph))
     node: Any

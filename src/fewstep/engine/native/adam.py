@@ -9,7 +9,7 @@ from fewstep.engine.native.library import available, call
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
 
-_MOST_WEIGHTS = 2**18  # past this, PyTorch's threads are worth their start
+_MOST_WEIGHTS = 2**18  # past this, PyTorch's threaded update is faster
 
 
 class NativeAdam:

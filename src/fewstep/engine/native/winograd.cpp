@@ -94,6 +94,8 @@ struct Images {
     i64 height, width, channels;
 };
 
+enum Place { FIRST, INNER, LAST };  // along one side
+
 // The outputs from `first` to before `end` that a tile gives along one side, and where the tile starts.
 struct Span {
     i64 first, end;
@@ -102,15 +104,15 @@ struct Span {
     Span(i64 index, i64 side) : first(4 * index), end(std::min(first + 4, side)) {
         if (side % 4 == 1 && side > 1) first -= first == side - 1, end -= end == side - 1;
     }
-    INLINE i64 start() const { return first - !uses(0); }
-    INLINE bool uses(int kind) const { return kind == 1 || end - first > (kind == 0 ? 2 : 3); }
+    INLINE i64 start() const { return first - !uses(FIRST); }
+    INLINE bool uses(int kind) const { return kind == INNER || end - first > (kind == FIRST ? 2 : 3); }
 };
 
-// How many tiles of a block have used each place so far. Places are of three kinds: first, inner and last.
+// How many tiles of a block have used each place so far.
 struct Counts {
     i64 counts[3][3] = {};
 
-    static constexpr int kind(int place) { return (place + 3) / 4; }
+    static constexpr int kind(int place) { return place == 0 ? FIRST : place == 5 ? LAST : INNER; }
     INLINE i64 of(int i, int j) const { return counts[kind(i)][kind(j)]; }
     INLINE i64 of(int place) const { return of(place / 6, place % 6); }
     INLINE void add(Span rows, Span columns) {
