@@ -34,6 +34,7 @@ TASKS, STEPS, RATE, WAYS, QUERIES = 4, 5, 0.01, 5, 75
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("--parts", nargs="+", default=["speed", "memory", "start", "evaluation"])
 parser.add_argument("--sizes", nargs="+", type=int, default=[28, 84])
+parser.add_argument("--methods", nargs="+", default=["MAML", "GAP", "Approximate GAP", "MAML, bf16"])
 parser.add_argument("--width", type=int, default=64)
 parser.add_argument("--device", type=torch.device, default="cpu")
 parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
@@ -112,11 +113,13 @@ def speed() -> None:
             "Approximate GAP": (fewstep.ApproximateGAP(), {}),
             "MAML, bf16": (None, {"precision": "bf16"}),
         }
-        for name, (preconditioner, settings) in ours.items():
+        for name in options.methods:
+            preconditioner, settings = ours[name]
             works[name] = fewstep.Trainer(learner(conv4(size), preconditioner), batch(size), **settings).step
         times = timing.take_turns(works, 9 if size == 28 else 3)
         timing.show(times, "higher", counter.get_total_flops(), options.device)
-        print(f"GAP's time over MAML's: {timing.ratio(times, 'GAP', 'MAML')}")
+        if {"GAP", "MAML"} <= works.keys():
+            print(f"GAP's time over MAML's: {timing.ratio(times, 'GAP', 'MAML')}")
 
 
 def evaluation() -> None:

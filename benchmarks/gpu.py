@@ -15,6 +15,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -27,13 +28,14 @@ NEEDED = ["pytest", "pytest-xdist", "hypothesis", "pillow", "safetensors", "plat
 
 def parts(device: str) -> dict[str, tuple[float, list[str]]]:
     """Each part's share of the time, and its command."""
-    tests = ["-m", "pytest", "-q", "--tb=short", "-n", str(min(4, os.cpu_count() or 1))]
-    conv = ["benchmarks/conv_step.py", "--device", device, "--parts"]
+    tests = ["-m", "pytest", "-q", "--tb=short", "-n", str(min(12, os.cpu_count() or 1))]
+    conv = ["benchmarks/conv_step.py", "--device", device, "--methods", "MAML", "GAP", "--parts"]
     return {
-        "Tests": (0.4, [*tests, "tests/test_gpu.py", "tests/test_devices.py"]),
-        "Conv-4": (0.35, [*conv, "speed"]),
-        "The R2-D2 net and ResNet-12": (0.15, ["benchmarks/backbone_step.py", "--device", device, "--no-compile"]),
-        "Memory": (0.1, [*conv, "memory"]),
+        "Tests": (0.5, [*tests, "tests/test_gpu.py", "tests/test_devices.py"]),
+        "Conv-4 at 28 px": (0.13, [*conv, "speed", "--sizes", "28"]),
+        "Conv-4 at 84 px": (0.14, [*conv, "speed", "--sizes", "84"]),
+        "The R2-D2 net and ResNet-12": (0.1, ["benchmarks/backbone_step.py", "--device", device, "--no-compile"]),
+        "Memory": (0.13, [*conv, "memory"]),
     }
 
 
@@ -76,7 +78,13 @@ def main() -> int:
         print(f"# {machine.strip()}", file=results)
         for title in list(left):
             total, (share, arguments) = sum(share for share, _ in left.values()), left.pop(title)
-            ending, printed = run(arguments, (end - time.monotonic()) * share / total)
+            seconds = (end - time.monotonic()) * share / total
+            with ThreadPoolExecutor() as pool:
+                # Compiling takes minutes, so the conv nets fill Inductor's cache while the tests run.
+                for _, later in left.values() if title == "Tests" and options.device != "cpu" else ():
+                    if "speed" in later:
+                        pool.submit(run, later, seconds)
+                ending, printed = run(arguments, seconds)
             endings.append(ending)
             print(f"{title}: {ending}", flush=True)
             command = " ".join(["python", *arguments])

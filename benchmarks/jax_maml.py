@@ -1,5 +1,6 @@
 """MAML in JAX with optax, as a researcher would write it for speed. It needs `pip install jax optax`."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 import optax
 from torch import nn
 
-FORMS = {"batched": (True, True), "batched, scanned": (True, False), "looped": (False, True)}  # (vmap, unrolled)
+FORMS = ("batched", "batched with a scan", "looped")  # the others unroll their steps
 
 
 def mlp(model: nn.Module) -> tuple[Any, Callable[..., Any]]:
@@ -29,8 +30,10 @@ def conv4(model: nn.Module) -> tuple[Any, Callable[..., Any]]:
 
     def loss(weights: Any, x: Any, y: Any) -> Any:
         for filters, bias, scale, shift in weights[:-1]:
-            x = jax.lax.conv_general_dilated(x, filters, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
-            x = x + bias
+            # As a product of matrices, which is faster here than XLA's own convolution.
+            side, padded = x.shape[1], jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+            patches = [padded[:, i : i + side, j : j + side] for i in range(3) for j in range(3)]
+            x = jnp.concatenate(patches, 3) @ filters.reshape(-1, len(bias)) + bias
             x = (x - x.mean((0, 1, 2))) * jax.lax.rsqrt(x.var((0, 1, 2)) + 1e-5) * scale + shift
             side = x.shape[1] // 2
             x = jax.nn.relu(x[:, : 2 * side, : 2 * side].reshape(len(x), side, 2, side, 2, -1).max((2, 4)))
@@ -55,28 +58,33 @@ def stacked(episodes: Iterable[Any], tasks: int, count: int) -> Iterator[Any]:
 
 def trainer(network: Any, batches: Iterator[Any], steps: int, rate: float, form: str) -> Callable[[], float]:
     """Return a function that makes one outer update by Adam, and gives its loss."""
-    (weights, loss), (batched, unrolled), optimizer = network, FORMS[form], optax.adam(1e-3)
+    (weights, loss), optimizer = network, optax.adam(1e-3)
 
     def task_loss(weights: Any, task: Any) -> Any:
         def step(weights: Any, _: None) -> tuple[Any, None]:
             return jax.tree.map(lambda w, g: w - rate * g, weights, jax.grad(loss)(weights, *task[:2])), None
 
-        return loss(jax.lax.scan(step, weights, length=steps, unroll=unrolled)[0], *task[2:])
+        return loss(jax.lax.scan(step, weights, length=steps, unroll="scan" not in form)[0], *task[2:])
 
-    def update(state: Any, tasks: Any) -> tuple[Any, Any]:
-        if batched:
-            value, gradient = jax.value_and_grad(lambda w: jax.vmap(task_loss, (None, 0))(w, tasks).mean())(state[0])
-        else:
-            each = jax.lax.map(lambda task: jax.value_and_grad(task_loss)(state[0], task), tasks)
-            value, gradient = jax.tree.map(lambda part: part.mean(0), each)
+    def apply(state: Any, value: Any, gradient: Any) -> tuple[Any, Any]:
         changes, moments = optimizer.update(gradient, state[1])
         return (optax.apply_updates(state[0], changes), moments), value
 
-    compiled, state = jax.jit(update, donate_argnums=0), (weights, optimizer.init(weights))
+    @functools.partial(jax.jit, donate_argnums=0)
+    def batched(state: Any, tasks: Any) -> tuple[Any, Any]:
+        return apply(state, *jax.value_and_grad(lambda w: jax.vmap(task_loss, (None, 0))(w, tasks).mean())(state[0]))
+
+    one = jax.jit(lambda weights, tasks, index: jax.value_and_grad(task_loss)(weights, [x[index] for x in tasks]))
+    averaged = jax.jit(lambda state, each: apply(state, *jax.tree.map(lambda *parts: sum(parts) / len(each), *each)))
+
+    def looped(state: Any, tasks: Any) -> tuple[Any, Any]:
+        return averaged(state, [one(state[0], tasks, index) for index in range(len(tasks[0]))])
+
+    update, state = looped if form == "looped" else batched, (weights, optimizer.init(weights))
 
     def step() -> float:
         nonlocal state
-        state, value = compiled(state, next(batches))
+        state, value = update(state, next(batches))
         return float(value)
 
     return step
