@@ -9,10 +9,12 @@ then Banking77, which is another domain. Tasks are 10-way with 3 shots, because 
 import argparse
 import itertools
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from machine import describe
 from photo_tuning import trial
 
@@ -21,7 +23,9 @@ from fewstep.engine.inference import fast_inference
 from fewstep.experiments.build import build_learner
 from fewstep.experiments.held_out import held_out_data, open_for_testing
 from fewstep.experiments.run import open_run
+from fewstep.heads.choices import fit_default
 from fewstep.training.intervals import ci95
+from fewstep.training.support_tuning import Tuning
 
 METHODS = ("maml", "meta-sgd", "meta-curvature", "gap")
 SETTINGS = {"ways": 10, "shots": 3, "queries": 3, "validate_every": 100, "validation_episodes": 4, "test_episodes": 2}
@@ -40,11 +44,26 @@ def accuracy(learner: torch.nn.Module, task: fewstep.Episode, r_fc: float) -> fl
             return 100 * (predictor(task.query_x).argmax(1) == task.query_y).double().mean().item()
 
 
+class WholeEncoder:
+    """The tuning of `fewstep adapt`, which changes every weight but the embeddings."""
+
+    def __init__(self, encoder: torch.nn.Module) -> None:
+        self.encoder = encoder
+        encoder.fold_adapters()
+
+    @torch.no_grad()
+    def adapt(self, x: torch.Tensor, y: torch.Tensor) -> Callable:
+        tuned = Tuning().tuned(self.encoder, list(x), self.encoder(x), F.one_hot(y).bool(), lambda _: None)
+        head = fit_default("logistic", tuned(x), y)
+        return lambda queries: head(tuned(queries)).values
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--tasks", type=int, default=20)
+    parser.add_argument("--ways", nargs="+", help="the rows to print, each compared with the first")
     given = parser.parse_args()
     logging.disable(logging.WARNING)
     print(describe())
@@ -56,9 +75,11 @@ def main() -> None:
         tasks = list(itertools.islice(data.tasks("test"), given.tasks))
         layout = run.layout()
         ways = {name: (build_learner(run.config.updated(each), layout), r_fc) for name, (each, r_fc) in PLAIN.items()}
+        ways["the whole encoder"] = WholeEncoder(build_learner(run.config, layout).model), 0
         ways |= {name: (fewstep.load_learner(given.out / name, checkpoint="latest"), 0) for name in METHODS}
         first = None
-        for name, (learner, r_fc) in ways.items():
+        for name in given.ways or ways:
+            learner, r_fc = ways[name]
             scores = np.array([accuracy(learner, task, r_fc) for task in tasks])
             gains = scores - (first := scores if first is None else first)
             print(f"{title}, {name}: {scores.mean():.1f}, {gains.mean():+.1f} ± {ci95(gains.tolist()):.1f}", flush=True)

@@ -62,7 +62,8 @@ def main() -> None:
         for way in scores:
             started = time.perf_counter()
             if way == "frozen" or given.whole:
-                model = fewstep.adapt(given.backbone, known, y, image_size=given.image_size, tune=way != "frozen")
+                tune = False if way == "frozen" else None
+                model = fewstep.adapt(given.backbone, known, y, image_size=given.image_size, tune=tune)
                 inputs = model.format
                 x, questions = (inputs.tensor(np.stack([inputs.pixels(f, f) for f in part])) for part in (known, asked))
             else:
