@@ -74,7 +74,9 @@ def check_agreement(size: int) -> None:
     """In float64, where no ReLU or pool is decided by rounding."""
     model, episodes = conv4(size).double(), batch(size, torch.float64)[: TASKS if size == 28 else 1]
     stepped = copy.deepcopy(model)
-    fewstep.Trainer(learner(stepped), episodes, len(episodes), optimizer="sgd", lr=1, engine="compiled").step()
+    fewstep.Trainer(
+        learner(stepped), episodes, len(episodes), optimizer="sgd", lr=1, clip=None, engine="compiled"
+    ).step()
     ours = parameters_to_vector(model.parameters()) - parameters_to_vector(stepped.parameters())
     for name, peer in other_libraries.installed().items():
         model.zero_grad()

@@ -31,7 +31,7 @@ from fewstep.learners.tuning import TuningLearner, prototype_loss
 from fewstep.training.support_tuning import Tuning
 
 DINO, MINILM = "facebook/dinov2-small", "sentence-transformers/all-MiniLM-L6-v2"
-ROUNDS, PHOTO_STEPS, TEXT_STEPS = 5, 3, 10
+PHOTO_STEPS, TEXT_STEPS = 3, 10
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("photos", type=Path)
@@ -63,10 +63,10 @@ def probabilities(model: fewstep.Model, inputs: list) -> np.ndarray:
     return np.array([each.probabilities for each in model.predict(inputs)])
 
 
-def report(title: str, works: dict[str, timing.Work], counted: timing.Work) -> None:
+def report(title: str, works: dict[str, timing.Work], counted: timing.Work, rounds: int = 11) -> None:
     with FlopCounterMode(display=False) as counter:
         counted()
-    times = timing.take_turns(works, ROUNDS, least=0)
+    times = timing.take_turns(works, rounds, least=0)
     print(f"\n{title}")
     timing.show(times, timing.fastest(times, [name for name in works if name != "fewstep"]), counter.get_total_flops())
 
@@ -149,7 +149,7 @@ def photo_tuning() -> None:
 
     works = with_transformers([each for each in theirs.parameters() if each.requires_grad], loss, PHOTO_STEPS)
     works["fewstep"] = lambda: learner.tuned(lambda rows: x[list(rows)], members)
-    report(f"{PHOTO_STEPS} tuning steps on 25 photos at 112 px", works, works["transformers, float32"])
+    report(f"{PHOTO_STEPS} tuning steps on 25 photos at 112 px", works, works["transformers, float32"], rounds=3)
 
 
 def text_tuning() -> None:
@@ -175,7 +175,7 @@ def text_tuning() -> None:
     weights = [each for each in itertools.chain(theirs.parameters(), [vectors]) if each.requires_grad]
     works, tuning = with_transformers(weights, loss, TEXT_STEPS), Tuning(epochs=1, fewest_steps=1)
     works["fewstep"] = lambda: tuning.tuned(encoder, ids, features, F.one_hot(y).bool(), lambda _: None)
-    report(f"{TEXT_STEPS} tuning steps on 32 texts", works, works["transformers, float32"])
+    report(f"{TEXT_STEPS} tuning steps on 32 texts", works, works["transformers, float32"], rounds=3)
 
 
 if __name__ == "__main__":

@@ -54,6 +54,18 @@ def test_winograd(images, height, width, inputs, outputs, padding, threads):
         torch.set_num_threads(1)
 
 
+@pytest.mark.parametrize(
+    ("images", "size", "padding"), [(5, (4, 3), 1), (23, (13, 10), 1), (3, (9, 6), 0), (2, (5, 7), 2)]
+)
+def test_winograd_with_many_channels(images, size, padding, two_threads):
+    x, weight = random(images, 260, *size), random(277, 260, 3, 3)
+    y = F.conv2d(x, weight, padding=padding)
+    upstream, x, weight, gradients = y.detach(), x.detach(), weight.detach(), torch.autograd.grad(y, (x, weight), y)
+    assert distance(convolution.convolve(x, weight, padding, False), upstream) < 1e-13
+    assert distance(convolution.convolve(upstream, weight, 2 - padding, True), gradients[0]) < 1e-13
+    assert distance(convolution.convolve_to_weight(x, upstream, padding), gradients[1]) < 1e-13
+
+
 def test_winograd_rounds_little_in_float32():
     x, weight = torch.randn(9, 70, 13, 14), torch.randn(50, 70, 3, 3)
     y = F.conv2d(x.double(), weight.double(), padding=1)

@@ -15,7 +15,7 @@ from fewstep.models.layers import output_layer
 from fewstep.models.pretrained_net import FEATURE_NORM, MAX_BLOCKS
 
 PADDING = 2**31 - 1  # the id that fills a window up. No vocabulary has it, so no text can spell it
-_TOKENS_AT_ONCE = 1024  # on a CPU, more is no faster. A GPU takes 16 times as many
+_TOKENS_AT_ONCE = 512  # on a CPU, more adds padding and is no faster. A GPU takes 16 times as many
 
 
 def _weighted_mean(states: Tensor, weights: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from fewstep.engine.native.memory import new_images, pixels
 _X, _WEIGHT, _Y = range(3)
 _MIN_CHANNELS = 8
 _WEIGHTS_PER_TILE = 2**12  # transforming more weights than this for each tile costs more than it saves
+_WIDE, _WIDE_TILES = 256, 5  # with this many channels the weights are transformed in cache, which few tiles repay
 
 
 class Geometry(NamedTuple):
@@ -34,7 +35,8 @@ class Geometry(NamedTuple):
     def suits_winograd(self) -> bool:
         (images, inputs, height, width), outputs = self.x_shape, self.weight_shape[0]
         tiles = images * -(-height // 4) * -(-width // 4)
-        return self.is_3x3 and min(inputs, outputs) >= _MIN_CHANNELS and inputs * outputs <= _WEIGHTS_PER_TILE * tiles
+        pays = inputs * outputs <= _WEIGHTS_PER_TILE * tiles or (min(inputs, outputs) >= _WIDE and tiles >= _WIDE_TILES)
+        return self.is_3x3 and min(inputs, outputs) >= _MIN_CHANNELS and pays
 
 
 def convolution(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:

@@ -91,7 +91,9 @@ struct Planes {
 
 struct Images {
     real* values;
-    i64 height, width, channels;
+    i64 height, width, channels, stride = channels;
+
+    Images some(i64 first, i64 most) const { return {values + first, height, width, std::min(most, channels - first), stride}; }
 };
 
 enum Place { FIRST, INNER, LAST };  // along one side
@@ -137,14 +139,14 @@ struct Tiles {
         for (i64 tile = 0; tile < size; tile++) {
             const Span rows(row, height), columns(column, width);
             const i64 top = rows.start() - padding, left = columns.start() - padding;
-            real* corner = x.values + ((image * x.height + top) * x.width + left) * x.channels;
+            real* corner = x.values + ((image * x.height + top) * x.width + left) * x.stride;
             const auto inside = [](i64 at, Span span, i64 side) {
                 return SIDE == 6 ? (at >= 0) & (at < side) : (at >= span.first) & (at < span.end);
             };
             UNROLL for (int i = 0; i < SIDE; i++)
                 UNROLL for (int j = 0; j < SIDE; j++) {
                     bool found = inside(top + i, rows, x.height) & inside(left + j, columns, x.width);
-                    pixels[i * SIDE + j] = found ? corner + (i * x.width + j) * x.channels : outside;
+                    pixels[i * SIDE + j] = found ? corner + (i * x.width + j) * x.stride : outside;
                 }
             body(pixels, counts);
             counts.add(rows, columns);
@@ -201,10 +203,10 @@ struct Prefetch {
 i64 block_size(i64 inputs, i64 outputs) { return inputs * outputs <= 4096 ? 18 : 48; }
 
 // G w Gᵀ as (inputs, outputs) matrices. With `backward`, that of the flipped filter from outputs to inputs.
-Planes pack(const real* weight, i64 inputs, i64 outputs, bool backward) {
+Planes pack(const real* weight, i64 stride, i64 inputs, i64 outputs, bool backward) {
     i64 length = padded(outputs), per_row = 9 * length, per_tap = length, rows = inputs;
     real* taps = scratch<real, 2>(inputs * per_row);
-    transpose(weight, outputs, inputs * 9, inputs * 9, taps, length);
+    transpose(weight, outputs, inputs * 9, stride, taps, length);
     if (backward) {
         real* turned = scratch<real, 3>(per_row * padded(inputs));
         transpose(taps, inputs, per_row, per_row, turned, padded(inputs));
@@ -219,12 +221,20 @@ Planes pack(const real* weight, i64 inputs, i64 outputs, bool backward) {
     return packed;
 }
 
+// Gᵀ S G, as (inputs, 9, length) taps.
+void unpack(Planes sums, i64 inputs, i64 length, real* taps) {
+    for (i64 row = 0; row < inputs; row++)
+        for (i64 c = 0; c < length; c += W)
+            both_sides<Gt>([&](int i, int j) { return load(sums.at(i * 6 + j, row, c)); },
+                           [&](int i, int j, vec value) { store(taps + (row * 9 + i * 3 + j) * length + c, value); });
+}
+
 void convolve(Images x, const real* weight, bool backward, Images y, i64 images, i64 threads) {
     Tiles tiles(images, y);
     i64 padding = (y.height - x.height + 2) / 2, block = block_size(x.channels, y.channels);
     share(tiles.count, std::min(threads, chunks(tiles.count, block)), [&](i64, i64 first, i64 end) {
-        Planes packed =
-            backward ? pack(weight, y.channels, x.channels, true) : pack(weight, x.channels, y.channels, false);
+        Planes packed = backward ? pack(weight, 9 * y.channels, y.channels, x.channels, true)
+                                 : pack(weight, 9 * x.channels, x.channels, y.channels, false);
         Planes in = Planes::make<5>(block, x.channels), out = Planes::make<6>(block, y.channels);
         Prefetch inputs(x, images, tiles.count), outputs(y, images, tiles.count);
         for (i64 size; (size = std::min(block, end - first)) > 0; first += size) {
@@ -238,20 +248,104 @@ void convolve(Images x, const real* weight, bool backward, Images y, i64 images,
     });
 }
 
+// A wide layer's transformed weights do not fit in any cache. So its channels are taken in panels, and the weights
+// between two panels are transformed when they are needed.
+namespace wide {
+
+constexpr i64 CHANNELS = 256, PANEL = 64, BLOCK = 64, BLOCKS = 4;
+
+// The transformed tiles from `first` on, in at most BLOCKS blocks, for each panel of channels.
+struct Gathered {
+    static constexpr i64 PLANE = (BLOCK + 1) * PANEL + W;
+    real* values;
+    i64 panels, blocks, size;
+    Counts used[BLOCKS];
+
+    template <class M, int SLOT>
+    static Gathered of(const Tiles& tiles, Images x, i64 padding, i64 first, i64 threads) {
+        const i64 count = std::min(BLOCKS * BLOCK, tiles.count - first), blocks = chunks(count, BLOCK);
+        const i64 panels = chunks(x.channels, PANEL), items = blocks * panels, size = chunks(count, blocks);
+        Gathered all{scratch<real, SLOT>(items * 36 * PLANE), panels, blocks, size};
+        share(items, std::min(threads, items), [&](i64, i64 item, i64 end) {
+            for (; item < end; item++) {
+                const i64 block = item / panels, panel = item % panels, own = std::min(size, count - block * size);
+                Counts used = tiles.gather<M>(x.some(panel * PANEL, PANEL), padding, first + block * size, own,
+                                              all.at(block, panel));
+                if (panel == 0) all.used[block] = used;
+            }
+        });
+        return all;
+    }
+    Planes at(i64 block, i64 panel) const { return {values + (block * panels + panel) * 36 * PLANE, PANEL, PLANE}; }
+};
+
+void convolve(Images x, const real* weight, bool backward, Images y, i64 images, i64 threads) {
+    const Tiles tiles(images, y);
+    const i64 padding = (y.height - x.height + 2) / 2, stride = 9 * (backward ? y : x).channels;
+    for (i64 first = 0; first < tiles.count; first += BLOCKS * BLOCK) {
+        const auto in = Gathered::of<Bt, 7>(tiles, x, padding, first, threads);
+        const i64 panels = chunks(y.channels, PANEL), items = in.blocks * panels;
+        share(items, std::min(threads, items), [&](i64, i64 item, i64 end) {
+            for (Planes out = Planes::make<6>(BLOCK, PANEL); item < end; item++) {
+                const i64 block = item / panels, to = item % panels * PANEL, outputs = y.some(to, PANEL).channels;
+                const Counts& used = in.used[block];
+                for (i64 from = 0; from < x.channels; from += PANEL) {
+                    const i64 inputs = x.some(from, PANEL).channels;
+                    Planes part = in.at(block, from / PANEL);
+                    Planes packed = backward ? pack(weight + from * stride + 9 * to, stride, outputs, inputs, true)
+                                             : pack(weight + to * stride + 9 * from, stride, inputs, outputs, false);
+                    for (int p = 0; p < 36; p++)
+                        Product<real>{part.at(p), PANEL, 1, packed.at(p), packed.row, out.at(p), PANEL, from > 0}
+                            .run(used.of(p), inputs, packed.row);
+                }
+                tiles.scatter(out, first + block * in.size, used.of(1, 1), y.some(to, PANEL));
+            }
+        });
+    }
+}
+
+void convolve_to_weight(Images x, Images y, i64 padding, real* gradient, i64 images, i64 threads) {
+    const Tiles tiles(images, y);
+    for (i64 first = 0; first < tiles.count; first += BLOCKS * BLOCK) {
+        const auto in = Gathered::of<Bt, 7>(tiles, x, padding, first, threads);
+        const auto out = Gathered::of<A, 8>(tiles, y, 0, first, threads);
+        share(in.panels * out.panels, std::min(threads, in.panels * out.panels), [&](i64, i64 item, i64 end) {
+            real *taps = scratch<real, 2>(9 * PANEL * PANEL), *turned = scratch<real, 3>(9 * PANEL * PANEL);
+            for (Planes sums = Planes::make<4>(PANEL, PANEL); item < end; item++) {
+                const i64 from = item % in.panels, to = item / in.panels;
+                const i64 inputs = x.some(from * PANEL, PANEL).channels, outputs = y.some(to * PANEL, PANEL).channels;
+                for (int p = 0; p < 36; p++)
+                    for (i64 b = 0; b < in.blocks; b++)
+                        Product<real>{in.at(b, from).at(p), 1, PANEL, out.at(b, to).at(p), PANEL, sums.at(p), PANEL, b > 0}
+                            .run(inputs, in.used[b].of(p), padded(outputs));
+                unpack(sums, inputs, padded(outputs), taps);
+                transpose(taps, 9 * inputs, outputs, padded(outputs), turned, 9 * inputs);
+                for (i64 i = 0; i < outputs; i++) {
+                    real* line = gradient + 9 * ((to * PANEL + i) * x.channels + from * PANEL);
+                    for (i64 j = 0; j < 9 * inputs; j++) line[j] = turned[i * 9 * inputs + j] + (first ? line[j] : 0);
+                }
+            }
+        });
+    }
+}
+
+}  // namespace wide
 }  // namespace winograd
 
 // `y` is 2 smaller than `x`, as large, or 2 larger, and that gives the padding.
 KERNEL convolve(real* x, const real* weight, real* y, i64 images, i64 inputs, i64 height, i64 width, i64 outputs,
                 i64 padding, i64 backward, i64 threads) {
     i64 growth = 2 * padding - 2;
-    winograd::convolve({x, height, width, inputs}, weight, backward, {y, height + growth, width + growth, outputs},
-                       images, threads);
+    auto run = std::min(inputs, outputs) >= winograd::wide::CHANNELS ? winograd::wide::convolve : winograd::convolve;
+    run({x, height, width, inputs}, weight, backward, {y, height + growth, width + growth, outputs}, images, threads);
 }
 
 KERNEL convolve_to_weight(real* x, real* upstream, real* gradient, i64 images, i64 inputs, i64 height, i64 width,
                           i64 outputs, i64 padding, i64 threads) {
     using namespace winograd;
     Images from{x, height, width, inputs}, to{upstream, height + 2 * padding - 2, width + 2 * padding - 2, outputs};
+    if (std::min(inputs, outputs) >= wide::CHANNELS)
+        return wide::convolve_to_weight(from, to, padding, gradient, images, threads);
     Tiles tiles(images, to);
     i64 block = 32, parts = std::min(threads, chunks(tiles.count, block));
     i64 length = padded(outputs), each = inputs * 9 * length;
@@ -268,12 +362,7 @@ KERNEL convolve_to_weight(real* x, real* upstream, real* gradient, i64 images, i
                 Product<real>{in.at(place), 1, in.row, out.at(place), out.row, sums.at(place), sums.row, first > start}
                     .run(inputs, used.of(place), length);
         }
-        for (i64 row = 0; row < inputs; row++)
-            for (i64 c = 0; c < length; c += W)
-                both_sides<Gt>([&](int i, int j) { return load(sums.at(i * 6 + j, row, c)); },
-                               [&](int i, int j, vec value) {
-                                   store(taps + part * each + (row * 9 + i * 3 + j) * length + c, value);
-                               });
+        unpack(sums, inputs, length, taps + part * each);
     });
     for (i64 part = 1; part < parts; part++)
         for (i64 i = 0; i < each; i += W) store(taps + i, load(taps + i) + load(taps + part * each + i));

@@ -53,7 +53,7 @@ class TextFormat(InputFormat):
 
     @property
     def batch_size(self) -> int:
-        return 256
+        return 512
 
     @property
     def dtype(self) -> torch.dtype:
