@@ -30,7 +30,7 @@ def multiply_rate(device: torch.device | str = "cpu") -> float:
         2 * 1024**3: lambda: square @ square,
         18 * 256 * images.numel(): lambda: F.conv2d(images, filters, padding=1),
     }
-    return max(flops / seconds(work) for flops, work in works.items() for _ in range(10))
+    return max(flops / seconds(work) for flops, work in works.items() for _ in range(30))
 
 
 def take_turns(works: Mapping[str, Work], rounds: int, least: float = 0.3) -> Rounds:
