@@ -28,6 +28,7 @@ from machine import describe
 
 import fewstep
 from fewstep import measures
+from fewstep.deploy.selection import mean_cosine
 from fewstep.engine.allocator import keep_freed_memory
 from fewstep.engine.inference import fast_inference
 from fewstep.learners import tuning
@@ -72,9 +73,16 @@ def main() -> None:
             seconds[way] += (time.perf_counter() - started) / given.tasks
             with torch.no_grad(), fast_inference():
                 scores[way].append(100 * (model(questions).argmax(1) == truth).double().mean().item())
+                if way == "frozen":
+                    cosine = mean_cosine(model.extractor(x), y)
             if (estimate := getattr(model, "summary", {}).get("mean")) is not None:
                 flattery[way].append(100 * estimate - scores[way][-1])
-        print({way: values[-1] for way, values in scores.items()}, file=sys.stderr, flush=True)
+        print(
+            {way: values[-1] for way, values in scores.items()},
+            f"mean cosine {cosine:.2f}",
+            file=sys.stderr,
+            flush=True,
+        )
     print(describe(), vars(given), f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024} MB", sep="\n")
     for way, values in scores.items():
         gains, last = (np.subtract(values, scores[other]).tolist() for other in ("frozen", given.ways[0]))

@@ -117,11 +117,13 @@ def names_help(features: Tensor, names: Tensor, grouping: Grouping) -> bool:
 
 def single_examples_are_apart(features: Tensor, y: Tensor) -> bool:
     """Whether most classes have one example, and the classes' features are far apart. Tuning then does harm."""
-    members = F.one_hot(y).to(features)
-    if members.sum(0).quantile(0.5) > 1:
-        return False
-    means = F.normalize(members.T @ F.normalize(features, dim=1), dim=1)
-    return bool(((means @ means.T).sum() - len(means)) / (len(means) * (len(means) - 1)) < _APART)
+    return bool(y.bincount().double().quantile(0.5) <= 1) and mean_cosine(features, y) < _APART
+
+
+def mean_cosine(features: Tensor, y: Tensor) -> float:
+    """The mean cosine between the mean features of two different classes."""
+    means = F.normalize(F.one_hot(y).to(features).T @ F.normalize(features, dim=1), dim=1)
+    return float((means @ means.T).sum() - len(means)) / (len(means) * (len(means) - 1))
 
 
 def _check_finite(method: str, *tensors: Tensor) -> None:
