@@ -73,7 +73,7 @@ def main() -> int:
     name = f"import torch; from benchmarks.machine import describe; print(describe(torch.device({options.device!r})))"
     ending, machine = run(["-c", name], 60)
     if ending != "passed":
-        sys.exit(f"The device {options.device} cannot be used: {machine.strip().splitlines()[-1:]}")
+        sys.exit(f"The device {options.device} cannot be used: {machine.strip().splitlines()[-1]}")
     with options.results.open("w", encoding="utf-8") as results:
         print(f"# {machine.strip()}", file=results)
         for title in list(left):

@@ -228,7 +228,7 @@ def test_damaged_and_future_runs_are_explained(saved_run, fewstep_cli):
 
 @needs_compiler
 def test_a_compiled_run_survives_kills_and_a_second_writer(fewstep_cli, tmp_path):
-    flags = ["--steps", "1", "--width", "8", "--iterations", "3000", "--validate-every", "100", "--test-steps", "1"]
+    flags = ["--steps", "1", "--width", "8", "--iterations", "6000", "--validate-every", "100", "--test-steps", "1"]
     flags += ["--validation-episodes", "2", "--test-episodes", "2"]
     assert fewstep_cli("train", *flags, "--out", tmp_path / "whole")[0] == 0
     run = tmp_path / "parts"
@@ -251,7 +251,7 @@ def test_a_compiled_run_survives_kills_and_a_second_writer(fewstep_cli, tmp_path
             process.send_signal(stop), process.send_signal(signal.SIGCONT)
             assert "Traceback" not in process.communicate()[1]
         assert (process.returncode, "Another process" in second[2]) == (status, True)
-    assert reached() < 3000
+    assert reached() < 6000
     assert fewstep_cli("train", *flags, "--out", run)[0] == 0
     assert json.loads((run / "config.json").read_text())["engine"] == "compiled"
     for name in ("latest.safetensors", "best.safetensors"):
