@@ -62,7 +62,8 @@ FIRST_ORDER = {
 def test_first_order_learners_compile_conv_nets_and_others_when_asked(name, backbone, graphs, two_threads, float64):
     plain = FIRST_ORDER[name](Blueprint(backbone, 8, 1, 17).build(3))
     traced, episodes = copy.deepcopy(plain), [classification((1, 17, 17)) for _ in range(4)]
-    paths, engines = [], ("plain", "compiled" if backbone == "mlp" else "auto")
+    when_asked = backbone == "mlp" and name in ("svm", "classical-hv")
+    paths, engines = [], ("auto", "compiled") if when_asked else ("plain", "auto")
     for learner, engine in zip((plain, traced), engines, strict=True):
         trainer = fewstep.Trainer(learner, episodes, 2, optimizer="sgd", lr=0.1, engine=engine)
         trainer.fit(2)
@@ -130,7 +131,8 @@ def test_compiled_code_is_cached_between_processes(tmp_path):
     )
     environment = os.environ | {"FEWSTEP_CACHE": str(tmp_path)}
     runs = [
-        subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True) for _ in "12"
+        subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, check=True)
+        for _ in "12"
     ]
     assert [("generated.cpp" in run.stdout, run.stderr) for run in runs] == [(True, ""), (False, "")]
 

@@ -12,6 +12,7 @@ from rich.console import Console
 
 from fewstep.cli import deploy_commands
 from fewstep.cli.arguments import parse, settings
+from fewstep.cli.main import BROKEN_PIPE
 from fewstep.cli.processes import cooperating, current_process_group
 from fewstep.cli.progress import messages, watch_training
 from fewstep.cli.streams import checked_stdout
@@ -40,7 +41,7 @@ def run(arguments: Sequence[str] | None) -> int:
                 keep_freed_memory()
                 _COMMANDS[parsed.command](parsed, console)
         except BrokenPipeError:  # the reader, such as `head`, has had enough
-            return 141
+            return BROKEN_PIPE
         except Exception as error:
             if (text := _explanation(error)) is None:
                 raise

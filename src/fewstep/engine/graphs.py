@@ -23,6 +23,10 @@ def outputs_of(graph: GraphModule) -> list[Node]:
     return list(graph.graph.output_node().args[0])  # type: ignore[arg-type]
 
 
+def results_of(node: Node) -> list[Tensor]:
+    return [value for value in tree_leaves(node.meta.get("val")) if isinstance(value, Tensor)]
+
+
 def is_random(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
@@ -149,8 +153,7 @@ def storage_of(value: Tensor) -> int:
 
 def _memory(node: Node) -> dict[int, int]:
     """The storages of a node's results, which views share, and their sizes."""
-    values = [value for value in tree_leaves(node.meta.get("val")) if isinstance(value, Tensor)]
-    return {storage_of(value): value.untyped_storage().nbytes() for value in values}
+    return {storage_of(value): value.untyped_storage().nbytes() for value in results_of(node)}
 
 
 def _written(node: Node) -> set[int]:

@@ -28,9 +28,8 @@ log = logging.getLogger("fewstep")
 
 UNROLLED_STEPS = 5  # up to here a small model is compiled whole, which saves the calls between its steps
 
-Task = Callable[
-    ..., Sequence[Tensor]
-]  # (the tasks' random streams, *the learner's tensors, *a chunk's) → [loss, *gradients]
+# (the tasks' random streams, *the learner's tensors, *a chunk's) → [loss, *gradients]
+Task = Callable[..., Sequence[Tensor]]
 
 
 class Program:
@@ -77,7 +76,8 @@ def compile_program(learner: Learner, episodes: Sequence[Episode], half: bool, c
         stepwise = _stepwise(learner, episodes[0], half)
         graphs = stepwise.graphs() if stepwise else [unrolled(learner, episodes[0], half)]
     captured = device.type == "cuda" and not any(draws(graph) or writes_inputs(graph) for graph in graphs)
-    drawn = {graph: Draws(graph) for graph in graphs if has_separate_draws(graph)}
+    # Tasks that write to buffers go one by one and get no generated code, so their draws stay where they are.
+    drawn = {graph: Draws(graph) for graph in graphs if has_separate_draws(graph) and not writes_inputs(graph)}
     plain = [drawn[graph].graph if graph in drawn else graph for graph in graphs]
     chosen, shared = plan(plain, len(episodes), device, direct, chunk_size), len(tensors_of(learner))
     if (runnables := backends.generated(plain, shared, chosen.width, summed=not stepwise)) is None:

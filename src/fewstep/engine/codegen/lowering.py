@@ -15,7 +15,7 @@ from fewstep.engine.codegen import loops
 from fewstep.engine.codegen.formulas import ARITHMETIC, C_TYPES, COMPARISONS, SCALAR, literal
 from fewstep.engine.codegen.loops import Formula, Step, View
 from fewstep.engine.codegen.simplifying import SOLVE, dense_layout, simplified
-from fewstep.engine.graphs import draws, inputs_of, outputs_of, storage_of, writes_inputs
+from fewstep.engine.graphs import draws, inputs_of, outputs_of, results_of, storage_of, writes_inputs
 from fewstep.engine.native import library
 
 aten = torch.ops.aten
@@ -112,7 +112,7 @@ class Lowered:
         return View(self._buffers[storage_of(value)], value.dtype, *layout)
 
     def _is_view(self, node: Node) -> bool:
-        return {storage_of(value) in self._buffers for value in _results(node)} == {True}
+        return {storage_of(value) in self._buffers for value in results_of(node)} == {True}
 
     def _add(self, step: Step) -> tuple[View, ...]:
         """Add a step, unless the same has been computed before, and return the views of its results."""
@@ -123,8 +123,11 @@ class Lowered:
         return self._done[key]
 
     def _compute(self, node: Node, make: Callable[..., Step]) -> None:
-        results = _results(node)
-        for value, view in zip(results, self._add(make(*map(self._declare, results))), strict=True):
+        self._assign(node, make(*map(self._declare, results_of(node))))
+
+    def _assign(self, node: Node, step: Step) -> None:
+        """Add a step whose results are the node's."""
+        for value, view in zip(results_of(node), self._add(step), strict=True):
             self._buffers[storage_of(value)] = view.buffer
 
     def _lower(self, node: Node) -> None:
@@ -252,7 +255,7 @@ class Lowered:
     def _native(self, node: Any) -> None:
         """Run an operator's Python function on the trace's tensors, and repeat its copies and its kernel's call."""
         arguments, options = map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
-        with _results(node)[0].fake_mode, _Copies() as copies, library.recording_kernels() as calls:  # type: ignore[attr-defined]
+        with results_of(node)[0].fake_mode, _Copies() as copies, library.recording_kernels() as calls:  # type: ignore[attr-defined]
             results = tree_leaves(library.FUNCTIONS[node.target](*arguments, **options))
         self._alive += [copies.made, results]
         for source, copy in copies.made:
@@ -267,9 +270,7 @@ class Lowered:
         ]
         self.kernels[name := f"{call.kernel}_{C_TYPES[call.dtype]}"] = call._replace(arguments=())
         self.work += _WORK_PER_ELEMENT * math.prod(reads[0].shape)
-        step = Step(f"invoke({name}, {', '.join(words)}, kernel_threads);", writes, reads)
-        for value, view in zip(_results(node), self._add(step), strict=True):
-            self._buffers[storage_of(value)] = view.buffer
+        self._assign(node, Step(f"invoke({name}, {', '.join(words)}, kernel_threads);", writes, reads))
 
 
 class _Copies(TorchDispatchMode):
@@ -313,10 +314,6 @@ def _packet(node: Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
 
 
-def _results(node: Node) -> list[Tensor]:
-    return [value for value in tree_leaves(node.meta.get("val")) if isinstance(value, Tensor)]
-
-
 def _check_size(size: int, limit: int) -> None:
     if size > limit:
         raise UnsupportedError("a tensor is large")
@@ -324,7 +321,7 @@ def _check_size(size: int, limit: int) -> None:
 
 def _check_types(graph: GraphModule) -> None:
     for node in graph.graph.nodes:
-        for value in _results(node):
+        for value in results_of(node):
             plain = value.is_cpu and value.layout == torch.strided and value.dtype in C_TYPES and not value.is_neg()
             if not plain or not (value.numel() or node.target in library.FUNCTIONS):
                 raise UnsupportedError(f"a tensor of {value.dtype} and shape {tuple(value.shape)}")

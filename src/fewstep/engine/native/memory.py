@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-LARGE_BYTES = 2**20
+_LARGE_BYTES = 2**20
 _ALIGNMENT = 64
 
 _free: defaultdict[int, list[Any]] = defaultdict(list)  # by size, a power of two. Pages never written cost nothing
@@ -32,7 +32,7 @@ def new_images(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> T
 def new_tensor(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Allocate an uninitialised tensor, whose strides leave no gaps."""
     size = math.prod(shape) * dtype.itemsize
-    if size < LARGE_BYTES:
+    if size < _LARGE_BYTES:
         return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
     capacity = 1 << (size - 1).bit_length()
     free = _free[capacity]
