@@ -102,12 +102,12 @@ _MINI_IMAGENET_BEST = dict(
     jitter=0.0,
     backbone="conv4-pooled",
     width=128,
-    iterations=14_000,
+    iterations=42_000,
     optimizer="muon",
     lr=5e-3,
     weight_decay=0.1,
     clip=0.0,
-    validate_every=2000,
+    validate_every=3000,
     test_episodes=1000,
 )
 
