@@ -52,7 +52,7 @@ def means(tensors):
 def alfa(rule, w, loss, x, y, query_x, steps):
     for step in range(steps):
         g, k = slopes(loss(forward(w, x), y), w), min(step, STEPS - 1)
-        out = mlp(rule.generator, means([*w, *g]))
+        out = mlp(rule.generator, means([*w, *g]).tanh())
         w = [
             (1 - out[4 + i] * RATE * rule.decays[k, i]) * w[i] - out[i] * RATE * rule.rates[k, i] * g[i]
             for i in range(4)
@@ -205,6 +205,12 @@ def test_a_loss_may_penalise_gradients_in_testing_as_in_training():
     expected = forward([w[i] - RATE * g[i] for i in range(4)], query_x)
     assert_close(learner.adapt(x, y)(query_x), expected)
     assert_close(learner.meta_loss((x, y, query_x, query_y)), F.mse_loss(expected, query_y))
+
+
+def test_alfas_rates_stop_growing_with_the_gradient():
+    learner, (x, y, *_) = build(fewstep.ALFA(), steps=1)
+    near, far = (learner.adapt(x, y + offset).model[2].bias for offset in (1e6, 1e9))
+    assert_close(far / near, torch.tensor([1000.0]), rtol=1e-3, atol=0)
 
 
 def test_an_unused_weight_has_a_gradient_of_zero():

@@ -261,7 +261,7 @@ _ENTRIES = [
     replace(
         _maml("maml++", "MAML++", None, ("preconditioner_lr", "anneal"), learns_each_step=True), build=_maml_plus_plus
     ),
-    _maml("alfa", "ALFA", lambda _: ALFA(), defaults={"preconditioner_lr": 1e-4}),  # higher rates diverge
+    _maml("alfa", "ALFA", lambda _: ALFA(), defaults={"preconditioner_lr": 1e-4}),  # higher rates can diverge
     _maml("l2f", "L2F", lambda _: L2F()),
     _maml("metal", "MeTAL", lambda settings: MeTAL(transductive=settings.query_loss), ("query_loss",)),
     _maml("anil", "ANIL", adapted=lambda _: ["head"]),

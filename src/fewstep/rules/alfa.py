@@ -17,6 +17,9 @@ class ALFA(InnerRule):
     The authors learn α·A and α·B themselves, and start the MLP at random, so that some first rates are negative. Here
     it starts at a = b = 1, so ALFA starts as MAML with a slight decay.
 
+    The means also pass through tanh here, which leaves small ones almost unchanged. Without it the rates grow with the
+    gradient, and in regression one large gradient can make the weights overflow within five steps.
+
     Reference: Baik et al. 2020, "Meta-Learning with Adaptive Hyperparameters".
     """
 
@@ -32,7 +35,7 @@ class ALFA(InnerRule):
     def update(self, weights: Tensors, state: State, task: InnerTask, step: int) -> tuple[Tensors, State]:
         gradients, step = task.gradients(weights), min(step, len(self.rates) - 1)
         means = torch.stack([tensor.mean() for tensor in (*weights.values(), *gradients.values())])
-        a, b = self.generator(means).chunk(2)
+        a, b = self.generator(means.tanh()).chunk(2)
         factors = zip(weights, a * self.rates[step], b * self.decays[step], strict=True)
         directions = {name: rate * gradients[name] + decay * weights[name] for name, rate, decay in factors}
         return task.descend(weights, directions), state
