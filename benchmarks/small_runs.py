@@ -118,10 +118,10 @@ def meta_dataset() -> None:
 
 
 def hybrid() -> None:
-    common = "cifar-fs --data {data}/cifar100"
-    runs = train("hybrid", common, {"start": "--method classical-fc --iterations 2000"})
+    common = "cifar-fs --data {data}/cifar100 --backbone r2d2 --width 16 --optimizer adam"
+    runs = train("hybrid", common, {"start": "--method classical-fc --iterations 2000 --lr 3e-3 --coefficient 0.03"})
     after = "--init {out}/start-seed{seed} --iterations 1000 --validate-every 200 --normalization running"
-    after += " --lr 1.5e-3 --inner-lr 0.005"
+    after += " --lr 1.5e-3 --inner-lr 0.005 --logit-scale 0.01"
     runs |= train("hybrid", f"{common} {after}", methods(["gap-proto-maml", "proto-maml"]))
     ours = own(runs["gap-proto-maml"])
     rows = [[name, percent(own(f)), percent(ours - own(f), "+"), seconds(f)] for name, f in runs.items()]

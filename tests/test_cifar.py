@@ -199,5 +199,11 @@ def test_a_pickle_that_names_anything_else_is_refused_before_training(fewstep_cl
 
 @pytest.mark.parametrize("recipe", ["cifar-fs", "fc100"])
 def test_the_default_method_is_the_one_that_validated_best(recipe):
-    assert resolve(recipe, {})["method"] == "classical-fc"
+    config = resolve(recipe, {})
+    assert [config[name] for name in ("method", "backbone", "optimizer")] == ["classical-fc", "conv4-pooled", "muon"]
     assert resolve(recipe, {"method": "gap"})["inner_lr"] == 0.05
+
+
+def test_the_default_head_follows_the_backbone():
+    changes = [{}, {"backbone": "r2d2"}, {"head": "svm"}]
+    assert [resolve("cifar-fs", each)["head"] for each in changes] == ["prototypes", "ridge", "svm"]

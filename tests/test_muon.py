@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fewstep
+from fewstep.experiments.resolve import resolve
 from fewstep.training.muon import Muon, orthogonalized
 
 
@@ -75,3 +76,15 @@ def test_only_the_models_matrices_are_orthogonalised_and_decay(float64):
             update = polynomial_of_singular_values(matrix.grad + 0.9 * velocity)
             matrix -= 0.01 * (0.3 * matrix + 0.2 * 4**0.5 * update)
     assert_close(learner.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("recipe", ["cifar-fs", "images"])
+def test_a_recipes_weight_decay_for_muon_does_not_reach_other_optimisers(recipe):
+    def chosen(**flags):
+        config = resolve(recipe, {"backbone": "conv4", **flags})
+        return config["optimizer"], config["weight_decay"]
+
+    assert chosen() == ("muon", 0.1)
+    assert chosen(optimizer="adam") == ("adam", 0)
+    assert chosen(method="reptile") == ("sgd", 0)
+    assert chosen(optimizer="sgd", weight_decay=5e-4) == ("sgd", 5e-4)

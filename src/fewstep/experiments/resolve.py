@@ -62,7 +62,7 @@ def resolve(recipe: str | None, flags: Mapping[str, Any], quiet: bool = False, e
     method = _method(changes.get("method", chosen.base()["method"]))
     changes = _for_method(from_file, name, chosen, method) | flags
     config = Config(chosen.settings | chosen.for_method(method) | changes, objects)
-    config = config.updated(_dependent_defaults(config, chosen.for_method(method), changes, flags))
+    config = config.updated(_dependent_defaults(config, chosen, changes, flags))
     if earlier and all(earlier[key] == config[key] for key in ("dataset", "backbone", "channels")):
         kept = CHANGED_DEFAULTS - changes.keys() - (set() if config.inputs.pretrained else {"image_size"})
         config = config.updated({key: earlier[key] for key in kept})
@@ -128,16 +128,21 @@ def _dataset(changes: Mapping[str, Any], objects: Mapping[str, Any]) -> str:
     return next(name for kind in KINDS if (name := kind.recognize(data, changes)))
 
 
-def _dependent_defaults(config: Config, defaults: Settings, changes: Settings, flags: Settings) -> Settings:
+def _dependent_defaults(config: Config, recipe: Recipe, changes: Settings, flags: Settings) -> Settings:
     """The defaults that follow from other settings."""
-    inputs, found = config.inputs, {}
+    inputs, defaults, found = config.inputs, recipe.for_method(config.method), {}
     if config.method.family != "classical":  # a default may make training tasks larger than test tasks, not smaller
         floors = {"train_ways": inputs.ways, "train_shots": inputs.shots, "inner_batch": inputs.ways}
         found = {
             name: max(floor, defaults[name]) for name, floor in floors.items() if name in defaults.keys() - changes
         }
+    elif config["backbone"] == "conv4-pooled" and "head" not in changes:
+        found["head"] = "prototypes"  # the best head for features of one length, and the worst for others
     if inputs.reinforcement and "test_steps" not in flags and ("steps" in flags or "test_steps" not in changes):
         found["test_steps"] = config.learner.steps
+    for_muon = "muon" in (recipe.settings.get("optimizer"), defaults.get("optimizer"))
+    if for_muon and config["optimizer"] != "muon" and "weight_decay" not in changes:
+        found["weight_decay"] = 0.0  # Muon's would be far too strong for Adam or SGD, which add it to the gradient
     if inputs.is_users_data and not {"queries", "test_queries", "uneven"} & changes.keys():
         found["uneven"] = True  # queries that were asked for are insisted on
     return found

@@ -1,7 +1,9 @@
 """What the standard recipes change for each method. benchmarks/trials.csv has the trials that chose the values."""
 
 from fewstep.experiments.methods import MAML_FAMILY
-from fewstep.experiments.recipes.recipe import OWN_RULE, Defaults, classical, heads, reptile, starting_from
+from fewstep.experiments.recipes.recipe import OWN_RULE, Defaults, Settings, classical, heads, reptile, starting_from
+
+MUON: Settings = {"optimizer": "muon", "lr": 5e-3, "weight_decay": 0.1}
 
 SINUSOID: Defaults = {
     "ridge": {"ridge_penalty": 0.01},
@@ -28,35 +30,34 @@ OMNIGLOT: Defaults = {
     **reptile({"train_shots": 10, "queries": 1, "steps": 5, "inner_lr": 1e-2, "test_steps": 20}, wc=0.003),
 }
 
+_PHOTO_REPTILE = {"train_shots": 8, "queries": 1, "steps": 6, "inner_lr": 3e-3, "weight_decay": 0.0}
+
 # Each method of the clustering paper sees 120 images in an iteration.
 CIFAR: Defaults = {
     **_CONVOLUTIONAL,
-    **starting_from("prototypes", {"logit_scale": 0.01}),
     **heads(
-        {"batch_size": 1, "train_ways": 12, "train_shots": 5, "lr": 3e-3, "logit_scale": 10.0},
-        protonet={"logit_scale": 0.005},
-        ridge={"ridge_penalty": 50.0},
-        svm={},
+        {"batch_size": 1, "train_ways": 12, "train_shots": 5, "logit_scale": 10.0},
+        protonet={"logit_scale": 0.05},
+        ridge={"ridge_penalty": 500.0},
+        svm={"svm_c": 5e-4},
     ),
-    **classical({"train_ways": 60, "lr": 3e-3, "head": "ridge"}, fc=0.03, hv=0.1),
-    **reptile(
-        {"batch_size": 2, "train_shots": 8, "queries": 1, "steps": 6, "inner_lr": 3e-3, "test_steps": 20}, wc=0.03
-    ),
+    **classical({"train_ways": 60, "head": "ridge"}, fc=0.1, hv=0.1),
+    **reptile(_PHOTO_REPTILE | {"batch_size": 2, "test_steps": 20}, wc=0.03),
 }
 
 # Only classical-fc was tuned for this recipe.
 MINI_IMAGENET_BEST: Defaults = {
     **_CONVOLUTIONAL,
     **heads({"batch_size": 1, "train_ways": 16, "queries": 3}, {"logit_scale": 0.05}, {"logit_scale": 10.0}, {}),
-    **classical({"train_ways": 32, "head": "prototypes"}, fc=0.1, hv=0.3),
-    **reptile({"train_shots": 8, "queries": 1, "steps": 6, "inner_lr": 3e-3, "weight_decay": 0.0}, wc=0.03),
+    **classical({"train_ways": 32, "head": "ridge"}, fc=0.1, hv=0.3),
+    **reptile(_PHOTO_REPTILE, wc=0.03),
 }
 
 # These ask for no more classes, and no more images of each, than the recipe does with MAML.
 IMAGES: Defaults = {
     **_CONVOLUTIONAL,
-    **heads({"lr": 3e-3}, {"logit_scale": 0.1}, {"logit_scale": 10.0, "ridge_penalty": 10.0}, {"logit_scale": 3.0}),
-    **classical({"train_ways": 60, "lr": 3e-3, "head": "ridge"}, fc=0.03, hv=0.1),
+    **heads(MUON, {"logit_scale": 0.1}, {"logit_scale": 10.0, "ridge_penalty": 10.0}, {"logit_scale": 3.0}),
+    **classical(MUON | {"train_ways": 60, "head": "ridge"}, fc=0.03, hv=0.1),
     **reptile({"train_shots": 5, "queries": 1, "steps": 4, "inner_lr": 3e-3, "test_steps": 20}, wc=0.01),
 }
 
