@@ -65,11 +65,20 @@ def clustering_picture() -> Figure:
     return figure
 
 
+def reptile_picture() -> Figure:
+    figure, (validation, loss) = panels(2)
+    draw_curves(validation, "reptile", "validation", "validation accuracy, %", 100)
+    draw_curves(loss, "reptile", "loss", "training loss")
+    validation.legend(frameon=False)
+    return figure
+
+
 PICTURES = {
     "gap": gap_picture,
     "omniglot": omniglot_picture,
     "sinusoid": sinusoid_picture,
     "clustering": clustering_picture,
+    "reptile": reptile_picture,
 }
 
 

@@ -1,5 +1,6 @@
-"""The experiments of papers.toml, and what papers.py has recorded of their runs."""
+"""The experiments of papers.toml, what papers.py has recorded of their runs, and the published figures."""
 
+import csv
 import json
 import tomllib
 from pathlib import Path
@@ -36,3 +37,10 @@ def runs_of(experiment: str) -> list[str]:
 def scores(experiment: str, run: str, test: str = "test") -> np.ndarray:
     """(seeds, tasks), for the seeds that have this test."""
     return np.array([record["scores"][test] for record in seeds_of(experiment, run) if test in record["scores"]])
+
+
+def published(experiment: str) -> dict[str, list[float]]:
+    """Each method's figures in the rows of published.csv whose experiment begins with these words."""
+    with Path(__file__).with_name("published.csv").open(encoding="utf-8", newline="") as file:
+        rows = [row for row in csv.DictReader(file) if row["experiment"].startswith(experiment)]
+    return {row["method"]: [float(value) for value in row["published_value"].split("/")] for row in rows}

@@ -2,7 +2,7 @@
 
     python benchmarks/paper_tables.py
 
-In docs/papers.md, the table that follows the comment <!-- NAME --> is replaced.
+In docs/papers.md and docs/results.md, the table that follows the comment <!-- NAME --> is replaced.
 """
 
 import re
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from paper_pictures import draw
-from paper_records import PLAN, TITLES, runs_of, scores, seeds_of
+from paper_records import PLAN, TITLES, published, runs_of, scores, seeds_of
 from score_tables import percent, table
 
 from fewstep.analysis.uncertainty import estimate
@@ -25,9 +25,15 @@ def with_lead(experiment: str, run: str, over: str, test: str = "test") -> str:
     return percent(own) if run == over else f"{100 * own.mean():.1f}, {percent(own - other, '+')}"
 
 
-def gap() -> str:
-    published = {"maml": "47.9", "gap": "54.9", "meta-curvature": "54.1"}
+def measure(experiment: str, run: str, name: str) -> float:
+    return float(np.mean([record["measures"][name] for record in seeds_of(experiment, run)]))
 
+
+def tightness(experiment: str, run: str) -> list[str]:
+    return [f"{measure(experiment, run, name):.2f}" for name in ("r_fc", "r_hv")]
+
+
+def gap() -> str:
     def without_preconditioner(run: str) -> str:
         plain = scores("gap", run, "without-preconditioner")
         return f"{100 * plain.mean():.1f}, {percent(plain - scores('gap', run), '+')}" if plain.size else ""
@@ -36,7 +42,7 @@ def gap() -> str:
         [
             TITLES[run],
             with_lead("gap", run, "maml"),
-            published[run],
+            f"{published('mini-ImageNet accuracy')[run][0]:.1f}",
             with_lead("gap", run, "maml", "birds"),
             without_preconditioner(run),
         ]
@@ -52,24 +58,21 @@ def omniglot() -> str:
 
 
 def variants() -> str:
-    published = {"maml": -7.0, "mode-2": -1.8, "mode-3": -3.6, "mode-4": -3.4, "approx-gap": -1.3}
-    published |= {"meta-sgd": -4.4, "meta-sgd-pd": -2.5}
-    rows = [
-        [TITLES[run], with_lead("variants", run, "gap"), str(published.get(run, "")).replace("-", "−")]
-        for run in runs_of("variants")
-    ]
+    theirs = {
+        name.replace("gap --mode ", "mode-"): each[0] for name, each in published("mini-ImageNet accuracy").items()
+    }
+    behind = {name: f"−{theirs['gap'] - value:.1f}" for name, value in theirs.items() if name != "gap"}
+    rows = [[TITLES[run], with_lead("variants", run, "gap"), behind.get(run, "")] for run in runs_of("variants")]
     return table(["Accuracy, %", "Omniglot", "Published difference on mini-ImageNet"], rows)
 
 
 def clustering() -> str:
-    published = {"classical": "62.9, 82.8", "classical-fc": "65.5, 83.3", "classical-hv": "64.6, 83.1"}
-    published |= {"ridge": "65.3, 79.4"}
     rows = [
         [
             TITLES[run],
             *(with_lead("clustering", run, "classical", f"ridge-{shots}") for shots in (1, 5)),
-            published[run],
-            *(f"{seeds_of('clustering', run)[0]['measures'][name]:.2f}" for name in ("r_fc", "r_hv")),
+            ", ".join(map(str, published("CIFAR-FS, R2-D2 net")[run])),
+            *tightness("clustering", run),
         ]
         for run in runs_of("clustering")
     ]
@@ -84,17 +87,35 @@ def fine_tuners() -> str:
     return table(["Accuracy at 1 shot, %", *(f"`{name}`" for name in FINE_TUNERS)], rows)
 
 
+def maml_features() -> str:
+    runs = {"gap": "maml", "maml-features": "classical"}
+    rows = [[TITLES[run], percent(scores(name, run)), *tightness(name, run)] for name, run in runs.items()]
+    return table(["", "Accuracy, %", "R_FC", "R_HV"], rows)
+
+
+def reptile() -> str:
+    rows = [
+        [
+            TITLES[run],
+            with_lead("reptile", run, "reptile"),
+            f"{published('mini-ImageNet, Conv-4')[run][0]:.1f}",
+            f"{measure('reptile', run, 'travel_filter_normalized'):.2f}",
+        ]
+        for run in runs_of("reptile")
+    ]
+    return table(["", "Accuracy, %", "Published", "Distance in fine-tuning"], rows)
+
+
+def record() -> str:
+    ours = [percent(scores("record", "classical-fc", test)) for test in ("test", "five-shots")]
+    theirs = [f"{value:.2f}" for value in published("mini-ImageNet accuracy")["gap"]]
+    return table(
+        ["5-way accuracy, %", "1 shot", "5 shots"], [["`mini-imagenet-best`", *ours], ["GAP, published", *theirs]]
+    )
+
+
 def sinusoid() -> str:
-    published = {
-        "maml": (1.13, 0.77, 0.48),
-        "meta-sgd": (0.90, 0.53, 0.31),
-        "mt-net": (0.76, 0.49, 0.33),
-        "alfa": (0.92, 0.62, 0.34),
-        "l2f": (0.71, 0.37, 0.16),
-        "metal": (0.74, 0.44, 0.21),
-        "pamela": (0.54, 0.41, 0.17),
-        "gap": (0.16, 0.04, 0.01),
-    }
+    theirs = {run: ", ".join(f"{x:.2f}" for x in values) for run, values in published("sinusoid").items()}
     columns = {"sinusoid-5": "5 shots", "sinusoid-5-clipped": "5, clipped", "sinusoid-10": "10", "sinusoid-20": "20"}
 
     def error(experiment: str, run: str) -> str:
@@ -108,24 +129,25 @@ def sinusoid() -> str:
         return f"{found.mean:.{digits}f} ± {found.ci95:.{digits}f} {marks}".strip()
 
     rows = [
-        [TITLES[run], *(error(name, run) for name in columns), ", ".join(f"{x:.2f}" for x in published.get(run, ()))]
+        [TITLES[run], *(error(name, run) for name in columns), theirs.get(run, "")]
         for run in PLAN["sinusoid-5"]["runs"]
     ]
     return table(["MSE", *columns.values(), "Published"], rows)
 
 
 TABLES = {
-    each.__name__.replace("_", "-"): each for each in (gap, omniglot, variants, sinusoid, clustering, fine_tuners)
+    each.__name__.replace("_", "-"): each
+    for each in (gap, omniglot, variants, sinusoid, clustering, fine_tuners, maml_features, reptile, record)
 }
 
 
 def main() -> None:
-    page = DOCS / "papers.md"
     marked = re.compile(r"^(<!-- ([\w-]+) -->\n\n)(?:\|.*\n)*", re.MULTILINE)
-    text = marked.sub(lambda found: found[1] + TABLES[found[2]](), page.read_text(encoding="utf-8"))
-    page.write_text(text, encoding="utf-8")
-    for name in re.findall(r"pictures/([\w-]+)-curves\.svg", text):
-        draw(name, DOCS / "pictures" / f"{name}-curves.svg")
+    for page in (DOCS / "papers.md", DOCS / "results.md"):
+        text = marked.sub(lambda found: found[1] + TABLES[found[2]](), page.read_text(encoding="utf-8"))
+        page.write_text(text, encoding="utf-8")
+        for name in re.findall(r"pictures/([\w-]+)-curves\.svg", text):
+            draw(name, DOCS / "pictures" / f"{name}-curves.svg")
 
 
 if __name__ == "__main__":
