@@ -3,6 +3,7 @@ import functools
 import http.server
 import json
 import os
+import signal
 import tempfile
 import threading
 from pathlib import Path
@@ -19,6 +20,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test may download a model
 os.environ["HF_HUB_CACHE"] = os.devnull
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore Ctrl-C
 
 
 @pytest.fixture(autouse=True, scope="session")

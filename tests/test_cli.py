@@ -240,9 +240,7 @@ def test_a_compiled_run_survives_kills_and_a_second_writer(fewstep_cli, tmp_path
 
     for stop, status in ((signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGTERM, -15)):
         start, command = reached(), [sys.executable, "-m", "fewstep", "train", *flags, "--out", run]
-        with subprocess.Popen(
-            command, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-        ) as process:
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             while reached() < start + 100:
                 assert process.poll() is None
                 time.sleep(0.02)

@@ -29,12 +29,7 @@ needs_dev_full = pytest.mark.skipif(not Path("/dev/full").exists(), reason="no /
 
 def test_ctrl_c_while_torch_is_imported(tmp_path):
     (tmp_path / "torch.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
-    done = subprocess.run(
-        [sys.executable, "-m", "fewstep", "recipes"],
-        cwd=tmp_path,
-        capture_output=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
+    done = subprocess.run([sys.executable, "-m", "fewstep", "recipes"], cwd=tmp_path, capture_output=True)
     assert (done.returncode, done.stderr) == (130, b"")
 
 
@@ -46,12 +41,8 @@ def test_ctrl_c_that_a_library_turns_into_another_error(monkeypatch):
             raise ImportError("initialization failed") from None
 
     monkeypatch.setitem(commands._COMMANDS, "recipes", importing)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        assert main(["recipes"]) == 130
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, before)
+    assert main(["recipes"]) == 130
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 @needs_dev_full
