@@ -38,7 +38,11 @@ def sinusoid_picture() -> Figure:
     for axes, (experiment, title) in zip(all_axes, titles.items(), strict=True):
         draw_curves(axes, experiment, "validation", "validation MSE")
         axes.set_title(title)
+        for line in axes.lines:  # a run that blows up would flatten the others
+            line.set_ydata(np.minimum(line.get_ydata(), 10))
+        axes.relim()
         log_scale(axes)
+        axes.set_ylim(top=2)
     figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
     return figure
 
