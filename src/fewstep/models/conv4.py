@@ -1,5 +1,6 @@
 """The four-block convolutional net of the few-shot literature."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -52,9 +53,10 @@ class PooledConv4(nn.Module):
         self.head = output_layer(width, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        means = self._channel_means(x)
-        if self.mirrored and not self.training:
-            means = (means + self._channel_means(x.flip(-1))) / 2
+        if self.mirrored and not self.training:  # in one batch, as a saved BatchNorm holds the statistics of one call
+            means = self._channel_means(torch.cat([x, x.flip(-1)])).unflatten(0, (2, -1)).mean(0)
+        else:
+            means = self._channel_means(x)
         return self.head(_FEATURE_NORM * F.normalize(self.body[-1](means)))
 
     def _channel_means(self, x: Tensor) -> Tensor:
