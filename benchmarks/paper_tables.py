@@ -107,11 +107,13 @@ def reptile() -> str:
 
 
 def record() -> str:
-    ours = [percent(scores("record", "classical-fc", test)) for test in ("test", "five-shots")]
+    tests = {
+        "`mini-imagenet-best`": ("probabilities", "probabilities-five-shots"),
+        "with `--no-class-probabilities`": ("test", "five-shots"),
+    }
+    ours = [[title, *(percent(scores("record", "classical-fc", test)) for test in two)] for title, two in tests.items()]
     theirs = [f"{value:.2f}" for value in published("mini-ImageNet accuracy")["gap"]]
-    return table(
-        ["5-way accuracy, %", "1 shot", "5 shots"], [["`mini-imagenet-best`", *ours], ["GAP, published", *theirs]]
-    )
+    return table(["5-way accuracy, %", "1 shot", "5 shots"], [*ours, ["GAP, published", *theirs]])
 
 
 def sinusoid() -> str:

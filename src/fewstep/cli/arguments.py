@@ -26,6 +26,7 @@ _TEST_FLAGS = {
     "--rollouts": ("rollouts", "a policy's episodes per task and adaptation step"),
     "--env": ("env", "a policy's environment, if it is your own: FILE.py:NAME or MODULE:NAME"),
     "--normalization": ("normalization", "where BatchNorm takes its statistics from"),
+    "--class-probabilities": ("class_probabilities", "a classical run's head also sees its classes' probabilities"),
     "--device": ("device", "such as cpu (the default) or cuda"),
 }
 

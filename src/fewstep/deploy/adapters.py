@@ -22,11 +22,13 @@ from fewstep.heads.choices import Fit
 from fewstep.heads.fitted import FittedHead, FittedLinear
 from fewstep.inputs.support import Support
 from fewstep.learners.base import Learner
+from fewstep.learners.classical import Classical
 from fewstep.learners.predictor import HeadPredictor, Predictor
 from fewstep.learners.reptile import Reptile
 from fewstep.learners.stepping import SteppingLearner
 from fewstep.learners.tuning import Take, TuningLearner
 from fewstep.models.adapters import Tunable
+from fewstep.models.class_probabilities import WithClassProbabilities
 from fewstep.models.pretrained_net import Pretrained
 from fewstep.models.sentence_encoder import SentenceEncoder
 from fewstep.progress import Advance, progress
@@ -287,8 +289,7 @@ def extractor_of(learner: Learner, support: Support, y: Tensor) -> nn.Module:
         rows = torch.linspace(0, len(y) - 1, min(len(y), _MAX_EXAMPLES_FOR_STATISTICS)).round().long()
         device = next(learner.parameters()).device
         return _adapt(learner, support.encoded(rows.tolist()).to(device), y[rows].to(device), steps=0)[0]
-    model = copy.deepcopy(learner.model).eval()
-    model.head = nn.Identity()
+    model = _giving_features(copy.deepcopy(learner.model).eval(), learner)
     if isinstance(model, Tunable):
         model.fold_adapters()
     return model
@@ -320,5 +321,11 @@ def _adapt(learner: Learner, x: Tensor, y: Tensor, steps: int) -> tuple[nn.Modul
     else:
         weight, bias = (model.get_parameter(name).detach() for name in ("head.weight", "head.bias"))
         head = FittedLinear(weight.T.contiguous(), bias)
-    model.head = nn.Identity()
-    return model, head
+    return _giving_features(model, learner), head
+
+
+def _giving_features(model: nn.Module, learner: Learner) -> nn.Module:
+    """Change a copy of the learner's model to return the features that the learner fits heads to."""
+    extended = isinstance(learner, Classical) and learner.class_probabilities
+    model.head = WithClassProbabilities(model.get_submodule("head")) if extended else nn.Identity()
+    return model

@@ -194,9 +194,12 @@ def _open_run(run: Run, image_size: int | None) -> Source:
         raise FewstepError(
             f"{run.folder} was trained at {trained} px, and keeps to it. Leave out {option('image_size')}."
         )
+    blueprint = _portable(config.inputs.blueprint(layout))
+    if config.in_effect().get("class_probabilities"):
+        blueprint = dataclasses.replace(blueprint, training_classes=layout.classes)
     return Source(
         config.inputs.input_format(layout),
-        _portable(config.inputs.blueprint(layout)),
+        blueprint,
         learner=run.learner()[0],
         method=method.name,
         head={"classical": config.learner.head, "tuning": "auto"}.get(method.family),

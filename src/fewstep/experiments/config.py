@@ -112,6 +112,8 @@ class Config:
             raise FewstepError(
                 f"{name} needs new classes to test on. Leave out {option('task')}, or set {option('method')} to maml."
             )
+        if method.family == "classical" and self.learner.class_probabilities and inputs.pretrained:
+            raise FewstepError(f"{option('class_probabilities')} is for the built-in backbones. Leave it out.")
         if inputs.varying and not method.any_ways:
             raise FewstepError(
                 f"{name} has a fixed number of outputs, and {inputs.title}'s tasks differ in their ways. "

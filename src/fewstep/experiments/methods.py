@@ -167,10 +167,11 @@ def _classical(name: str, title: str, regularizer: Any = None) -> Method:
             regularizer=regularizer,
             coefficient=settings.coefficient,
             head=FINE_TUNERS[settings.head](),
+            class_probabilities=settings.class_probabilities,
             normalization=settings.normalization,
         )
 
-    reads = ("head", "coefficient") if regularizer else ("head",)
+    reads = ("head", "class_probabilities", *(("coefficient",) if regularizer else ()))
     return Method(name, title, "classical", build, reads, regresses=False)
 
 

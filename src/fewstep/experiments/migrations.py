@@ -41,6 +41,7 @@ _VERSION_1_SETTINGS: dict[str, Any] = {
     "experts": 16,
     "svm_c": 0.1,
     "head": "prototypes",
+    "class_probabilities": False,
     "coefficient": 0.0,
     "inner_batch": 10,
     "optimizer": "adam",

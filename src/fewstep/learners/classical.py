@@ -14,6 +14,7 @@ from fewstep.errors import FewstepError, check_rate
 from fewstep.heads.base import Head
 from fewstep.heads.ridge import Ridge
 from fewstep.learners.base import Loss
+from fewstep.learners.features import Extractor
 from fewstep.learners.fitting import FittingLearner
 from fewstep.learners.functional import batch_norms, evaluating, holding, tensors_of
 from fewstep.learners.losses import explaining_shapes
@@ -36,6 +37,8 @@ class Classical(FittingLearner):
         regularizer: such as `measures.quadruple_fc` or `measures.quadruple_hv`.
         coefficient: the regulariser's weight.
         head: from `fewstep.heads`, by default ridge regression on normalised features. It is not trained.
+        class_probabilities: the head also sees the probabilities that the model gives the training classes. This
+            helps where those are many, and resemble the new ones. It does not change the training loss.
         normalization: where BatchNorm takes its statistics from in testing. Training is ordinary BatchNorm.
 
     Reference: Goldblum et al. 2020, "Unraveling Meta-Learning: Understanding Feature Representations for Few-Shot
@@ -52,6 +55,7 @@ class Classical(FittingLearner):
         regularizer: Callable[[Tensor, Tensor], Tensor] | None = None,
         coefficient: float = 0.1,
         head: Head | None = None,
+        class_probabilities: bool = False,
         normalization: Normalization = "running",
     ) -> None:
         head = Ridge(penalty=0.1, normalize=True) if head is None else copy.deepcopy(head)
@@ -68,6 +72,10 @@ class Classical(FittingLearner):
         self.head.requires_grad_(False)
         self.regularizer = regularizer
         self.coefficient = float(coefficient)
+        self.class_probabilities = bool(class_probabilities)
+
+    def feature_extractor(self) -> Extractor:
+        return Extractor(self._layers, self.class_probabilities)
 
     def meta_loss(self, episode: Episode | tuple[Inputs, Tensor]) -> Tensor:
         """The training loss of a batch (x, y)."""
@@ -119,4 +127,5 @@ class Classical(FittingLearner):
     def resume_settings(self) -> dict[str, object]:
         given = self.regularizer
         name = None if given is None else getattr(given, "__name__", type(given).__name__)
-        return super().resume_settings() | {"regularizer": name, "coefficient": self.coefficient}
+        own = {"regularizer": name, "coefficient": self.coefficient, "class_probabilities": self.class_probabilities}
+        return super().resume_settings() | own

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fewstep.data.episode import Inputs, count_examples
 from fewstep.errors import FewstepError
 from fewstep.learners.calling import call_model, is_hugging_face_output
+from fewstep.models.class_probabilities import with_class_probabilities
 
 Forward = Callable[[nn.Module, Inputs], Tensor]
 
@@ -20,12 +21,19 @@ class Extractor:
 
     Attributes:
         layers: the features are the input of the last of these modules to run. With none, they are the model's output.
+        class_probabilities: a call appends the probabilities that the model gives its own classes.
     """
 
     layers: tuple[str, ...] = ()
+    class_probabilities: bool = False
 
     def __call__(self, model: nn.Module, x: Inputs) -> Tensor:
-        return self.with_output(model, x)[0]
+        features, output = self.with_output(model, x)
+        if not self.class_probabilities:
+            return features
+        if not isinstance(output, Tensor) or output.ndim != 2:
+            raise FewstepError("With class_probabilities, the model must return logits of shape (examples, classes).")
+        return with_class_probabilities(features, output)
 
     def with_output(self, model: nn.Module, x: Inputs) -> tuple[Tensor, Tensor]:
         """Return the features and the model's output."""

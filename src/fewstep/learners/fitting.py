@@ -15,9 +15,7 @@ from fewstep.learners.predictor import HeadPredictor
 
 
 class FittingLearner(Learner):
-    """Fits `head` to the model's output, unless a subclass names `_layers` whose input it takes."""
-
-    _layers: tuple[str, ...] = ()
+    """Fits `head` to the model's output, unless a subclass has another `feature_extractor`."""
 
     def __init__(self, model: nn.Module, loss: Loss, normalization: Normalization, head: Head) -> None:
         super().__init__(model, loss, normalization)
@@ -47,7 +45,7 @@ class FittingLearner(Learner):
             ]
 
     def feature_extractor(self) -> Extractor:
-        return Extractor(self._layers)
+        return Extractor()
 
     def resume_settings(self) -> dict[str, object]:
         own = {"learner": type(self).__name__, "normalization": self.normalization}

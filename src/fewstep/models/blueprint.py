@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fewstep.models.class_probabilities import WithClassProbabilities
 from fewstep.models.conv4 import Conv4, PooledConv4
 from fewstep.models.mlp import MLP
 from fewstep.models.pretrained_net import Architecture, Pretrained
@@ -21,7 +22,7 @@ BUILT_IN = ("mlp", *_CONVOLUTIONAL, "conv4-pooled")
 
 @dataclass(frozen=True)
 class Blueprint:
-    """Describes a backbone. Every one has a `body`, and a `head` that is linear or does nothing."""
+    """Describes a backbone. Every one has a `body`, and a `head` that is linear or passes the features on."""
 
     backbone: str  # a built-in one, or where a pretrained one came from
     width: int
@@ -31,6 +32,7 @@ class Blueprint:
     scaling: Scaling | None = None  # of a built-in one's pixels
     depth: int = 2  # of an mlp
     mirrored: bool = False  # whether mirroring an image keeps its class
+    training_classes: int = 0  # if their probabilities are among the features
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Blueprint":
@@ -44,6 +46,10 @@ class Blueprint:
         if self.architecture is not None:
             return Pretrained(self.architecture, body or {}, outputs, blocks)
         model: nn.Module
+        if outputs is None and self.training_classes:
+            model = self.build(self.training_classes, body)
+            model.head = WithClassProbabilities(model.get_submodule("head"))
+            return model
         if self.backbone == "mlp":
             model = MLP(self.channels * self.image_size**2, outputs, hidden=[self.width] * self.depth)
         elif self.backbone == "conv4-pooled":

@@ -41,7 +41,7 @@ CIFAR: Defaults = {
         ridge={"ridge_penalty": 500.0},
         svm={"svm_c": 5e-4},
     ),
-    **classical({"train_ways": 60, "head": "ridge"}, fc=0.1, hv=0.1),
+    **classical({"train_ways": 60, "head": "ridge", "class_probabilities": True}, fc=0.1, hv=0.1),
     **reptile(_PHOTO_REPTILE | {"batch_size": 2, "test_steps": 20}, wc=0.03),
 }
 
@@ -49,7 +49,7 @@ CIFAR: Defaults = {
 MINI_IMAGENET_BEST: Defaults = {
     **_CONVOLUTIONAL,
     **heads({"batch_size": 1, "train_ways": 16, "queries": 3}, {"logit_scale": 0.05}, {"logit_scale": 10.0}, {}),
-    **classical({"train_ways": 32, "head": "ridge"}, fc=0.1, hv=0.3),
+    **classical({"train_ways": 32, "head": "ridge", "class_probabilities": True}, fc=0.1, hv=0.3),
     **reptile(_PHOTO_REPTILE, wc=0.03),
 }
 
