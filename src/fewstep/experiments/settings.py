@@ -40,7 +40,9 @@ class LearnerSettings:
     head: Literal["svm", "ridge", "prototypes", "steps"] = setting(
         "prototypes", "what the classical methods fit to each task"
     )
-    class_probabilities: bool = setting(False, "a classical method's head also sees the training classes' probabilities")
+    class_probabilities: bool = setting(
+        False, "a classical method's head also sees the training classes' probabilities"
+    )
     coefficient: float = setting(0.0, "the weight of R_FC, of R_HV, or of weight clustering")
     inner_batch: int = setting(10, "support examples in an inner step of Reptile", 1, 100_000)
 
