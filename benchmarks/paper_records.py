@@ -16,6 +16,7 @@ TITLES = (
     {name: method.title for name, method in METHODS.items()}
     | {f"mode-{mode}": f"GAP with mode {mode}" for mode in (2, 3, 4)}
     | {"maml-one-step": "MAML with one step", "layer-rates": "One rate for each layer"}
+    | {"reptile-wc": "Weight clustering at 0.1", "strong-wc": "Weight clustering at 1"}
 )
 
 

@@ -94,11 +94,12 @@ def maml_features() -> str:
 
 
 def reptile() -> str:
+    theirs = {run: f"{values[0]:.1f}" for run, values in published("mini-ImageNet, Conv-4").items()}
     rows = [
         [
             TITLES[run],
             with_lead("reptile", run, "reptile"),
-            f"{published('mini-ImageNet, Conv-4')[run][0]:.1f}",
+            theirs.get(run, ""),
             f"{measure('reptile', run, 'travel_filter_normalized'):.2f}",
         ]
         for run in runs_of("reptile")
